@@ -1,0 +1,1 @@
+"""Bytes in, values out: codecs, image transforms, content steps and collation."""

@@ -1,0 +1,1 @@
+"""Carries plans out on Ray. The only user of Ray Data."""

@@ -1,0 +1,78 @@
+"""The exceptions wdsray raises, and the wording they share."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from itertools import islice
+from types import ModuleType
+
+
+class WdsrayError(Exception):
+    """Something that `on_error` cannot skip: the set-up, a table or a state is at fault."""
+
+
+class DataError(WdsrayError):
+    """A shard or a sample is bad. These errors follow `on_error`.
+
+    Code that knows only the problem leaves the place out; its caller adds it with `at`.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        fix: str | None = None,
+        shard: str | None = None,
+        key: str | None = None,
+        field: str | None = None,
+    ) -> None:
+        super().__init__(problem, fix, shard, key, field)
+        self.problem, self.fix = problem, fix
+        self.shard, self.key, self.field = shard, key, field
+
+    def at(
+        self, *, shard: str | None = None, key: str | None = None, field: str | None = None
+    ) -> DataError:
+        """A copy of this error, with the parts of its place that it lacked filled in."""
+        error = type(self)(
+            self.problem, self.fix, self.shard or shard, self.key or key, self.field or field
+        )
+        for note in getattr(self, "__notes__", ()):
+            error.add_note(note)
+        return error
+
+    def __str__(self) -> str:
+        parts = {"shard": self.shard, "key": self.key, "field": self.field}
+        place = ", ".join(f"{name} {value!r}" for name, value in parts.items() if value is not None)
+        text = f"{place}: {printable(self.problem)}" if place else printable(self.problem)
+        return f"{text}\nFix: {printable(self.fix)}" if self.fix else text
+
+
+class ShardError(DataError):
+    """A shard is damaged, has changed or cannot be read."""
+
+
+class SampleError(DataError):
+    """A sample cannot be decoded, lacks a field or made a `map` function fail."""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a shard cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def examples(values: Iterable[object], most: int = 5) -> str:
+    """The first few values, quoted, for a message."""
+    shown = [repr(value) for value in islice(values, most + 1)]
+    return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise WdsrayError(
+            f"{purpose} needs the package {module!r}. In a checkout of wdsray, and on every "
+            f"node, run: pip install '.[{extra}]'"
+        ) from error

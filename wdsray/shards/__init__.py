@@ -1,0 +1,1 @@
+"""Where shards are and what lies in them. Nothing here imports Ray or torch."""

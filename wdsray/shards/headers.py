@@ -1,0 +1,67 @@
+"""The pieces of a tar header: its layout, numbers, checksum and pax records."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+
+BLOCK = 512
+# Name, size, checksum, type, and the first byte of the ustar prefix.
+HEADER = struct.Struct("100s24x12s12x8sB188xB")
+
+_LOOKALIKES = {
+    b"version https://git-lfs": ("a Git LFS pointer", "run `git lfs pull` to fetch the real file"),
+    b"/annex/objects/": ("a git-annex pointer", "run `git annex get` to fetch the real file"),
+    b"<!doctype html": ("an HTML page", "download it again; the server sent a page instead"),
+    b"<html": ("an HTML page", "download it again; the server sent a page instead"),
+    b"<": ("an HTML or XML reply", "download it again; the server may have sent an error"),
+    b"{": ("JSON", "check the URL; it names a JSON file, or the server sent an error"),
+    b"pk\x03\x04": ("a zip archive", "unpack it and pack the files as a tar"),
+    b"pk\x05\x06": ("a zip archive", "unpack it and pack the files as a tar"),
+    b"par1": ("a Parquet file", "pass tar shards to read(), and tables to join()"),
+    b"\x1f\x8b": ("gzip data", "if it was compressed twice, unpack it once"),
+}
+
+
+def number(field: bytes) -> int:
+    """The value of an octal or base-256 field. Raises ValueError if it is neither, or negative."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    digits = field.partition(b"\0")[0].strip()
+    if digits and not digits.isdigit():
+        raise ValueError(f"{field!r} is not a number")
+    return int(digits or b"0", 8)
+
+
+def checksum_holds(header: bytes) -> bool:
+    """Whether the block sums to its checksum, as unsigned bytes or, like old Sun tars, signed."""
+    blanked = header[:148] + b" " * 8 + header[156:]
+    try:
+        return number(header[148:156]) in (sum(blanked), sum(array("b", blanked)))
+    except ValueError:
+        return False
+
+
+def pax_records(data: bytes) -> dict[bytes, bytes]:
+    """The `length keyword=value` lines of a pax header. Raises ValueError if one is malformed."""
+    records, start = {}, 0
+    while start < len(data):
+        space = data.index(b" ", start, start + 20)
+        end = start + int(data[start:space])
+        keyword, equals, value = data[space + 1 : end - 1].partition(b"=")
+        if not (equals and space < end <= len(data) and data[end - 1] == 0x0A):
+            raise ValueError("malformed pax record")
+        records[keyword] = value
+        start = end
+    return records
+
+
+def text(name: bytes) -> str:
+    r"""A name as valid Unicode. Bytes that are not UTF-8 stay distinct, spelled like `\xe9`."""
+    return name.partition(b"\0")[0].decode("utf-8", "backslashreplace")
+
+
+def lookalike(start: bytes) -> tuple[str, str] | None:
+    """What a file that begins this way seems to be instead of a tar, and what to do about it."""
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return next((kind for magic, kind in _LOOKALIKES.items() if start.startswith(magic)), None)

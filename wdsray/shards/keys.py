@@ -1,0 +1,79 @@
+"""How a member's name divides into a key, a field and a channel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|__meta__/|\._[^/]*\Z|\.DS_Store\Z|\Z)")
+
+
+@dataclass(frozen=True)
+class KeyRule:
+    r"""The rule that groups a shard's files into samples.
+
+    Attributes:
+        key: Where the key ends in a file's name. For `take1.5.wav`, "first_dot" gives key `take1`
+            and field `5.wav`; "last_dot" gives key `take1.5` and field `wav`.
+        channels: A regular expression with one group, searched at the end of the key. With
+            `r"_w(\d+)"`, `s1_w1.png` and `s1_w2.png` are channels of field `png` of sample `s1`.
+    """
+
+    key: str = "first_dot"
+    channels: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.key not in ("first_dot", "last_dot"):
+            raise ValueError(f"key={self.key!r}: give 'first_dot' or 'last_dot'")
+        if self.channels is None:
+            return
+        fix = r"give a regular expression as a string with one group, such as r'_w(\d+)'"
+        try:
+            groups = _at_end(self.channels).groups if isinstance(self.channels, str) else 0
+        except re.error as error:
+            raise ValueError(f"channels={self.channels!r}: {error.msg}; {fix}") from None
+        if groups != 1:
+            raise ValueError(f"channels={self.channels!r}: {fix}")
+
+    def split(self, name: str) -> tuple[str, str] | None:
+        """A file's key and its field as spelled, or None if it cannot belong to a sample."""
+        while name.startswith("./"):
+            name = name[2:].lstrip("/")
+        base = name.rfind("/") + 1
+        dot = name.find(".", base)
+        if dot <= base or ("__" in name and is_clutter(name)):
+            return None
+        if self.key == "last_dot":
+            dot = name.rfind(".")
+        return (name[:dot], name[dot + 1 :]) if dot + 1 < len(name) else None
+
+    def split_channels(self, keys: Iterable[str]) -> list[tuple[str, str | None]]:
+        """Each key without its channel suffix, and the channel's label if it has one."""
+        if self.channels is None:
+            return [(key, None) for key in keys]
+        search = _at_end(self.channels).search
+        return [
+            (key[: match.start()], match[1])
+            if (match := search(key)) and match.start() and match[1] is not None
+            else (key, None)
+            for key in keys
+        ]
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a member is a folder, or a file that an archiver added beside the data."""
+    return _CLUTTER.search(name) is not None
+
+
+def natural_order(label: str) -> tuple[list[tuple[int, str]], str]:
+    """A sort key that puts `w2` before `w10`."""
+    pieces = re.split(r"([0-9]+)", label)
+    pieces[1::2] = [digits.lstrip("0") for digits in pieces[1::2]]
+    return [(len(piece) if at % 2 else 0, piece) for at, piece in enumerate(pieces)], label
+
+
+def _at_end(pattern: str) -> re.Pattern[str]:
+    re.compile(pattern)  # wrapping could hide an unbalanced bracket
+    body = re.sub(r"^(\(\?[a-zA-Z]+\))+", "", pattern)  # flags must stay in front
+    return re.compile(rf"{pattern.removesuffix(body)}(?:{body})\Z")

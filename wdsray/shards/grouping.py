@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -84,14 +85,13 @@ def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
 
 
 def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
-    splits = list(map(rule.split, tar.names))
-    position, ignored = np.arange(len(splits)), 0
-    if None in splits:
-        left_out = [at for at, split in enumerate(splits) if split is None]
+    names, spellings = rule.split(tar.names)
+    position, ignored = np.arange(len(names)), 0
+    if "" in names:
+        left_out = [at for at, name in enumerate(names) if not name]
         ignored = sum(not is_clutter(tar.names[at]) for at in left_out)
         position = np.delete(position, left_out)
-    names = [split[0] for split in splits if split]
-    spellings = [split[1] for split in splits if split]
+        names, spellings = list(filter(None, names)), list(filter(None, spellings))
     labels: list[str | None] = []
     if rule.channels is not None:
         pairs = rule.split_channels(names)
@@ -99,8 +99,8 @@ def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
 
     keys: list[str] = []
     samples = []
-    for part in np.split(np.arange(len(names)), np.searchsorted(position, tar.parts[1:])):
-        distinct, codes = _encode(names[part[0] : part[-1] + 1] if len(part) else [])
+    for start, end in pairwise([*np.searchsorted(position, tar.parts), len(names)]):
+        distinct, codes = _encode(names[start:end])
         samples.append(codes + len(keys))
         keys += distinct
     distinct, spelling = _encode(spellings)

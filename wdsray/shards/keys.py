@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+_NAME = {
+    rule: re.compile(rf"(?:\./+)*+(?:((?:[^\0]*/)?+{stem})\.({field})|[^\0]*)\0")
+    for rule, stem, field in [
+        ("first_dot", r"[^.\0]++", r"[^\0]++"),
+        ("last_dot", r"[^.\0][^\0]*", r"[^.\0]++"),
+    ]
+}
 _CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|__meta__/|\._[^/]*\Z|\.DS_Store\Z|\Z)")
 
 
@@ -24,7 +31,7 @@ class KeyRule:
     channels: str | None = None
 
     def __post_init__(self) -> None:
-        if self.key not in ("first_dot", "last_dot"):
+        if self.key not in list(_NAME):
             raise ValueError(f"key={self.key!r}: give 'first_dot' or 'last_dot'")
         if self.channels is None:
             return
@@ -36,17 +43,17 @@ class KeyRule:
         if groups != 1:
             raise ValueError(f"channels={self.channels!r}: {fix}")
 
-    def split(self, name: str) -> tuple[str, str] | None:
-        """A file's key and its field as spelled, or None if it cannot belong to a sample."""
-        while name.startswith("./"):
-            name = name[2:].lstrip("/")
-        base = name.rfind("/") + 1
-        dot = name.find(".", base)
-        if dot <= base or ("__" in name and is_clutter(name)):
-            return None
-        if self.key == "last_dot":
-            dot = name.rfind(".")
-        return (name[:dot], name[dot + 1 :]) if dot + 1 < len(name) else None
+    def split(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Each file's key and its field as spelled. Both are empty if it belongs to no sample."""
+        # One search over all the names is several times faster than a call for each.
+        joined = "\0".join([*names, ""])
+        pieces = _NAME[self.key].split(joined)
+        keys, fields = pieces[1::3], pieces[2::3]
+        if "__" in joined or None in keys:
+            for at, name in enumerate(names):
+                if keys[at] is None or ("__" in name and is_clutter(name)):
+                    keys[at] = fields[at] = ""
+        return keys, fields
 
     def split_channels(self, keys: Iterable[str]) -> list[tuple[str, str | None]]:
         """Each key without its channel suffix, and the channel's label if it has one."""

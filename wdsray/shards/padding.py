@@ -11,7 +11,7 @@ from typing import NamedTuple
 END_MARKER = 1024
 _RECORD = 10240
 _LONGEST = END_MARKER + 2 * _RECORD  # an ending, and an empty tar joined to it
-_LARGE_RECORDS = [1 << power for power in range(15, 23)]  # tar --blocking-factor=64 to 8192
+_LARGE_RECORDS = [512 * n for n in (64, 126, 128, 256, 512, 1024, 2048, 4096, 8192)]  # tar -b n
 
 
 class Gap(NamedTuple):

@@ -71,6 +71,10 @@ def list_members(pread: Pread, size: int, limits: Limits) -> Listing:
     return tar
 
 
+def _padded(size: int) -> int:
+    return (size + BLOCK - 1) & -BLOCK
+
+
 class _Damage(Exception):
     """Ends the walk. Distinct from the ShardError that `pread` may raise."""
 
@@ -86,16 +90,25 @@ class _Walk:
         self.open_ended = True
         self.buffer, self.base = b"", 0
         self.pending: dict[bytes, bytes] = {}  # what extension headers say of the next member
+        self.promised = -1  # where the last of them said that member's header is
 
     def run(self) -> None:
         """The hot loop: it settles plain files itself and leaves the rest to `other`."""
         tar, pending, unpack = self.tar, self.pending, HEADER.unpack_from
         names, offsets, sizes, checksums = tar.names, tar.offsets, tar.sizes, tar.checksums
+        pread, last = self.pread, self.size - BLOCK
         sums: dict[bytes, int] = {}
         position = size = 0
+        extended = False
         while True:
             at = position - self.base
-            header = self.buffer[at : at + BLOCK]
+            if at < len(self.buffer):
+                header = self.buffer[at : at + BLOCK]
+            elif size < _SMALL_MEMBER or extended or position > last:
+                header = b""
+            else:
+                header = pread(position, BLOCK)
+                self.buffer, self.base = header, position
             if len(header) < BLOCK:
                 ahead = _LONG_READ if size < _SMALL_MEMBER else _SHORT_READ
                 header = self.read(position, BLOCK, ahead).ljust(BLOCK, b"\0")
@@ -103,8 +116,8 @@ class _Walk:
             # The low half of Adler-32 is a byte sum at C speed. A checksum field fixes that sum,
             # and a shard has few distinct ones, so each is worked out in full only once.
             total = adler32(header) & 0xFFFF
-            if sums.get(checksum) != total or position + BLOCK > self.size:
-                if position + BLOCK > self.size or not headers.checksum_holds(header):
+            if sums.get(checksum) != total or position > last:
+                if position > last or not headers.checksum_holds(header):
                     position = self.no_header(position, header)
                     if position == self.size:
                         return
@@ -116,6 +129,7 @@ class _Walk:
                 size = -1
             if kind != _FILE or prefix or pending or size < 0:
                 position, size = self.other(position, header, kind, size)
+                extended = extended or kind in _EXTENSIONS
                 continue
             names.append(name.partition(b"\0")[0].decode("utf-8", "backslashreplace"))
             offsets.append(position + BLOCK)
@@ -144,7 +158,7 @@ class _Walk:
                 size = headers.number(header[124:136])
             if kind in _EXTENSIONS:
                 self.extend(start, size, kind)
-                return start + (size + BLOCK - 1 & -BLOCK), size
+                return start + _padded(size), size
             size = int(pending.get(b"size") or size)
             if not 0 <= size < 1 << 62:
                 raise ValueError("impossible size")
@@ -179,7 +193,7 @@ class _Walk:
             tar.sizes.append(size)
             tar.checksums.append(header[148:156])
         pending.clear()
-        return start + (size + BLOCK - 1 & -BLOCK), size
+        return start + _padded(size), size
 
     def extend(self, start: int, size: int, kind: int) -> None:
         """Note what a pax header or a GNU long name says about the next member."""
@@ -191,6 +205,8 @@ class _Walk:
         data = self.read(start, size)
         if len(data) < size:
             raise _Damage(f"is cut short at byte {self.size:,}, inside a header")
+        if kind not in b"g":
+            self.promised = start + _padded(size)
         if kind in b"LK":
             self.pending[b"path" if kind in b"L" else b"linkpath"] = data
         elif kind in b"xX":
@@ -219,7 +235,7 @@ class _Walk:
             if position + BLOCK > size:
                 raise _Damage(f"{cut}, inside a header")
             raise _Damage(f"has a garbled header at byte {position:,}")
-        if self.pending:
+        if position == self.promised:
             raise _Damage(f"has zeros at byte {position:,}, where a header should be")
         end = position
         while end < size and not (data := self.read(end, BLOCK, _LONG_READ)).strip(b"\0"):

@@ -1,0 +1,171 @@
+"""Images, recognised by content. Pixels come as stored: EXIF orientation is never applied."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from wdsray.decode import jpeg, tiff
+from wdsray.decode.values import damaged
+from wdsray.errors import SampleError, require
+from wdsray.limits import Limits
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# The group names are Pillow's plugins. Opening through them, and not `Image.open`, keeps out
+# formats that run other programs, and leaves the ceiling on pixels to `Limits`.
+_FORMATS = re.compile(
+    rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG)|(?P<WebP>RIFF....WEBP)|(?P<Gif>GIF8)|(?P<Bmp>BM)"
+    rb"|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Ppm>P[1-6]\s)|(?P<Avif>....ftypavi[fs])",
+    re.DOTALL,
+)
+_NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d+)" * 3 + rb"\s")
+_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type; Pillow keeps only 8 bits of these
+_BAD_DATA = (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError, struct.error)
+
+
+def header(data: bytes) -> tuple[int, int, int]:
+    """The width, height and channels of `native`'s result, without decoding it."""
+    if frame := jpeg.frame(data):
+        return frame.width, frame.height, frame.channels
+    if tiff.is_scientific(data):
+        return tiff.header(data)
+    with _open(data) as image:
+        from PIL.Image import getmodebands
+
+        return image.width, image.height, _deep_png(data) or getmodebands(_native_mode(image))
+
+
+def native(data: bytes, limits: Limits) -> np.ndarray:
+    """Every bit, channel and frame: (H, W) or (H, W, C), after an axis of frames if several."""
+    if (pixels := _plain_jpeg(data, None, limits)) is not None:
+        return pixels
+    if tiff.is_scientific(data):
+        return tiff.decode(data, limits)
+    with _open(data) as image:
+        count = getattr(image, "n_frames", 1)
+        _check(image, count, limits)
+        if _deep_png(data):
+            return require("imagecodecs", "microscopy", "A 16-bit colour PNG").png_decode(data)
+        if match := _NETPBM.match(data):
+            return _netpbm(data, match)
+        if count == 1:
+            return _array(image, _native_mode(image))
+        frames, mode = [], _native_mode(image)
+        for number in range(count):
+            image.seek(number)
+            _check(image, count, limits)  # a GIF's canvas can grow
+            frames.append(_array(image, mode))
+        return np.stack(frames)
+
+
+def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
+    """The first frame as uint8: (H, W, 3) for mode "RGB", (H, W) for "L". Alpha is dropped."""
+    if (pixels := _plain_jpeg(data, 3, limits)) is not None:
+        return pixels if mode == "RGB" else _array(_from_array(pixels), mode)
+    image = pil(data, limits)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image)
+        if image.format == "PPM":
+            values = values.astype(np.uint16)
+        image = _from_array(_high_byte(values))
+    elif image.mode == "P":
+        image = image.convert("RGBA")  # going straight to RGB warns about transparency
+    return _array(image, mode)
+
+
+def pil(data: bytes, limits: Limits) -> Image:
+    """A loaded Pillow image in the file's own mode."""
+    if tiff.is_scientific(data):
+        return _from_array(tiff.picture(data, limits))
+    with _open(data) as image:
+        _check(image, 1, limits)
+        image.load()
+        return image
+
+
+def check_size(width: int, height: int, channels: int, limits: Limits) -> None:
+    """Refuse an 8-bit image that is over either limit."""
+    limits.check("pixels", width * height, "the image's pixel count")
+    limits.check("unpacked_bytes", width * height * channels, "the image's size in bytes")
+
+
+def _plain_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray | None:
+    if not (frame := jpeg.frame(data)):
+        return None
+    channels = channels or frame.channels
+    check_size(frame.width, frame.height, channels, limits)
+    pixels = jpeg.decode(data, "GRAY" if channels == 1 else "RGB")
+    return pixels[..., 0] if pixels is not None and channels == 1 else pixels
+
+
+@contextmanager
+def _open(data: bytes) -> Iterator[Any]:
+    match = _FORMATS.match(data)
+    if not match:
+        raise damaged("image", f"no known format starts with {data[:16]!r}")
+    name = str(match.lastgroup)
+    if name == "Gif" and not data.rstrip(b"\0\r\n").endswith(b"\0;"):
+        raise damaged("GIF image", "it is cut short")  # Pillow would just give fewer frames
+    plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
+    try:
+        yield getattr(plugin, f"{name}ImageFile")(io.BytesIO(data))
+    except _BAD_DATA as error:
+        raise damaged(f"{name.upper()} image", error) from error
+
+
+def _check(image: Image, frames: int, limits: Limits) -> None:
+    depth = 2 if image.mode.startswith("I;16") else 4 if image.mode in ("I", "F", "P") else 1
+    check_size(image.width, image.height * frames, len(image.getbands()) * depth, limits)
+
+
+def _deep_png(data: bytes) -> int:
+    """The channels of a 16-bit PNG that has more than one; otherwise 0."""
+    return _PNG_CHANNELS.get(data[25], 0) if data[:4] == b"\x89PNG" and data[24] == 16 else 0
+
+
+def _native_mode(image: Image) -> str:
+    if image.mode in ("P", "PA") or image.format == "GIF":
+        return "RGBA" if image.has_transparency_data else "RGB"
+    return "L" if image.mode == "1" else image.mode
+
+
+def _array(image: Image, mode: str) -> np.ndarray:
+    values = np.asarray(image if image.mode == mode else image.convert(mode))
+    return values.astype(values.dtype.newbyteorder("="))
+
+
+def _netpbm(data: bytes, match: re.Match[bytes]) -> np.ndarray:
+    """Stored values, which Pillow would stretch to the full range or cut to 8 bits."""
+    kind, width, height, largest = map(int, match.groups())
+    shape = (height, width, 3) if kind in (3, 6) else (height, width)
+    dtype = "u1" if largest < 256 else "u2"
+    if kind in (2, 3):
+        words = re.sub(rb"#[^\r\n]*", b"", data[match.end() :]).split()
+        return np.array(words).astype(dtype).reshape(shape)
+    count = int(np.prod(shape))
+    return np.frombuffer(data, ">" + dtype, count, match.end()).astype(dtype).reshape(shape)
+
+
+def _high_byte(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind != "u" or values.itemsize > 2:
+        raise SampleError(
+            f"an image of {values.dtype} values has no one right 8-bit form",
+            "use decode(image='native'), and scale it in map()",
+        )
+    return (values >> 8).astype(np.uint8) if values.itemsize == 2 else values
+
+
+def _from_array(values: np.ndarray) -> Image:
+    from PIL.Image import fromarray
+
+    fits = values.ndim == 2 and values.dtype in (np.uint16, np.int32, np.float32)
+    return fromarray(values if fits else _high_byte(values))

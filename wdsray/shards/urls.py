@@ -1,0 +1,163 @@
+"""URLs as text: splitting, joining and removing secrets. Nothing here does I/O."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+Urls = str | os.PathLike[str] | Iterable["Urls"]
+
+PIPE = "pipe:"
+WEB = ("http", "https")
+SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+
+# A password may hold slashes, as AWS keys do, so "name:" starts one unless a port follows.
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://(?:([^/?]*|[^/:@?\[]+:(?!\d+/)[^@]*)@)?(.*)", re.I | re.S)
+_URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s'\"]+", re.IGNORECASE)
+_QUERY = re.compile(r"\?(?=[\w.-]+=)")  # Outside HTTP, any other "?" is a wildcard.
+_SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in http://[::1]/.
+_AZURE = ("abfs", "abfss", "wasb", "wasbs")  # Their "user" is the container.
+
+# Any parameter might be a secret, so names show only these...
+_SHOWN = re.compile(r"(id|file|filename|name|path|shard|part|version|versionid|generation)=", re.I)
+# ...and any might select a file, so identities leave out only these.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid"
+    r"|googleaccessid|access_token|api_?key|sig|s[etpvr]|spr|sip|sk[a-z]+id|sk[tesv])=",
+    re.IGNORECASE,
+)
+
+
+class Parts(NamedTuple):
+    """`scheme://user@path?query`, where `path` starts with the host or bucket."""
+
+    scheme: str
+    user: str
+    path: str
+    query: str
+
+    def __str__(self) -> str:
+        scheme = f"{self.scheme}://" if self.scheme else ""
+        return (
+            scheme + (self.user and f"{self.user}@") + self.path + (self.query and f"?{self.query}")
+        )
+
+
+def split(url: str) -> Parts:
+    """The parts of a URL. A plain path or a command is all `path`."""
+    match = _URL.fullmatch(url) if "://" in url else None
+    if match is None:
+        return Parts("", "", url, "")
+    scheme, user, rest = match[1].lower(), match[2] or "", match[3]
+    if scheme in _AZURE and user and ":" not in user:
+        user, rest = "", f"{user}@{rest}"
+    if scheme in WEB:
+        path, _, query = rest.partition("#")[0].partition("?")
+    else:
+        path, query, *_ = *_QUERY.split(rest, maxsplit=1), ""
+    return Parts(scheme, user, path, query)
+
+
+def separate(urls: Urls) -> tuple[str, ...]:
+    """One string for each path or pattern in nested lists and `a::b`."""
+    if isinstance(urls, os.PathLike):
+        urls = os.fspath(urls)
+    if isinstance(urls, str):
+        found = tuple(_SEPARATOR.split(urls)) if "::" in urls else (urls,)
+    elif isinstance(urls, Iterable) and not isinstance(urls, bytes | dict):
+        found = tuple(url for item in urls for url in separate(item))
+        if isinstance(urls, set | frozenset):  # A set's order differs between processes.
+            found = tuple(sorted(found))
+    else:
+        raise TypeError(f"urls must be a path, a URL or a list of them, not {type(urls).__name__}")
+    if not found or not all(found):
+        raise ValueError("urls is empty or has an empty part: give a path, folder, glob or URL")
+    return found
+
+
+def absolute(urls: Urls) -> tuple[str, ...]:
+    """Like `separate`, with local paths made to mean the same in any working directory."""
+    return tuple(local_path(url) if is_path(url) else url for url in separate(urls))
+
+
+def is_path(url: str) -> bool:
+    """Whether this is a plain path or a file:// URL."""
+    return split(url).scheme in ("", "file") and not url.startswith(PIPE)
+
+
+def local_path(url: str) -> str:
+    """The absolute path that a plain path or a file:// URL stands for."""
+    if url[:7].lower() == "file://":
+        url = unquote(re.sub(r"^localhost(?=/)", "", url[7:]))
+    path = os.path.expanduser(url)
+    if re.search(r"[^./]/\.\.(/|$)", path):  # "link/.." is not the folder that holds the link.
+        return os.path.join(os.getcwd(), path)
+    return os.path.abspath(path)
+
+
+def join(folder: str, name: str) -> str:
+    """The URL of `name` in `folder`, with the folder's credentials and query."""
+    parts = split(folder)
+    name = quote(name) if parts.scheme in WEB else name
+    slash = "/" if parts.path and not parts.path.endswith("/") else ""
+    return str(parts._replace(path=parts.path + slash + name))
+
+
+def parent(url: str) -> tuple[str, str]:
+    """The folder, with the URL's credentials and query, and the name in it."""
+    parts = split(url)
+    folder, slash, name = parts.path.rpartition("/")
+    return str(parts._replace(path=folder or slash)), name
+
+
+def sidecar_url(url: str) -> str:
+    """Where the index that comes with a shard lies."""
+    parts = split(url)
+    return str(parts._replace(path=parts.path + ".idx"))
+
+
+def redact(url: str) -> str:
+    """The URL without anything that might be a secret."""
+    if url.startswith(PIPE):
+        program = next((word for word in _words(url)[:1] if "=" not in word), "")
+        return PIPE + " ... ".join([redact(program), *map(redact, shards_named(url))])
+    parts = split(url)
+    query = "&".join(filter(_SHOWN.match, parts.query.split("&")))
+    return str(parts._replace(user="", query=query))
+
+
+def location(url: str) -> str:
+    """What tells this file from others, the same after re-signing. Only ever hash it."""
+    if url.startswith(PIPE):
+        return _URL_IN_TEXT.sub(lambda match: location(match[0]), url)
+    parts = split(url)
+    kept = [item for item in parts.query.split("&") if not _SIGNING.match(item)]
+    if SHARD_SUFFIX.search(parts.path):  # In /download?token=..., the token is the file.
+        kept = [item for item in kept if not item.startswith("token=")]
+    return str(parts._replace(user="", query="&".join(sorted(kept))))
+
+
+def scrub(text: str, url: str) -> str:
+    """Another library's message about `url`, without the secrets that it may quote."""
+    text = _URL_IN_TEXT.sub(lambda match: redact(match[0]), text.replace(url, redact(url)))
+    parts = split(url)
+    hidden = [item for item in parts.query.split("&") if not _SHOWN.match(item)]
+    secrets = [*parts.user.split(":", 1), *hidden, *(item.partition("=")[2] for item in hidden)]
+    for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
+        if len(secret) > 4:  # Shorter ones would blank out ordinary words and numbers.
+            text = text.replace(secret, "***")
+    return text
+
+
+def shards_named(command: str) -> list[str]:
+    """The arguments of a pipe: command that look like the path or URL of a tar file."""
+    paths = ((word, split(word).path) for word in _words(command)[1:])
+    return [word for word, path in paths if re.fullmatch(r"[^=@]*\.(tar|tgz)(\.\w+)*", path)]
+
+
+def _words(command: str) -> list[str]:
+    words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command.removeprefix(PIPE))
+    return [word.strip("'\"") for word in words]

@@ -90,6 +90,8 @@ def from_ten(data: bytes) -> list[np.ndarray]:
             arrays.append(np.frombuffer(body, "<" + dtype).reshape(shape).astype(dtype))
     except (ValueError, struct.error) as error:
         raise damaged("ten data", error) from error
+    if not arrays:
+        raise damaged("ten data", "it is empty")
     return arrays
 
 

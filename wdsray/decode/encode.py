@@ -142,6 +142,8 @@ def _ten(value: Any) -> bytes:
         for chunk in (header, array.astype("<" + code, copy=False).tobytes()):
             size = len(chunk)
             pieces += [arrays.TEN_MAGIC, struct.pack("<q", size), chunk, bytes(-size % 64)]
+    if not pieces:
+        raise ValueError("the list is empty")
     return b"".join(pieces)
 
 

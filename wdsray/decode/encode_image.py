@@ -74,8 +74,8 @@ def encode_image(extension: str, image: Image | np.ndarray) -> bytes:
 
 def _save(extension: str, frames: list[Image]) -> bytes:
     name, options, _ = _FORMATS[extension]
-    # A fresh copy carries no tags or EXIF from the file that the image came from.
     first, out = frames[0].copy(), io.BytesIO()
+    first.info.pop("compression", None)  # Pillow would reuse the source's, even a lossy one
     if len(frames) > 1:
         options = {**options, "save_all": True, "append_images": frames[1:]}
     try:

@@ -88,8 +88,12 @@ def pil(data: bytes, limits: Limits) -> Image:
         return _from_array(tiff.picture(data, limits))
     with _open(data) as image:
         _check(image, 1, limits)
-        image.load()
-        return image
+        if (pixels := _plain_jpeg(data, None, limits)) is None:
+            image.load()
+            return image
+        decoded = _from_array(pixels)  # Pillow's own decoder would fill lost rows with grey
+        decoded.info, decoded.format = image.info, image.format
+        return decoded
 
 
 def check_size(width: int, height: int, channels: int, limits: Limits) -> None:
@@ -109,6 +113,8 @@ def _plain_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray
 
 @contextmanager
 def _open(data: bytes) -> Iterator[Any]:
+    from PIL.Image import DecompressionBombError
+
     match = _FORMATS.match(data)
     if not match:
         raise damaged("image", f"no known format starts with {data[:16]!r}")
@@ -118,6 +124,8 @@ def _open(data: bytes) -> Iterator[Any]:
     plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
     try:
         yield getattr(plugin, f"{name}ImageFile")(io.BytesIO(data))
+    except DecompressionBombError as error:  # Pillow checks a few formats as it opens them
+        raise SampleError(str(error), "raise PIL.Image.MAX_IMAGE_PIXELS on the workers") from error
     except _BAD_DATA as error:
         raise damaged(f"{name.upper()} image", error) from error
 

@@ -49,38 +49,43 @@ def frame(data: bytes) -> Frame | None:
     return Frame(width, height, channels, found + 1 if can_stop else 0)
 
 
-def decode(data: bytes, colorspace: str, shrink: int = 1) -> np.ndarray | None:
+def decode(
+    data: bytes, colorspace: str, shrink: int = 1, buffer: np.ndarray | None = None
+) -> np.ndarray | None:
     """Pixels as HWC, 1, 2, 4 or 8 times smaller; None if the file is odd enough to need Pillow."""
     try:
-        if shrink == 1:
-            return simplejpeg.decode_jpeg(data, colorspace)
-        height, width, *_ = simplejpeg.decode_jpeg_header(data)
-        least = {"min_height": -(-int(height) // shrink), "min_width": -(-int(width) // shrink)}
-        return simplejpeg.decode_jpeg(data, colorspace, **least)
+        height = width = 0
+        if shrink > 1:
+            sides = simplejpeg.decode_jpeg_header(data)[:2]
+            height, width = (-(-int(side) // shrink) for side in sides)
+        return simplejpeg.decode_jpeg(
+            data, colorspace, min_height=height, min_width=width, buffer=buffer
+        )
     except ValueError as error:
         if any(loss in str(error).lower() for loss in _LOSSES):
             raise damaged("JPEG image", error) from error
         return None
 
 
-def decode_top(data: bytes, header: Frame, rows: int, colorspace: str) -> np.ndarray | None:
-    """Like `decode`, but only the first `rows` rows are sure to be there.
+def decode_top(
+    data: bytes, header: Frame, rows: int, colorspace: str, buffer: np.ndarray
+) -> np.ndarray | None:
+    """Like `decode` into `buffer`, but only the first `rows` rows are sure to be there.
 
     Most of the time goes into entropy decoding, which runs from top to bottom. Given a header
     with a lower height, libjpeg stops there and merely looks for the end marker, so a file that
     is cut short is still noticed.
     """
-    # Chroma is interpolated from the rows on both sides, so the last ones must not be an edge.
-    height, at = (rows + 2 + 7) // 8 * 8, header.height_at
-    if not at or height >= header.height:
-        return decode(data, colorspace)
-    view = memoryview(data)
-    shorter = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
-    pixels = np.empty((height, header.width, 1 if colorspace == "GRAY" else 3), np.uint8)
-    try:
-        simplejpeg.decode_jpeg(shorter, colorspace, buffer=pixels)
-    except ValueError as error:
-        # Only the first warning is reported, and this one comes after the last row is written.
-        if not str(error).endswith("extraneous bytes before marker 0xd9"):
-            return decode(data, colorspace)
-    return pixels
+    # Chroma is interpolated from the rows on both sides, so the last one must not be an edge.
+    height, at = rows + 2, header.height_at
+    if at and height < header.height:
+        view = memoryview(data)
+        shorter = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
+        try:
+            return simplejpeg.decode_jpeg(shorter, colorspace, buffer=buffer)
+        except ValueError as error:
+            # Only the first warning is reported, and this one comes after the last row is written.
+            if str(error).endswith("extraneous bytes before marker 0xd9"):
+                channels = 1 if colorspace == "GRAY" else 3
+                return np.ndarray((height, header.width, channels), np.uint8, buffer)
+    return decode(data, colorspace, buffer=buffer)

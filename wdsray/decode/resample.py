@@ -22,15 +22,19 @@ from wdsray.decode.transforms import Region
 from wdsray.limits import Limits
 
 
-class _Resizer(threading.local):
-    """One per thread, because a resizer keeps its scratch buffers between calls."""
+class _Scratch(threading.local):
+    """Memory that a thread reuses: faulting in fresh pages for each image is slow."""
 
     def __init__(self) -> None:
         self.resizer = Resizer()
         self.options = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear), use_alpha=False)
+        self.pixels = np.empty(16 << 20, np.uint8)  # pages that are never written cost nothing
+
+    def buffer(self, size: int) -> np.ndarray:
+        return self.pixels if size <= len(self.pixels) else np.empty(size, np.uint8)
 
 
-_local = _Resizer()
+_scratch = _Scratch()
 
 
 def render(
@@ -55,7 +59,8 @@ def render(
                 region = _scaled(region, shrink)
         else:
             rows = _window(region, size, frame.width, frame.height)[3]
-            pixels = jpeg.decode_top(data, frame, rows, colorspace)
+            buffer = _scratch.buffer(frame.width * frame.height * 3)
+            pixels = jpeg.decode_top(data, frame, rows, colorspace, buffer)
     if pixels is None:
         pixels = np.atleast_3d(images.eight_bit(data, "L" if grey else "RGB", limits))
         region = choose(pixels.shape[1], pixels.shape[0])
@@ -97,10 +102,10 @@ def _resize(pixels: np.ndarray, region: Region, size: tuple[int, int]) -> np.nda
     source = ImageData(right - left, bottom - top, kind, pixels[top:bottom, left:right].tobytes())
     target = ImageData(width, height, kind)
     x, y = region.left - left, region.top - top
-    _local.options.crop_box = CropBox(
+    _scratch.options.crop_box = CropBox(
         x, y, min(region.right, right) - left - x, min(region.bottom, bottom) - top - y
     )
-    _local.resizer.resize(source, target, _local.options)
+    _scratch.resizer.resize(source, target, _scratch.options)
     if not region.flip:
         return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, -1).copy()
     # Words in reverse order, each with its bytes swapped: NumPy is slow at reversing single bytes.

@@ -107,6 +107,8 @@ def _series(data: bytes) -> Iterator[list[Any]]:
             link, width = file.pages.next_page_offset, file.tiff.offsetsize
             if not ends or max(ends) > len(data) or data[link : link + width] != bytes(width):
                 raise ValueError("it is cut short")
+            if not all(math.prod(one.shape) for one in file.series):
+                raise ValueError("it has no pixels")
             yield [one for one in file.series if not one.keyframe.is_reduced] or file.series
     except (DataError, WdsrayError):
         raise

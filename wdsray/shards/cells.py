@@ -13,6 +13,8 @@ from wdsray.shards.delimited import Delimited
 
 # These mean "no value" only among numbers or booleans: as text, NA is Namibia.
 _MISSING = r"(?i)^(na|n/a|nan|null|none|-|#n/a|#div/0!|#value!|#ref!|#num!|#name\?|#null!)$"
+_MOST_LABELS = 10_000  # distinct values that are compared for slips of spelling
+_STRAIGHT = str.maketrans("\u2018\u2019\u2013\u2014", "''--")
 _INTEGER = r"^(0|-?[1-9][0-9]*)$"
 _SPACERS = "\xa0\u202f\u2009'\u2019"
 _THOUSANDS = {".": f"[,{_SPACERS}]", ",": f"[.{_SPACERS}]"}
@@ -31,7 +33,7 @@ def type_columns(table: pa.Table, on: str, file: Delimited, decimal: str | None)
         label: _Column(table[label], label, file) for label in table.column_names if label != on
     }
     # A column that only one decimal mark can explain settles the doubt about the others.
-    proven = {column.marks[0] for column in columns.values() if len(column.marks) == 1}
+    proven = {column.proof for column in columns.values() if column.proof}
     typed = {label: column.typed(decimal, proven) for label, column in columns.items()}
     return pa.table({label: typed.get(label, table[label]) for label in table.column_names})
 
@@ -55,6 +57,8 @@ class _Column:
         self.texts, self.codes = encoded.dictionary, encoded.indices
         self.values = pc.if_else(pc.match_substring_regex(self.texts, _MISSING), None, self.texts)
         self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
+        only = self.marks[0] if len(self.marks) == 1 else None
+        self.proof = only if only and _first(self.values, f"[{only}]") else None
 
     def typed(self, decimal: str | None, proven: set[str]) -> pa.Array:
         result = None
@@ -73,7 +77,11 @@ class _Column:
         if value is None:
             return "."
         if decimal is not None:
+            if decimal == "," and self.marks == ["."]:
+                self._warn(value, "does not fit decimal=','")
             return decimal if decimal in self.marks else None
+        if len(self.marks) == 1 and self.marks[0] not in proven:
+            return "." if self.marks == ["."] else None  # 10.100.200.101 may be an address
         semicolons = self.file.separator == ";"
         if len(self.marks) == 2:
             if "." in value and not semicolons and "," not in proven:
@@ -118,9 +126,21 @@ class _Column:
 
     def _text(self) -> pa.Array:
         """Composed accents, so that a name typed on macOS and on Windows is one group."""
-        if pc.string_is_ascii(self.texts).false_count == 0:
-            return self.texts
-        return pa.array([unicodedata.normalize("NFC", text) for text in self.texts.to_pylist()])
+        texts = self.texts
+        if pc.string_is_ascii(texts).false_count:
+            texts = pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()])
+        seen: dict[str, str] = {}
+        for at, text in enumerate(texts[:_MOST_LABELS].to_pylist()):
+            folded = unicodedata.normalize("NFKC", text).casefold().rstrip(".").translate(_STRAIGHT)
+            if (twin := seen.setdefault(folded, text)) != text:
+                place = self.file.place(self.label, self.texts[at].as_py())
+                warnings.warn(
+                    f"{place}: {text!r} and {twin!r} count as different values; "
+                    "if they mean the same, spell them alike",
+                    stacklevel=2,
+                )
+                break
+        return texts
 
     def _warn_if_mostly_numbers(self) -> None:
         for number in _NUMBER.values():

@@ -113,7 +113,7 @@ def _encode(values: list[str]) -> tuple[list[str], np.ndarray]:
     """The distinct values in order of first appearance, and each value's index among them."""
     seen: dict[str, int] = {}
     codes = [seen.setdefault(value, len(seen)) for value in values]
-    return list(seen), np.array(codes, np.int64)
+    return list(seen), np.fromiter(codes, np.int64, len(codes))
 
 
 def _rank_channels(grouping: Grouping, labels: list[str | None]) -> None:

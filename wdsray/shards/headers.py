@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import struct
 from array import array
+from zlib import adler32
 
 BLOCK = 512
-# Name, size, checksum, type, and the first byte of the ustar prefix.
-HEADER = struct.Struct("100s24x12s12x8sB188xB")
+# Name, size, the size's last byte, checksum, type, and the first byte of the ustar prefix.
+HEADER = struct.Struct("100s24x11sB12x8sB188xB")
 
 _LOOKALIKES = {
     b"version https://git-lfs": ("a Git LFS pointer", "run `git lfs pull` to fetch the real file"),
@@ -37,9 +38,12 @@ def checksum_holds(header: bytes) -> bool:
     """Whether the block sums to its checksum, as unsigned bytes or, like old Sun tars, signed."""
     blanked = header[:148] + b" " * 8 + header[156:]
     try:
-        return number(header[148:156]) in (sum(blanked), sum(array("b", blanked)))
+        stored = number(header[148:156])
     except ValueError:
         return False
+    # Started at 0, the low half of Adler-32 is the exact sum of up to 256 bytes.
+    total = (adler32(blanked[:256], 0) & 0xFFFF) + (adler32(blanked[256:], 0) & 0xFFFF)
+    return stored == total or stored == sum(array("b", blanked))
 
 
 def pax_records(data: bytes) -> dict[bytes, bytes]:

@@ -131,8 +131,8 @@ def scan(
     starts = np.flatnonzero(np.diff(sample, prepend=-1))
     members = [
         _strings(grouping.fields, field),
-        _array(np.array(tar.offsets, np.int64)[position]),
-        _array(np.array(tar.sizes, np.int64)[position]),
+        _array(np.fromiter(tar.offsets, np.int64)[position]),
+        _array(np.fromiter(tar.sizes, np.int64)[position]),
         _array(channel),
     ]
     bounds = _array(np.append(starts, len(served)).astype(np.int32))
@@ -163,7 +163,7 @@ def _numbers(array: pa.Array) -> np.ndarray:
 
 def _strings(values: list[str], picks: np.ndarray) -> pa.Array:
     encoded = list(map(str.encode, values))
-    bounds = pa.py_buffer(np.cumsum([0, *map(len, encoded)], dtype=np.int32))
+    bounds = pa.py_buffer(np.fromiter(map(len, [b"", *encoded]), np.int32).cumsum(dtype=np.int32))
     array = pa.StringArray.from_buffers(len(values), bounds, pa.py_buffer(b"".join(encoded)))
     return array.take(_array(picks))
 

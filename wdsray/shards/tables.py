@@ -45,7 +45,7 @@ def read_table(
         raise ValueError(f"decimal={decimal!r}: give '.' or ','")
     if isinstance(source, bytes):
         data = _gunzip(source, name) if source.startswith(b"\x1f\x8b") else source
-        if not (data.startswith(b"PAR1") and b"\0" in data[:64]):
+        if not (data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:64])):
             file = Delimited(data, on=on, name=name, separator=separator)
             return type_columns(_keyed(file.cells(), on, name), on, file, decimal)
         source = _parquet(data, name)

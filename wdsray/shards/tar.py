@@ -17,6 +17,7 @@ Pread = Callable[[int, int], bytes]
 REPLACE = "copy or write the shard again, or pass on_error='warn' to use its whole samples"
 _FILE, _HARD_LINK, _SYMLINK, _SPARSE, _CONTINUED = b"012SM"
 _EXTENSIONS, _FOLDERS, _DEVICES, _LABELS = b"xXgLK", b"5", b"346", b"DVN"
+_TERMINATORS = (0, 0x20)
 _LONG_READ = 256 << 10
 _SHORT_READ = 3 * BLOCK  # a pax header, its records and the header they describe
 _SMALL_MEMBER = 8 << 10  # below this, copying payloads costs less than one read for each header
@@ -112,9 +113,9 @@ class _Walk:
             if len(header) < BLOCK:
                 ahead = _LONG_READ if size < _SMALL_MEMBER else _SHORT_READ
                 header = self.read(position, BLOCK, ahead).ljust(BLOCK, b"\0")
-            name, octal, checksum, kind, prefix = unpack(header)
-            # The low half of Adler-32 is a byte sum at C speed. A checksum field fixes that sum,
-            # and a shard has few distinct ones, so each is worked out in full only once.
+            name, octal, size_end, checksum, kind, prefix = unpack(header)
+            # Headers with the same checksum must have the same byte sum, which Adler-32 gives
+            # at C speed. A shard has few distinct checksums, so few need the full check.
             total = adler32(header) & 0xFFFF
             if sums.get(checksum) != total or position > last:
                 if position > last or not headers.checksum_holds(header):
@@ -124,7 +125,7 @@ class _Walk:
                     continue
                 sums[checksum] = total
             try:
-                size = int(octal.rstrip(b"\0"), 8)
+                size = int(octal, 8) if size_end in _TERMINATORS else -1
             except ValueError:
                 size = -1
             if kind != _FILE or prefix or pending or size < 0:
@@ -135,7 +136,7 @@ class _Walk:
             offsets.append(position + BLOCK)
             sizes.append(size)
             checksums.append(checksum)
-            position += (size + 2 * BLOCK - 1) & -BLOCK
+            position += (size + 1023) & -512  # the header and the payload, in whole blocks
 
     def read(self, position: int, count: int, ahead: int = _SHORT_READ) -> bytes:
         """`count` bytes at `position`, or fewer where the data ends."""

@@ -7,7 +7,9 @@ import os
 import pickle
 import re
 import shutil
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -34,6 +36,7 @@ class ArrowStore(Store):
         self.origin = digest(_describe(fs), 6)
         # Opening an object costs a request and holds nothing, so keep them open.
         self._open_object = lru_cache(16384)(lambda path, _: fs.open_input_file(path))
+        self._opening = [threading.Lock() for _ in range(256)]
 
     def path(self, url: str) -> str:
         scheme, _, path, _ = urls.split(url)
@@ -60,7 +63,8 @@ class ArrowStore(Store):
         if self.kind not in _OBJECT_STORES:
             with self.fs.open_input_file(self.path(shard.url)) as file:
                 return self.complete(shard, file.read_at(stop - start, start), stop - start)
-        file = self._open_object(self.path(shard.url), shard.id)
+        with self._opening[int(shard.id[:2], 16)]:  # One thread opens it for all.
+            file = self._open_object(self.path(shard.url), shard.id)
         if file.size() != shard.size:
             raise changed(shard)
         try:
@@ -93,10 +97,15 @@ class ArrowStore(Store):
             target = _hidden(path)
         size = os.fstat(file.fileno()).st_size
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
-        try:
-            # Arrow commits a stream however it ends, so an interrupt must find no half-way point.
+
+        def send() -> None:
             with self._writer.open_output_stream(target, compression=None) as stream:
                 stream.write(data)
+
+        try:
+            # Arrow commits a stream however it ends. In a thread, Ctrl-C cannot end it half-way.
+            with ThreadPoolExecutor(1, "wdsray-upload") as pool:
+                pool.submit(send).result()
             if target != path:
                 self.fs.move(target, path)
         finally:
@@ -129,8 +138,7 @@ class FsspecStore(Store):
     def stat(self, url: str) -> Info | None:
         self.fs.invalidate_cache()
         with suppress(FileNotFoundError, NotADirectoryError):
-            found = self.fs.info(url)
-            return self._info(found)
+            return self._info(self.fs.info(url))
         return None
 
     def entries(self, folder: str) -> dict[str, Info | None]:

@@ -110,9 +110,10 @@ def info(status: os.stat_result) -> Info:
 
 
 def pread(fd: int, offset: int, size: int) -> bytes:
-    """`os.pread`, short only at the end of the file. One system call stops at 2 GiB."""
-    parts = []
-    while size > 0 and (part := os.pread(fd, min(size, 0x7FFFF000), offset)):
-        parts.append(part)
-        offset, size = offset + len(part), size - len(part)
-    return b"".join(parts)
+    """`os.pread`, short only at the end of the file."""
+    if size < 1 << 30 and len(data := os.pread(fd, size, offset)) == size:
+        return data
+    # One system call stops at 2 GiB. A buffered file makes more, into the same bytes.
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(offset)
+        return file.read(size)

@@ -33,8 +33,7 @@ class FileReader:
         if offset + size > self.size and (size := self.size - offset) <= 0:
             return b""
         try:
-            data = os.pread(self._fd, size, offset) if size < 1 << 30 else b""
-            return data if len(data) == size else local.pread(self._fd, offset, size)
+            return local.pread(self._fd, offset, size)
         except OSError as error:
             raise ShardError(f"cannot be read: {error.strerror}", None, self._shard.name) from None
 

@@ -15,7 +15,9 @@ WEB = ("http", "https")
 SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 
 # A password may hold slashes, as AWS keys do, so "name:" starts one unless a port follows.
-_URL = re.compile(r"([a-z][a-z0-9+.-]*)://(?:([^/?]*|[^/:@?\[]+:(?!\d+/)[^@]*)@)?(.*)", re.I | re.S)
+_NO_PORT = r"(?!\d+[/?])"
+_PARTS = r"([a-z][a-z0-9+.-]*)://(?:([^/?]*|[^/:@?\[]+:{}[^@]*)@)?(.*)"
+_URL, _S3_URL = (re.compile(_PARTS.format(test), re.I | re.S) for test in (_NO_PORT, ""))
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s'\"]+", re.IGNORECASE)
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")  # Outside HTTP, any other "?" is a wildcard.
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in http://[::1]/.
@@ -48,7 +50,7 @@ class Parts(NamedTuple):
 
 def split(url: str) -> Parts:
     """The parts of a URL. A plain path or a command is all `path`."""
-    match = _URL.fullmatch(url) if "://" in url else None
+    match = (_S3_URL if url.startswith("s3") else _URL).fullmatch(url) if "://" in url else None
     if match is None:
         return Parts("", "", url, "")
     scheme, user, rest = match[1].lower(), match[2] or "", match[3]

@@ -8,7 +8,7 @@ import atheris
 with atheris.instrument_imports(include=["wdsray"]):
     from tar_builder import entry, index_of, make_tar, with_checksum
 
-    from wdsray.shards.index import ShardIndex
+    from wdsray.shards.tar.index import ShardIndex
 
 MEMBERS = [
     "a_w1.png",

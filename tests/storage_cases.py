@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from wdsray.shards.fetch import fetch
-from wdsray.shards.storage import Storage
+from wdsray.shards.storage.access import Storage
+from wdsray.shards.storage.fetch import fetch
 
 DATA = [random.Random(seed).randbytes(300_000) for seed in range(3)]
 

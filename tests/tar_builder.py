@@ -5,8 +5,8 @@ import tarfile
 
 from wdsray.errors import SampleError, ShardError
 from wdsray.limits import Limits
-from wdsray.shards.index import scan
-from wdsray.shards.keys import KeyRule
+from wdsray.shards.tar.index import scan
+from wdsray.shards.tar.keys import KeyRule
 
 LIMITS = Limits()
 

@@ -17,15 +17,15 @@ import pytest
 from servers import http_server, s3_server
 
 from wdsray.errors import WdsrayError
-from wdsray.shards.fetch import fetch
-from wdsray.shards.storage import Storage, cache_root
+from wdsray.shards.storage.access import Storage, cache_root
+from wdsray.shards.storage.fetch import fetch
 
 SAMPLES, SIZE, STEP = 512, 3584, 4096  # Each payload follows a 512-byte header.
 DATA = [random.Random(seed).randbytes(SAMPLES * STEP) for seed in range(2)]
 
 RANK = """
 import pickle, sys
-from wdsray.shards.fetch import fetch
+from wdsray.shards.storage.fetch import fetch
 storage, shards, calls = pickle.load(open(sys.argv[1], "rb"))
 pickle.dump([fetch(storage, shards, *call) for call in calls], open(sys.argv[1], "wb"))
 """

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 from tar_builder import entry, index_of, keys_of, make_tar, samples_of, withheld
 
-from wdsray.shards import index as index_module
-from wdsray.shards.index import ShardIndex
-from wdsray.shards.keys import KeyRule
+from wdsray.shards.tar import index as index_module
+from wdsray.shards.tar.index import ShardIndex
+from wdsray.shards.tar.keys import KeyRule
 
 WELLS = r"_w(\d+)"
 
@@ -150,7 +150,7 @@ def test_another_format_version_is_refused(monkeypatch):
 
 def test_indexing_imports_no_heavy_package():
     code = (
-        "import sys; from wdsray.shards.index import *; data = sys.stdin.buffer.read();"
+        "import sys; from wdsray.shards.tar.index import *; data = sys.stdin.buffer.read();"
         "index = scan(lambda at, n: data[at:at + n], len(data), rule=KeyRule(), limits=Limits());"
         "ShardIndex.from_buffer(index.to_bytes()).validate();"
         "print(len(index.rows), {'pandas', 'ray', 'torch'} & set(sys.modules))"

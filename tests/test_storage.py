@@ -14,8 +14,8 @@ from servers import SECRET, http_server, s3_server
 from storage_cases import DATA, expected, get, one_shard, read_all, scattered
 
 from wdsray.errors import ShardError, WdsrayError
-from wdsray.shards.storage import Shard, Storage
-from wdsray.shards.urls import join
+from wdsray.shards.storage.access import Shard, Storage
+from wdsray.shards.storage.urls import join
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from servers import SECRET
 from storage_cases import DATA, expected, get, one_shard, read_all
 
 from wdsray.errors import ShardError, WdsrayError
-from wdsray.shards.storage import Storage
+from wdsray.shards.storage.access import Storage
 
 PACKERS = {
     "gzip": gzip.compress,
@@ -60,7 +60,7 @@ def test_bad_arguments_are_named(options):
 
 
 def test_local_reading_imports_nothing_heavy():
-    code = "import sys, wdsray.shards.fetch; print(*sys.modules)"
+    code = "import sys, wdsray.shards.storage.fetch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"ray", "torch", "pandas", "pyarrow", "urllib3"} & set(loaded)
 
@@ -99,7 +99,7 @@ def test_a_failing_shard_spoils_only_its_members(tmp_path):
 
 def test_a_killed_writer_leaves_no_file(tmp_path):
     code = (
-        "import os, sys; from wdsray.shards.storage import Storage\n"
+        "import os, sys; from wdsray.shards.storage.access import Storage\n"
         "with Storage().create(sys.argv[1]) as file:\n"
         "    file.write(bytes(1 << 20)); os.kill(os.getpid(), 9)"
     )

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wdsray.errors import WdsrayError
-from wdsray.shards.tables import read_table
+from wdsray.shards.tables.read import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -23,8 +23,8 @@ from tar_builder import (
 
 from wdsray.errors import ShardError
 from wdsray.limits import Limits
-from wdsray.shards.index import scan
-from wdsray.shards.keys import KeyRule
+from wdsray.shards.tar.index import scan
+from wdsray.shards.tar.keys import KeyRule
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from wdsray.errors import WdsrayError
-from wdsray.shards.storage import Shard, Storage
-from wdsray.shards.urls import absolute, join, redact, sidecar_url
+from wdsray.shards.storage.access import Shard, Storage
+from wdsray.shards.storage.urls import absolute, join, redact, sidecar_url
 
 
 def touch(folder, *names):

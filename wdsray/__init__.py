@@ -1,1 +1,58 @@
-"""WebDataset tar shards on Ray Data and Ray Train."""
+"""WebDataset tar shards on Ray Data and Ray Train, with full control over the batches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wdsray import image, train
+    from wdsray.batches import Batches
+    from wdsray.decode.collate import collate, pad
+    from wdsray.engine.readers import Readers
+    from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
+    from wdsray.limits import Limits
+    from wdsray.samples import Samples
+    from wdsray.sources import mix, read
+    from wdsray.train import Loader
+
+__all__ = [
+    "Batches",
+    "DataError",
+    "Limits",
+    "Loader",
+    "Readers",
+    "SampleError",
+    "Samples",
+    "ShardError",
+    "WdsrayError",
+    "collate",
+    "image",
+    "mix",
+    "pad",
+    "read",
+    "train",
+]
+
+# Names load on first use, so that the command line and Ray's workers import only what they need.
+_HOMES = {
+    "batches": ("Batches",),
+    "decode.collate": ("collate", "pad"),
+    "engine.readers": ("Readers",),
+    "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
+    "limits": ("Limits",),
+    "samples": ("Samples",),
+    "sources": ("mix", "read"),
+    "train": ("Loader",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'wdsray' has no attribute {name!r}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"wdsray.{home}"), name)
+    return import_module(f"wdsray.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

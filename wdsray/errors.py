@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import traceback
 from collections.abc import Iterable
 from itertools import islice
 from types import ModuleType
@@ -54,6 +56,27 @@ class ShardError(DataError):
 
 class SampleError(DataError):
     """A sample cannot be decoded, lacks a field or made a `map` function fail."""
+
+
+def blame(
+    error: Exception, stage: str, field: str | None = None, *, skippable: bool = True
+) -> WdsrayError:
+    """Turn what a codec or the user's code raised into an error that names the stage.
+
+    The frames outside wdsray go along as a note, since tracebacks do not leave a Ray task.
+    """
+    if isinstance(error, WdsrayError):
+        return error.at(field=field) if isinstance(error, DataError) else error
+    problem = f"{stage} raised {type(error).__name__}: {error}"
+    fix = "mend the sample or the code, or pass on_error='warn' to read() to skip such samples"
+    blamed = (
+        SampleError(problem, fix, field=field) if skippable else WdsrayError(printable(problem))
+    )
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = os.path.dirname(__file__) + os.sep
+    if lines := traceback.format_list([f for f in frames if not f.filename.startswith(ours)]):
+        blamed.add_note("".join(["It was raised here:\n", *lines]).rstrip())
+    return blamed
 
 
 def printable(text: str) -> str:

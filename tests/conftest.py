@@ -1,0 +1,52 @@
+"""Keeps every test on 127.0.0.1 and out of the user's caches, and shares one Ray."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from wdsray.engine import loopback
+
+_HOME = loopback.private_home(Path(tempfile.mkdtemp(prefix="wdsray-tests-")))
+atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+os.environ.update(
+    loopback.VARIABLES,
+    HOME=str(_HOME),
+    WDSRAY_CACHE_DIR=str(_HOME / "cache"),
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+# Ray's workers import the test modules whose functions they are sent.
+_TESTS = str(Path(__file__).parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def cluster():
+    """The Ray that tests share. Its address is also in RAY_ADDRESS, for programs they start."""
+    import ray
+
+    if not ray.is_initialized():
+        context = ray.init(num_cpus=4, include_dashboard=False, object_store_memory=2 << 30)
+        os.environ["RAY_ADDRESS"] = context.address_info["gcs_address"]
+    return os.environ["RAY_ADDRESS"]
+
+
+@pytest.fixture
+def no_cluster():
+    """For a test that starts a Ray of its own. These tests run last."""
+    import ray
+
+    ray.shutdown()
+    os.environ.pop("RAY_ADDRESS", None)
+    yield
+    ray.shutdown()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "no_cluster" in item.fixturenames)

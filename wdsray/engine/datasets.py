@@ -1,0 +1,105 @@
+"""`to_ray`: an epoch as an ordinary Ray Dataset."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+
+from wdsray.engine import cluster
+from wdsray.engine.datasource import dataset
+from wdsray.engine.readers import Readers
+from wdsray.engine.reading import Outcome, carry_out
+from wdsray.engine.rows import pack, sample_rows
+from wdsray.engine.work import CHUNK, Work
+from wdsray.errors import ShardError
+from wdsray.failures import Failures, Policy
+from wdsray.plan.chance import derive, hashed
+from wdsray.shards.catalog.build import scan_shard, sidecar_index
+from wdsray.shards.catalog.shardset import ShardSet
+from wdsray.shards.storage.access import Shard
+
+_TASK_BYTES = 64 << 20
+_TASK_SAMPLES = 8192
+_GROUP_BYTES = 8 << 20
+
+Blocks = Callable[[Iterable[Outcome]], Iterator[pa.Table]]
+
+
+def batch_blocks(outcomes: Iterable[Outcome]) -> Iterator[pa.Table]:
+    """One row for each batch."""
+    return (pack([outcome]) for outcome in outcomes if outcome.keys)
+
+
+def sample_blocks(outcomes: Iterable[Outcome]) -> Iterator[pa.Table]:
+    """One row for each sample."""
+    if samples := [sample for outcome in outcomes if outcome.keys for sample in outcome.batch]:
+        yield sample_rows(samples)
+
+
+def planned(
+    work: Work | None, policies: Sequence[Policy], readers: Readers, blocks: Blocks
+) -> ray.data.Dataset:
+    """A Dataset of work that the plan has laid out."""
+    cluster.connect()
+    reads = []
+    if work is not None:
+        spread = math.ceil(len(work) / (4 * max(cluster.slots(readers), 1)))
+        size = min(_batches_in(work, _TASK_BYTES), spread)
+        parts = (work.part(start, start + size) for start in range(0, len(work), size))
+        reads = [partial(_read, part, policies, blocks) for part in parts]
+    return dataset(reads, readers, readers.concurrency)
+
+
+def streamed(
+    shards: ShardSet, origins: bytes, policy: Policy, readers: Readers, epoch: int
+) -> ray.data.Dataset:
+    """A Dataset of the samples as they are stored, with one task for each shard and no index."""
+    listed = enumerate(shards.storage.list(shards.urls))
+    reads = [partial(_stream, shards, s, origins, policy, derive(epoch, n)) for n, s in listed]
+    return dataset(reads, readers, readers.concurrency)
+
+
+def _batches_in(work: Work, nbytes: int) -> int:
+    """How many of the work's batches hold about that much payload."""
+    total = max(work.samples["members"].values.field("size").to_numpy().sum(), 1)
+    return math.ceil(len(work) * min(nbytes / total, _TASK_SAMPLES / len(work.samples)))
+
+
+def _read(work: Work, policies: Sequence[Policy], blocks: Blocks) -> Iterator[pa.Table]:
+    failures, left = Failures(), len(work)
+    for outcomes in carry_out(work, _batches_in(work, _GROUP_BYTES)):
+        for outcome in outcomes:
+            left -= 1
+            outcome.settle(failures, policies, at_end=not left)
+        yield from blocks(outcomes)
+
+
+def _stream(
+    shards: ShardSet, shard: Shard, origins: bytes, policy: Policy, entropy: int
+) -> Iterator[pa.Table]:
+    # The whole shard is scanned before its first sample is given, so that unsorted tars, links
+    # and cuts come out as they do with an index.
+    failures = Failures()
+    try:
+        if (index := sidecar_index(shards, shard)) is None:
+            with shards.storage.reader(shard, whole=True) as reader:
+                index = scan_shard(shards, reader)
+    except ShardError as error:
+        failures.report(policy, error.at(shard=shard.name))
+        return
+    for problem in index.problems:
+        failures.report(policy, problem.at(shard=shard.name))
+    if count := len(index.rows):
+        samples, zeros = index.rows, pa.array(np.zeros(count, np.int64))
+        for name in ("start", "stop", "shard", "leaf"):
+            samples = samples.append_column(name, zeros)
+        samples = samples.append_column("seed", pa.array(hashed(entropy, np.arange(count))))
+        sizes = np.diff(np.append(np.arange(0, count, CHUNK), count))
+        work = Work(origins, [replace(shard, packed=index.facts["packed"])], samples, {}, sizes)
+        yield from _read(work, [policy], sample_blocks)

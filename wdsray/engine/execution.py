@@ -1,0 +1,77 @@
+"""One short Ray Data execution, which makes a stretch of one rank's batches."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import pyarrow as pa
+import ray
+
+from wdsray.engine.datasource import dataset
+from wdsray.engine.readers import Readers
+from wdsray.engine.reading import Outcome, carry_out
+from wdsray.engine.rows import pack, unpack
+from wdsray.engine.work import Work
+
+NAME = "wdsray"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A read task, which hands its batches over `group` at a time."""
+
+    work: Work
+    group: int
+
+    @property
+    def blocks(self) -> list[int]:
+        """The number of batches in each of its blocks."""
+        return [min(self.group, len(self.work) - n) for n in range(0, len(self.work), self.group)]
+
+
+def _blocks(task: Task) -> Iterator[pa.Table]:
+    return map(pack, carry_out(task.work, task.group))
+
+
+def execute(
+    tasks: Sequence[Task], readers: Readers, concurrency: int
+) -> Iterator[tuple[ray.ObjectRef, int]]:
+    """Yield each block and its size in bytes, in order. Closing this cancels what is left."""
+    _silence_our_threads()
+    data = dataset([partial(_blocks, task) for task in tasks], readers, concurrency)
+    data.set_name(NAME)
+    context = data.context
+    context.target_max_block_size = 1  # Hand each block over at once.
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.memory_usage_poll_interval_s = None
+    context.issue_detectors_config.detectors = []
+    # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
+    # ranks outnumber them, and submits a task only after a CPU has gone idle. Without it the
+    # tasks queue in Ray's scheduler; the size of the execution bounds their memory.
+    context.op_resource_reservation_enabled = False
+    context.downstream_capacity_backpressure_ratio = None
+    for bundle in data.iter_internal_ref_bundles():
+        for ref in bundle.block_refs:
+            yield ref, bundle.size_bytes() // len(bundle.block_refs)
+
+
+def outcomes(work: Work, readers: Readers) -> list[Outcome]:
+    """Make a few batches, now."""
+    refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
+    return [outcome for block in ray.get(refs) for outcome in unpack(block)]
+
+
+@cache
+def _silence_our_threads() -> None:
+    """Ray Data announces each execution. Its log files, and other datasets, stay as they are."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR or NAME not in threading.current_thread().name
+
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.addFilter(is_shown)

@@ -1,0 +1,208 @@
+"""Keeps one rank's batches coming: overlapping executions, read ahead within a budget.
+
+A Ray Dataset stores all its tasks up front, so a long or endless stream is a series of short
+executions. Each starts while the last tasks of the one before are running, across epochs too.
+"""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import ray
+
+from wdsray.engine import cluster
+from wdsray.engine.execution import NAME, execute
+from wdsray.engine.pace import Pace
+from wdsray.engine.readers import Readers
+from wdsray.engine.reading import Outcome
+from wdsray.engine.rows import unpack
+from wdsray.engine.work import Work
+from wdsray.errors import WdsrayError
+
+Tag = TypeVar("Tag")
+Item = TypeVar("Item", covariant=True)
+
+_READY = 2  # Batches that wait in the trainer's own memory, or on its device.
+_STOP_SECONDS = 10
+
+
+class Course(Protocol[Tag, Item]):
+    """What to read, and what to do with it. `plan` and `finish` run in the feed's threads."""
+
+    copies: bool  # Whether `finish` copies the batch's arrays, so that the feed need not.
+
+    def may_plan(self) -> bool:
+        """Whether there is more to read for now."""
+
+    def plan(self, batches: int) -> tuple[Sequence[Tag], Work | None]:
+        """A tag for each of about the next `batches`, and their work; or one tag and no work."""
+
+    def finish(self, tag: Tag, outcome: Outcome) -> Item:
+        """Make a batch ready for the consumer."""
+
+
+@dataclass
+class _Execution:
+    tags: deque[Any] = field(default_factory=deque)
+    blocks: deque[tuple[ray.ObjectRef | None, int]] = field(default_factory=deque)
+    error: BaseException | None = None
+    ending: bool = False
+    done: bool = False
+
+
+class Feed(Generic[Item]):
+    """Gives the course's items in order. An error comes at its own place in that order."""
+
+    def __init__(
+        self, course: Course[Any, Item], readers: Readers, ranks: int, prefetch_bytes: int | None
+    ) -> None:
+        cluster.connect()
+        self._course, self._readers = course, readers
+        self._pace = Pace(readers, ranks, prefetch_bytes)
+        self._changed = threading.Condition()
+        self._executions: deque[_Execution] = deque()
+        self._ready: deque[Item | BaseException] = deque()
+        self._threads: list[threading.Thread] = []
+        self._stopped = False
+        _FEEDS.add(self)
+        with self._changed:
+            self._spawn(self._stage)
+            self._advance()
+
+    def get(self) -> Item:
+        """The next item. Raises WdsrayError rather than wait for tasks that can never run."""
+        watch = None
+        while True:
+            with self._changed:
+                self._advance()
+                if self._changed.wait_for(lambda: self._ready or self._stopped, timeout=1):
+                    if self._stopped:
+                        raise WdsrayError("The loader was closed while a loop was reading it.")
+                    item = self._ready.popleft()
+                    self._changed.notify_all()
+                    break
+            watch = watch or cluster.Watch(self._readers)
+            watch.check()
+        if isinstance(item, BaseException):
+            raise item
+        return item
+
+    def stop(self) -> None:
+        """Cancel the tasks and end the threads. Each execution stops at its next block."""
+        with self._changed:
+            self._stopped = True
+            self._ready.clear()
+            self._executions.clear()
+            self._changed.notify_all()
+        if not threading.current_thread().name.startswith(NAME):  # As when garbage is collected.
+            deadline = time.monotonic() + _STOP_SECONDS
+            for thread in self._threads:
+                thread.join(max(deadline - time.monotonic(), 0))
+
+    def _spawn(self, target: Callable[..., None], *args: Any) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(threading.Thread(target=target, args=args, name=NAME, daemon=True))
+        self._threads[-1].start()
+
+    def _advance(self) -> None:
+        """Start the next execution if it is time. The caller holds the lock."""
+        executions, pace = self._executions, self._pace
+        if self._stopped or (executions and not (executions[-1].ending and pace.measured)):
+            return
+        if sum(len(e.tags) for e in executions) <= pace.batches() and self._course.may_plan():
+            executions.append(_Execution())
+            self._spawn(self._run, executions[-1])
+
+    def _run(self, execution: _Execution) -> None:
+        try:
+            self._pace.look_at_cluster()
+            tags, work = self._course.plan(self._pace.batches())
+            with self._changed:
+                execution.tags.extend(tags)
+                if work is None:
+                    execution.blocks.append((None, 0))
+            if work is not None and not self._stopped:
+                self._collect(execution, work)
+        except BaseException as error:
+            execution.error = error
+        with self._changed:
+            execution.ending, execution.done = execution.error is None, True
+            self._advance()
+            self._changed.notify_all()
+
+    def _collect(self, execution: _Execution, work: Work) -> None:
+        tasks, concurrency = self._pace.tasks(work), self._pace.concurrency
+        left = sum(len(task.blocks) for task in tasks)
+        # The next execution starts once this one's last tasks have all been submitted, unless
+        # that would pass a concurrency that the user has set.
+        last = 0 if self._readers.concurrency else sum(len(t.blocks) for t in tasks[-concurrency:])
+        with closing(execute(tasks, self._readers, concurrency)) as blocks:  # type: ignore[type-var]
+            for block in blocks:
+                with self._changed:
+                    if self._stopped:
+                        return
+                    execution.blocks.append(block)
+                    left -= 1
+                    execution.ending = left <= last
+                    self._advance()
+                    self._changed.notify_all()
+
+    def _stage(self) -> None:
+        """Fetch blocks from the object store and finish their batches, off the trainer's thread."""
+        try:
+            while found := self._next_block():
+                execution, ref, nbytes = found
+                if ref is None:
+                    outcomes = [Outcome()]
+                else:
+                    outcomes = list(unpack(ray.get(ref), copy=not self._course.copies))
+                    for outcome in outcomes:
+                        self._pace.observe(outcome, nbytes / len(outcomes))
+                del found, ref  # Frees the block.
+                for outcome in outcomes:
+                    if outcome.fatal:
+                        raise outcome.fatal
+                    with self._changed:
+                        tag = execution.tags.popleft()
+                        self._advance()
+                    self._put(self._course.finish(tag, outcome))
+        except BaseException as error:
+            self._put(error)
+
+    def _next_block(self) -> tuple[_Execution, ray.ObjectRef | None, int] | None:
+        with self._changed:
+            while not self._stopped:
+                first = self._executions[0] if self._executions else None
+                if first and first.blocks:
+                    return first, *first.blocks.popleft()
+                if first and first.done:
+                    if first.error:
+                        raise first.error
+                    self._executions.popleft()
+                else:
+                    self._changed.wait()
+        return None
+
+    def _put(self, item: Item | BaseException) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._ready) < _READY or self._stopped)
+            if not self._stopped:
+                self._ready.append(item)
+                self._changed.notify_all()
+
+
+_FEEDS: weakref.WeakSet[Feed[Any]] = weakref.WeakSet()
+
+
+@atexit.register  # After Ray's own handler was registered, so that this one runs first.
+def _stop_all() -> None:
+    for feed in list(_FEEDS):
+        feed.stop()

@@ -1,0 +1,89 @@
+"""Sizes blocks, tasks and executions from what the batches so far have cost.
+
+None of this changes a batch. It trades Ray's overhead against latency and memory.
+"""
+
+from __future__ import annotations
+
+import math
+
+import ray
+
+from wdsray.engine import cluster
+from wdsray.engine.execution import Task
+from wdsray.engine.readers import Readers
+from wdsray.engine.reading import Outcome
+from wdsray.engine.work import Work
+
+# Ray Data collects blocks ten times a second, and a task with two uncollected ones stalls.
+_BLOCK_SECONDS = 0.12
+_TASK_SECONDS = 1.0
+_EXECUTION_SECONDS = 10.0
+_EXECUTION_SAMPLES = 1 << 18
+
+_PREFETCH_BYTES = 2 << 30
+_OBJECT_STORE_SHARE = 0.25
+_MEMORY = 32  # Batches; the weight of older ones in the averages fades.
+
+
+class Pace:
+    """The running costs of one loader's batches, and the sizes that follow from them."""
+
+    def __init__(self, readers: Readers, ranks: int, prefetch_bytes: int | None) -> None:
+        self._readers, self._ranks = readers, ranks
+        store = ray.cluster_resources().get("object_store_memory", 0)
+        share = min(_PREFETCH_BYTES, _OBJECT_STORE_SHARE * store / ranks)
+        self._budget = prefetch_bytes or share
+        self._seconds = self._bytes = self._samples = 0.0
+        self._observed = self._planned = 0
+        self.slots = 1
+
+    @property
+    def measured(self) -> bool:
+        return self._observed > 0
+
+    @property
+    def concurrency(self) -> int:
+        """More tasks than CPUs, so that one is always waiting when another ends."""
+        return self._readers.concurrency or self.slots + math.ceil(self.slots / 2)
+
+    def look_at_cluster(self) -> None:
+        share = math.ceil(cluster.slots(self._readers) / self._ranks)
+        self.slots = self._readers.concurrency or max(share, 1)
+
+    def observe(self, outcome: Outcome, nbytes: float) -> None:
+        self._observed += 1
+        weight = 1 / min(self._observed, _MEMORY)
+        seconds = outcome.fetch_seconds + outcome.decode_seconds
+        self._seconds += weight * (max(seconds, 1e-5) - self._seconds)
+        self._bytes += weight * (max(nbytes, 1) - self._bytes)
+        self._samples += weight * (max(sum(outcome.planned.values()), 1) - self._samples)
+
+    def batches(self) -> int:
+        """How many batches the next execution makes. Two executions' worth fit the budget."""
+        if not self.measured:
+            return 2 * self.concurrency
+        return max(
+            int(
+                min(
+                    self._budget / 2 / self._bytes,
+                    _EXECUTION_SECONDS * self.slots / self._seconds,
+                    _EXECUTION_SAMPLES / self._samples,
+                )
+            ),
+            2,
+        )
+
+    def tasks(self, work: Work) -> list[Task]:
+        """Small tasks first, so that batches come steadily from the start; then larger ones."""
+        if not self.measured:
+            return [Task(work.part(n, n + 1), 1) for n in range(len(work))]
+        group = math.ceil(_BLOCK_SECONDS / self._seconds)
+        most = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
+        tasks, start = [], 0
+        while start < len(work):
+            size = min(max(self._planned // (2 * self.slots), group), most)
+            tasks.append(Task(work.part(start, start + size), group))
+            start += size
+            self._planned += size
+        return tasks

@@ -1,0 +1,125 @@
+"""Opens a pipeline, and turns stretches of its plan into work for Ray tasks."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.engine.readers import Readers
+from wdsray.engine.work import Origin, Work, pickled
+from wdsray.errors import SampleError, WdsrayError
+from wdsray.failures import Failures
+from wdsray.pipeline.description import Pipeline
+from wdsray.pipeline.facts import IndexFacts, OpenLeaf
+from wdsray.plan.chance import derive, hashed
+from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse, ranges
+from wdsray.shards.storage.access import Shard
+
+_PROBED_BATCHES = 16
+_MOST_EXPECTED_FIELDS = 256
+
+
+class Planner:
+    """A pipeline with its shards listed and indexed. One thread at a time may hold `lock`.
+
+    Args:
+        pipeline: What to plan.
+        columns: Columns that the caller will ask for.
+        threaded: Whether planning will run beside the caller's code.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, columns: Sequence[str] = (), *, threaded: bool = False
+    ) -> None:
+        self.pipeline, self.failures, self.lock = pipeline, Failures(), threading.RLock()
+        self.facts = IndexFacts(pipeline.branches(), columns, self.failures, threaded)
+        self.order = pipeline.order(self.facts)
+        self.policies = [leaf.leaf.policy for leaf in self.facts.leaves]
+        self.probe = lru_cache(8)(self._probe)
+
+    @property
+    def readers(self) -> Readers:
+        chosen = (leaf.leaf.readers for leaf in self.facts.leaves)
+        return next((readers for readers in chosen if readers != Readers()), Readers())
+
+    def _probe(self, epoch: int) -> str:
+        """A digest of an epoch's first batches, which tells its order from any other."""
+        with self.lock:
+            count = min(self.order.length(epoch, _PROBED_BATCHES), _PROBED_BATCHES)
+            picks = self.order.at(epoch, np.arange(count))
+        return fingerprint(picks)
+
+    def work(self, epoch: int, numbers: Ints) -> Work:
+        """All that tasks need to make these batches of an epoch."""
+        picks = self.order.at(epoch, numbers)
+        assert picks.sizes is not None
+        batch_seeds = np.repeat(hashed(derive(self.order.entropy, epoch), numbers), picks.sizes)
+        slots = ranges(np.zeros_like(picks.sizes), picks.sizes)
+        return self.work_for(picks, picks.sizes, hashed(batch_seeds, slots))
+
+    def work_for(self, picks: Picks, sizes: Ints, seeds: np.ndarray) -> Work:
+        """The same for any samples, cut into batches of `sizes`."""
+        groups = list(self.facts.by_leaf(picks.ids))
+        shards: list[Shard] = []
+        parts = []
+        for leaf, rows, places in groups:
+            reach = None if picks.reach is None else picks.reach[places] & ROW_MASK
+            part = leaf.catalog.locate(rows, reach)
+            used, renumbered = np.unique(part["shard"].to_numpy(), return_inverse=True)
+            column = pa.array(renumbered + len(shards))
+            parts.append(part.set_column(part.schema.get_field_index("shard"), "shard", column))
+            shards += [leaf.catalog.shards[number] for number in used.tolist()]
+        samples = pa.concat_batches(parts)
+        if len(parts) > 1:
+            samples = samples.take(inverse([places for _, _, places in groups]))
+        samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
+        samples = samples.append_column("seed", pa.array(seeds))
+        names = dict.fromkeys(name for leaf, _, _ in groups for name in leaf.leaf.recipe.joined)
+        joined = {name: self.facts.gather(picks.ids, partial(_joined, name)) for name in names}
+        return Work(self.origins, shards, samples, joined, sizes)
+
+    @cached_property
+    def origins(self) -> bytes:
+        """How to read each leaf, pickled once for all tasks."""
+        leaves = self.facts.leaves
+        expected = [_outputs(leaf) for leaf in leaves]
+        # Leaves that one batch step serves can share a batch, so each expects the others' fields.
+        batchers = [
+            next((step for step in branch.steps if step.name.startswith("batch")), None)
+            for branch in self.pipeline.branches()
+        ]
+        origins = []
+        for leaf, batcher in zip(leaves, batchers, strict=True):
+            mates = (names for names, b in zip(expected, batchers, strict=True) if b is batcher)
+            fields = tuple(dict.fromkeys(name for names in mates for name in names))
+            fields = fields if len(fields) <= _MOST_EXPECTED_FIELDS else ()
+            origins.append(Origin(leaf.leaf.shards.storage, leaf.leaf.recipe, leaf.source, fields))
+        return pickled(origins)
+
+
+def _joined(column: str, leaf: OpenLeaf, rows: Ints) -> pa.Array:
+    return leaf.joined(column, rows)
+
+
+def _outputs(leaf: OpenLeaf) -> list[str]:
+    if not len(leaf.catalog):
+        return []
+    try:
+        return leaf.leaf.recipe.outputs(leaf.fields, len(leaf.catalog))
+    except SampleError as error:
+        if leaf.source is not None:
+            return []  # In a mix, a step may name a field that only other sources have.
+        raise WdsrayError(str(error.at(shard=leaf.catalog.shards[0].name))) from None
+
+
+def fingerprint(picks: Picks) -> str:
+    """A digest of which samples form which batch."""
+    digest = hashlib.blake2b(picks.ids.astype("<i8").tobytes(), digest_size=8)
+    if picks.sizes is not None:
+        digest.update(picks.sizes.astype("<i8").tobytes())
+    return digest.hexdigest()

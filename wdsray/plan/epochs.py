@@ -1,0 +1,153 @@
+"""`repeat`, `take` and `with_epoch`: where an epoch begins and ends."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from wdsray.errors import WdsrayError
+from wdsray.plan.order import ENDLESS, Order, Step
+from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
+from wdsray.plan.shuffle import renewed
+
+_MOST_EMPTY_PASSES = 1000
+
+
+class Stream:
+    """The passes of an order laid end to end, from pass `first` on.
+
+    Where all passes have one length, any position is found by division. Otherwise the passes
+    before it are counted, once.
+    """
+
+    def __init__(self, order: Order, first: int = 0) -> None:
+        self.order, self.first = order, first
+        self._starts = [0]
+
+    @property
+    def empty(self) -> bool:
+        return self.order.traits.same_length and not self.order.length(0, 1)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The pass that each position falls in, and its place there."""
+        stop = int(positions.max(initial=0)) + 1
+        if self.order.traits.same_length or self.order.traits.endless:
+            passes, places = np.divmod(positions, max(self.order.length(self.first, stop), 1))
+            return passes + self.first, places
+        starts = self._starts
+        while (left := stop - starts[-1]) > 0:
+            length = self.order.length(self.first + len(starts) - 1, left)
+            if length >= left:
+                break
+            starts.append(starts[-1] + length)
+            if len(starts) > _MOST_EMPTY_PASSES and starts[-_MOST_EMPTY_PASSES] == starts[-1]:
+                raise WdsrayError(
+                    "pass after pass is empty: check the steps that leave samples out"
+                )
+        passes = np.searchsorted(starts, positions, side="right") - 1
+        return passes + self.first, positions - np.take(starts, passes)
+
+    def locate_counts(self, counts: Ints) -> tuple[Ints, Ints]:
+        """Like `locate`, but a count that completes a pass stays in that pass."""
+        passes, places = self.locate(np.maximum(counts - 1, 0))
+        return passes, places + (counts > 0)
+
+    def at(self, positions: Ints) -> Picks:
+        return gather(*self.locate(positions), self.order.at)
+
+    def passes(self, counts: Ints) -> Floats:
+        passes, within = self.locate_counts(counts)
+        made = np.empty((len(counts), len(self.order.sources)))
+        for number, places in by_label(passes):
+            made[places] = self.order.passes(number, within[places])
+        return made
+
+
+class Repeat(Step):
+    """Each epoch is `times` passes of the parent, or endlessly many, each in a new order."""
+
+    def __init__(self, parent: Order, times: int | None) -> None:
+        if parent.traits.endless:
+            raise ValueError(
+                "repeat() follows a step that never ends, so it has no effect: drop it"
+            )
+        super().__init__(renewed(parent), endless=times is None)
+        self._times = times
+        self._stream = lru_cache(2)(lambda epoch: Stream(self.parent, epoch * (times or 1)))
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        if self._times is None:
+            return 0 if self._stream(epoch).empty else ENDLESS
+        if self.traits.same_length:
+            return self._times * self.parent.length(0, enough)
+        total = 0
+        for number in range(epoch * self._times, (epoch + 1) * self._times):
+            if total < enough:
+                total += self.parent.length(number, enough - total)
+        return total
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        return self._stream(epoch).at(positions)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        return self._stream(epoch).passes(counts)
+
+
+class Take(Step):
+    """The first `count` items of each of the parent's epochs."""
+
+    def __init__(self, parent: Order, count: int) -> None:
+        super().__init__(
+            parent,
+            endless=False,
+            independent=False,
+            same_samples=not parent.traits.varies,
+            same_length=parent.traits.same_length or parent.traits.endless,
+        )
+        self._count = count
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        return min(self._count, self.parent.length(epoch, min(enough, self._count)))
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        # What the parent holds beyond `count` was never drawn, so it is not counted.
+        start = self.parent.passes_at(epoch, 0)
+        made = self.parent.passes(epoch, counts) - start
+        if epoch:
+            made += epoch * (self.parent.passes_at(epoch, self.length(epoch)) - start)
+        return made
+
+
+class WithEpoch(Step):
+    """Epochs of `count` items, each going on in the parent's stream where the last stopped."""
+
+    def __init__(self, parent: Order, count: int) -> None:
+        super().__init__(
+            parent,
+            endless=False,
+            independent=False,
+            varies=True,
+            same_samples=False,
+            same_length=True,
+        )
+        self._count, self._stream = count, Stream(parent)
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        return 0 if self._stream.empty else self._count
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        return self._stream.at(positions + epoch * self._count)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        return self._stream.passes(counts + epoch * self._count)
+
+
+def with_epoch(parent: Order, count: int) -> Order:
+    # Fresh independent draws are as good as the next ones, and need no scan to be found.
+    fresh = parent.traits.independent and parent.traits.scans
+    return Take(parent, count) if fresh else WithEpoch(parent, count)
+
+
+def take(parent: Order, count: int) -> Order:
+    return with_epoch(parent, count) if parent.traits.endless else Take(parent, count)

@@ -1,0 +1,73 @@
+"""Turns columns into groups of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsray.errors import WdsrayError, examples
+from wdsray.plan.order import Facts
+from wdsray.plan.picks import Ints, Mask
+
+Missing = Literal["error", "drop", "keep"]
+
+
+def encode(values: pa.Array) -> tuple[Ints, pa.Array]:
+    """A code for each value, and the values that the codes index. Missing values get -1."""
+    if pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+    if pa.types.is_null(values.type):
+        return np.full(len(values), -1), values[:0]
+    coded = values.dictionary_encode()
+    indices = coded.indices.fill_null(-1) if coded.null_count else coded.indices
+    return indices.to_numpy(), coded.dictionary
+
+
+def complain(facts: Facts, ids: Ints, lacking: Mask, problem: str, fix: str) -> WdsrayError:
+    """The error for samples that lack something, with a count and examples."""
+    some = facts.frame((), ids[lacking][:6])
+    return WdsrayError(
+        f"{lacking.sum():,} of {len(ids):,} samples {problem}, such as {examples(some['__key__'])} "
+        f"(the first is in shard {some['__url__'][0]!r}).\nFix: {fix}"
+    )
+
+
+def group_codes(facts: Facts, columns: Sequence[str], ids: Ints, missing: Missing) -> Ints:
+    """One code per sample, equal where all columns are equal; -1 for samples to leave out."""
+    combined = None
+    for column in columns:
+        codes, _ = encode(facts.values(column, ids))
+        if (absent := codes < 0).any():
+            absent &= ~facts.unreadable(column, ids)
+            if missing == "error" and absent.any():
+                fix = "pass missing='drop' to leave them out, or missing='keep' to group them"
+                raise complain(facts, ids, absent, f"have no value for {column!r}", fix)
+            if missing == "keep":
+                codes = np.where(absent, codes.max() + 1, codes)
+        if combined is not None:
+            pairs = combined.astype(np.int64) * (int(codes.max(initial=0)) + 1) + codes
+            codes = np.where((combined < 0) | (codes < 0), -1, encode(pa.array(pairs))[0])
+        combined = codes
+    assert combined is not None
+    return combined
+
+
+def members(codes: Ints) -> tuple[Ints, Ints, Ints]:
+    """The places sorted by group, and each group's start and size among them.
+
+    Groups come in order of first appearance and keep their members' order, so the result does
+    not depend on how the codes were numbered. Places with code -1 belong to no group.
+    """
+    shifted = codes + 1
+    if shifted.max(initial=0) < 1 << 16:
+        shifted = shifted.astype(np.uint16)  # NumPy then sorts by radix, in linear time.
+    places = np.argsort(shifted, kind="stable")
+    sizes = np.bincount(shifted, minlength=1)
+    starts = np.cumsum(sizes) - sizes
+    present = np.flatnonzero(sizes[1:]) + 1
+    present = present[np.argsort(places[starts[present]])]
+    return places, starts[present], sizes[present]

@@ -1,0 +1,200 @@
+"""The one contract that every order step meets."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from wdsray.plan.picks import ROW_BITS, Floats, Ints, Mask, Picks
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+ENDLESS = 1 << 62
+UNMIXED = "default"
+
+# How many samples of an endless stream a step sees at a time when no `window` says.
+ENDLESS_WINDOW = 16_384
+
+
+class Facts(Protocol):
+    """What a plan may ask about its samples. The answers come from the index."""
+
+    def count(self, leaf: int) -> int:
+        """The number of samples in a leaf."""
+
+    def values(self, column: str, ids: Ints) -> pa.Array:
+        """A column's value for each id, null where there is none."""
+
+    def unreadable(self, column: str, ids: Ints) -> Mask:
+        """Which values are null because the sample is bad. Those are reported already."""
+
+    def frame(self, columns: Sequence[str], ids: Ints) -> pd.DataFrame:
+        """The keys, places and columns of samples."""
+
+    def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
+        """Report samples that the plan must leave out. Raises unless `on_error` allows that."""
+
+    def isolated(self, function: Callable[[], Any]) -> Any:
+        """Call `function` where seeding the global generators disturbs nobody."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of an order before any shard is opened.
+
+    Attributes:
+        batched: Its items are batches.
+        endless: It has no end.
+        window: Later steps see this many samples at a time.
+        varies: The order changes from one epoch to the next.
+        same_samples: Every epoch holds the same samples.
+        same_length: Every epoch holds the same number of items.
+        independent: It is an endless series of independent draws.
+        scans: Finding an item means planning the windows before it.
+    """
+
+    batched: bool = False
+    endless: bool = False
+    window: int | None = None
+    varies: bool = False
+    same_samples: bool = True
+    same_length: bool = True
+    independent: bool = False
+    scans: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """Something whose passes are counted: a source of a mix, or all of an unmixed pipeline."""
+
+    name: str
+    leaves: range
+    order: Order
+
+
+class Order(ABC):
+    """A sequence of samples or batches for each epoch, with random access.
+
+    Results are pure functions of the arguments; instances keep only caches. Constructors check
+    that the step can follow its parent and ask nothing of `facts`, so building is cheap.
+    """
+
+    facts: Facts
+    traits: Traits
+    entropy: int
+    leaves: range
+    sources: tuple[Source, ...]
+
+    @abstractmethod
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        """The number of items. Counting may stop early, at any number from `enough` up."""
+
+    @abstractmethod
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        """The items at `positions`, which lie below the length."""
+
+    @abstractmethod
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        """Passes made through each source (columns) after each count of items (rows)."""
+
+    def pass_size(self) -> int:
+        """The number of items that make one pass."""
+        return self.length(0)
+
+    @property
+    def mixed(self) -> bool:
+        return self.sources[0].leaves != self.leaves or self.sources[0].name != UNMIXED
+
+    def span(self, epoch: int) -> int:
+        """How many samples a later step sees at a time."""
+        if self.traits.window:
+            return self.traits.window
+        return ENDLESS_WINDOW if self.traits.endless else max(self.length(epoch), 1)
+
+    def seen(self, epoch: int, window: int) -> range:
+        """The positions in one of those windows."""
+        span = self.span(epoch)
+        stop = (window + 1) * span
+        return range(window * span, min(stop, self.length(epoch, stop)))
+
+    def passes_at(self, epoch: int, count: int) -> Floats:
+        """`passes` for one count."""
+        return self.passes(epoch, np.array([count]))[0]
+
+
+class Step(Order):
+    """An order made from one other. By default it changes nothing."""
+
+    def __init__(self, parent: Order, **traits: Any) -> None:
+        self.parent = parent
+        self.traits = replace(parent.traits, **traits)
+        self.facts, self.entropy = parent.facts, parent.entropy
+        self.leaves, self.sources = parent.leaves, parent.sources
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        return self.parent.length(epoch, enough)
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        return self.parent.at(epoch, positions)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        return self.parent.passes(epoch, counts)
+
+    def pass_size(self) -> int:
+        return self.parent.pass_size() if self.traits.endless else self.length(0)
+
+
+class Stored(Order):
+    """The samples of one `read`, as they lie in the shards."""
+
+    def __init__(self, facts: Facts, leaf: int, entropy: int) -> None:
+        self.facts, self.traits, self.entropy = facts, Traits(), entropy
+        self.leaves = range(leaf, leaf + 1)
+        self.sources = (Source(UNMIXED, self.leaves, self),)
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        return self.facts.count(self.leaves.start)
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        first = self.leaves.start << ROW_BITS
+        return Picks(positions + first if first else positions)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        return (epoch + counts / max(self.length(epoch), 1))[:, None]
+
+
+class Tally:
+    """Counts passes along samples that a step has put in an order of its own."""
+
+    def __init__(self, order: Order, ids: Callable[[], Ints]) -> None:
+        self._order, self._ids = order, ids
+
+    @cached_property
+    def _places(self) -> list[Ints]:
+        leaves = self._ids() >> ROW_BITS
+        spans = [source.leaves for source in self._order.sources]
+        return [np.flatnonzero((leaves >= span.start) & (leaves < span.stop)) for span in spans]
+
+    def after(self, counts: Ints) -> Floats:
+        """The passes that the first `counts` samples amount to."""
+        drawn = (
+            [np.searchsorted(p, counts) for p in self._places] if self._order.mixed else [counts]
+        )
+        sizes = [max(source.order.pass_size(), 1) for source in self._order.sources]
+        return np.column_stack(drawn) / sizes
+
+
+def positions_of(span: range) -> Ints:
+    return np.arange(span.start, span.stop)
+
+
+def everything(order: Order, epoch: int) -> Picks:
+    """All the items of an epoch that ends."""
+    return order.at(epoch, np.arange(order.length(epoch)))

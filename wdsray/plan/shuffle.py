@@ -1,0 +1,62 @@
+"""`shuffle`: a uniform permutation of each pass, or of each of its windows."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from wdsray.plan.chance import derive, generator
+from wdsray.plan.order import Order, Step, Tally
+from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
+
+
+class Shuffle(Step):
+    """Every order of a window's items is equally likely, and each epoch draws its own."""
+
+    def __init__(self, parent: Order, seed: int) -> None:
+        super().__init__(parent, varies=True)
+        self.entropy = derive(parent.entropy, "shuffle", seed)
+        kept = 8 if parent.traits.window else 2
+        self._permutation = lru_cache(kept)(self._permute)
+        self._tally = lru_cache(kept)(self._count)
+
+    def _permute(self, epoch: int, window: int) -> Ints:
+        seen = self.parent.seen(epoch, window)
+        positions = np.arange(seen.start, seen.stop)
+        generator(self.entropy, epoch, window).shuffle(positions)
+        return positions
+
+    def _count(self, epoch: int, window: int) -> Tally:
+        return Tally(self, lambda: self.parent.at(epoch, self._permutation(epoch, window)).ids)
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        span = self.parent.span(epoch)
+
+        def pick(window: int, places: Ints) -> Picks:
+            offsets = places - window * span if window else places
+            return self.parent.at(epoch, self._permutation(epoch, window)[offsets])
+
+        return gather(positions // span, positions, pick)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        if not self.mixed or self.traits.batched:
+            return self.parent.passes(epoch, counts)
+        span = self.parent.span(epoch)
+        made = np.empty((len(counts), len(self.sources)))
+        for window, places in by_label(np.maximum(counts - 1, 0) // span):
+            within = self._tally(epoch, window).after(counts[places] - window * span)
+            made[places] = self.parent.passes_at(epoch, window * span) + within
+        return made
+
+
+class Reshuffle(Shuffle):
+    """Leaves the first pass as it is, and gives every later one a new order."""
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        return super().at(epoch, positions) if epoch else self.parent.at(epoch, positions)
+
+
+def renewed(order: Order) -> Order:
+    """`order`, made to differ from pass to pass if it does not already."""
+    return order if order.traits.varies else Reshuffle(order, seed=0)

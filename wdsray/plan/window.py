@@ -1,0 +1,100 @@
+"""`window`: bounded memory and long reads, without the bias of a few shards at a time.
+
+A pass is cut into as many equal strata as a window has runs, and each window takes one run from
+every stratum. So each window is a miniature of the whole, however the shards are sorted.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from wdsray.plan.chance import derive, generator
+from wdsray.plan.order import Order, Step
+from wdsray.plan.picks import Ints, Picks, gather, ranges
+
+RUN = 32
+_FEWEST_RUNS = 8
+
+# Neighbours further apart than this, after a filter, are not worth fetching as one.
+_WIDEST_GAP = 4
+
+
+class Strata:
+    """Where each window's runs lie in a pass of `total` samples. Memory is one number a run."""
+
+    def __init__(self, total: int, size: int, run: int, rng: np.random.RandomState | None) -> None:
+        self.total = total
+        self.full, rest = divmod(total, size)
+        runs = -(-size // run)
+        self.lengths = np.diff(np.arange(runs + 1) * size // runs)
+
+        # The short last window also gets long runs, from evenly spaced strata.
+        pieces = -(-rest // run)
+        self.spare = np.zeros(runs, np.int64)
+        if pieces:
+            spaced = (2 * np.arange(pieces) + 1) * runs // (2 * pieces)
+            self.spare[spaced] = np.diff(np.arange(pieces + 1) * rest // pieces)
+        widths = self.lengths * self.full + self.spare
+        self.starts = np.cumsum(widths) - widths
+
+        # Window k takes run (stride * k + shift) % full of a stratum. With a stride coprime to
+        # `full`, that is a permutation of the stratum's runs that needs no table.
+        self.strides, self.shifts = np.ones(runs, np.int64), np.zeros(runs, np.int64)
+        if rng is not None and self.full:
+            self.starts += rng.randint(total)
+            self.shifts = rng.randint(self.full, size=runs)
+            self.strides = rng.randint(self.full, size=runs)
+            while (unfit := np.gcd(self.strides, self.full) != 1).any():
+                self.strides[unfit] = rng.randint(self.full, size=unfit.sum())
+
+    def runs(self, window: int) -> tuple[Ints, Ints]:
+        """The first position and the length of each run. Positions wrap at `total`."""
+        if window == self.full:
+            return self.starts + self.lengths * self.full, self.spare
+        chosen = (self.strides * window + self.shifts) % self.full
+        return self.starts + self.lengths * chosen, self.lengths
+
+
+class Spread(Step):
+    """Rearranges a pass into windows of evenly spread runs, cut anew on each pass."""
+
+    def __init__(self, parent: Order, size: int, run: int, drawn_by: int | None) -> None:
+        super().__init__(parent, window=size, varies=True)
+        self._size, self._run, self._drawn = size, run, drawn_by is not None
+        self.entropy = derive(parent.entropy, "window", drawn_by or 0)
+        self._strata = lru_cache(2)(self._stratify)
+        self._window = lru_cache(8)(self._cut)
+
+    def _stratify(self, epoch: int) -> Strata:
+        rng = generator(self.entropy, epoch) if self._drawn or epoch else None
+        return Strata(self.length(epoch), self._size, self._run, rng)
+
+    def _cut(self, epoch: int, window: int) -> Picks:
+        strata = self._strata(epoch)
+        starts, lengths = strata.runs(window)
+        ids = self.parent.at(epoch, ranges(starts, lengths) % strata.total).ids
+        return Picks(ids, _reach(ids, np.repeat(np.arange(len(lengths)), lengths)))
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        windows, offsets = np.divmod(positions, self._size)
+        return gather(windows, offsets, lambda w, places: self._window(epoch, w).take(places))
+
+
+def _reach(ids: Ints, runs: Ints) -> Ints:
+    """For each sample, the first and last id of the unbroken stretch of its run."""
+    order = np.lexsort((ids, runs))
+    rising = ids[order]
+    begins = np.append(True, (np.diff(rising) > _WIDEST_GAP) | (np.diff(runs[order]) != 0))
+    bounds = np.column_stack([rising[begins], rising[np.append(begins[1:], True)]])
+    reach = np.empty((len(ids), 2), np.int64)
+    reach[order] = bounds[np.cumsum(begins) - 1]
+    return reach
+
+
+def window(parent: Order, samples: int, run: int | None, drawn_by: int | None = None) -> Order:
+    """Windows over `parent`. `drawn_by` is the seed of a later step that draws the runs."""
+    if parent.traits.varies:  # Shuffled, drawn or mixed: spread already, with no neighbours left.
+        return Step(parent, window=samples)
+    return Spread(parent, samples, run or max(1, min(RUN, samples // _FEWEST_RUNS)), drawn_by)

@@ -1,0 +1,103 @@
+"""Extracts one shard's part of a column, and stores it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from wdsray import values
+from wdsray.decode import facts
+from wdsray.errors import DataError, SampleError, WdsrayError
+from wdsray.limits import Limits
+from wdsray.shards.tar.index import ShardIndex
+
+FORMAT = 1
+_SIZE = ("nbytes",)
+
+Reading = tuple[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class ColumnPart:
+    """A value for each row of a shard's index, and an error for each row that has a bad one."""
+
+    values: pa.Array
+    errors: dict[int, DataError]
+
+    def to_bytes(self) -> bytes:
+        errors = json.dumps({row: error.args for row, error in self.errors.items()})
+        metadata = {"wdsray.format": str(FORMAT), "wdsray.errors": errors}
+        rows = pa.record_batch([self.values], names=["value"], metadata=metadata)
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, rows.schema) as writer:
+            writer.write_batch(rows)
+        return sink.getvalue().to_pybytes()
+
+    @classmethod
+    def from_buffer(cls, buffer: pa.Buffer) -> ColumnPart:
+        """Raises ValueError if the file is damaged or has another version of the format."""
+        try:
+            reader = pa.ipc.open_file(buffer)
+            if int(reader.schema.metadata[b"wdsray.format"]) != FORMAT:
+                raise ValueError("another format version")
+            errors = json.loads(reader.schema.metadata[b"wdsray.errors"])
+            array = reader.get_batch(0)["value"]
+        except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+            raise ValueError(f"not a usable column: {error}") from error
+        return cls(array, {int(row): SampleError(*args) for row, args in errors.items()})
+
+
+def readings(column: str, fields: Collection[str]) -> list[Reading]:
+    """The ways to read a column's name as one of `fields` and a path into it, best first."""
+    found = []
+    for alternative in column.split(";"):
+        parts = alternative.strip().split(".")
+        for end in range(len(parts), 0, -1):
+            if (field := ".".join(parts[:end]).lower()) in fields:
+                found.append((field, tuple(parts[end:])))
+    return found
+
+
+def needs_payloads(columns: Sequence[str], fields: Collection[str]) -> bool:
+    """Whether the index alone cannot give the columns."""
+    return any(path != _SIZE for column in columns for _, path in readings(column, fields))
+
+
+def extract(
+    index: ShardIndex, columns: Sequence[str], pread: Callable[[int, int], bytes], limits: Limits
+) -> list[ColumnPart]:
+    """The columns of one shard. Members are read in the order they lie, each once."""
+    lists = index.rows["members"]
+    bounds = lists.offsets.to_pylist()
+    fields, offsets, sizes, _ = (array.to_pylist() for array in lists.values.flatten())
+    found: list[list[Any]] = [[None] * len(lists) for _ in columns]
+    wanted = []
+    for number, column in enumerate(columns):
+        options = readings(column, index.fields)
+        for row in range(len(lists)):
+            own = fields[bounds[row] : bounds[row + 1]]
+            for field, path in options:
+                if field in own:
+                    member = bounds[row] + own.index(field)
+                    if path == _SIZE:
+                        found[number][row] = sum(sizes[member : member + own.count(field)])
+                    else:
+                        wanted.append((offsets[member], member, number, row, path))
+                    break
+
+    errors: list[dict[int, DataError]] = [{} for _ in columns]
+    last, data = -1, b""
+    for offset, member, number, row, path in sorted(wanted):
+        if member != last:
+            last, data = member, pread(offset, sizes[member])
+        try:
+            found[number][row] = facts.extract(fields[member], data, path, limits)
+        except WdsrayError as error:
+            if not isinstance(error, DataError):
+                raise
+            errors[number][row] = error.at(key=index.rows["key"][row].as_py(), field=fields[member])
+    return [ColumnPart(values.from_python(v), e) for v, e in zip(found, errors, strict=True)]

@@ -1,0 +1,1 @@
+"""Lists, reads, caches and writes files, wherever they are."""

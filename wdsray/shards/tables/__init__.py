@@ -1,0 +1,1 @@
+"""Tables to join, as spreadsheets and programs really save them."""

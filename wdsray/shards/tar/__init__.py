@@ -1,0 +1,1 @@
+"""The tar format: from a shard's bytes to its index."""

@@ -1,0 +1,84 @@
+"""Column values as Arrow arrays, without changing any of them.
+
+A column whose values are of one plain type is an array of that type. Any other, with lists,
+objects or types that vary, holds each value's JSON text in a binary array, so `7` and `"7"` stay
+apart and each comes back as written.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_JSON = pa.large_binary()
+_PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.large_string()}
+
+
+def from_python(values: Sequence[Any]) -> pa.Array:
+    """An array for values that came from samples."""
+    kinds = {type(value) for value in values} - {type(None)}
+    kinds = {float} if kinds == {int, float} else kinds
+    if not kinds:
+        return pa.nulls(len(values))
+    if len(kinds) == 1 and (kind := _PLAIN.get(kinds.pop())):
+        try:
+            return pa.array(values, kind)
+        except (OverflowError, UnicodeError, pa.ArrowInvalid):
+            pass  # A huge integer or a lone surrogate, which JSON text can hold.
+    return _as_json(values)
+
+
+def _as_json(values: Sequence[Any]) -> pa.Array:
+    texts = [None if v is None else json.dumps(v, sort_keys=True, default=str) for v in values]
+    return pa.array(texts, _JSON)
+
+
+def decoded(array: pa.Array) -> pa.Array:
+    """The array without dictionary encoding."""
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def concat(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Join the parts of a column, whose types may differ."""
+    if len(arrays) == 1:
+        return arrays[0]
+    types = {array.type for array in arrays if array.null_count < len(array)}
+    if len(types) > 1:
+        return from_python([value for array in arrays for value in to_python(array)])
+    kind = types.pop() if types else pa.null()
+    parts = [a if a.type == kind else pa.nulls(len(a), kind) for a in arrays]
+    return pa.concat_arrays(parts) if parts else pa.nulls(0)
+
+
+def to_python(array: pa.Array) -> list[Any]:
+    array = decoded(array)
+    if array.type == _JSON:
+        return [None if text is None else json.loads(text) for text in array.to_pylist()]
+    return array.to_pylist()
+
+
+def to_numpy(array: pa.Array) -> np.ndarray:
+    """Numbers as a numeric array, with NaN for gaps; anything else as objects, with None."""
+    array = decoded(array)
+    if array.type == _JSON:
+        return np.fromiter(to_python(array), object, len(array))
+    return array.to_numpy(zero_copy_only=False)
+
+
+def to_series(array: pa.Array) -> pd.Series:
+    """A pandas column in which integers with gaps stay integers."""
+    import pandas as pd
+
+    array = decoded(array)
+    if array.type == _JSON:
+        return pd.Series(to_numpy(array), dtype=object)
+    if pa.types.is_integer(array.type) and array.null_count:
+        return array.cast(pa.int64()).to_pandas(types_mapper=lambda _: pd.Int64Dtype())
+    return array.to_pandas()

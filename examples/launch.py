@@ -1,0 +1,52 @@
+"""Runs a function on Ray Train workers, quietly, and within two cores."""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.cloudpickle
+from ray.train import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+from toy_data import CACHE
+
+
+def connect() -> None:
+    """Join the Ray at RAY_ADDRESS, or start one."""
+    if not ray.is_initialized():
+        ray.init(include_dashboard=False, logging_level=logging.WARNING)
+
+
+def fit(
+    loop: Callable[..., None],
+    *arguments: Any,
+    workers: int = 2,
+    gpu: bool = False,
+    storage: str | None = None,
+    restarts: int = 0,
+) -> dict[str, Any]:
+    """Call `loop(*arguments)` on each worker, and return the metrics of the last checkpoint."""
+    connect()
+    # Send the example's code along, since other nodes may not be able to import it.
+    ray.cloudpickle.register_pickle_by_value(sys.modules[loop.__module__])
+    storage = storage or str(CACHE / "runs")
+    call = partial(loop, *arguments)
+    trainer = TorchTrainer(
+        lambda: call(),
+        scaling_config=ScalingConfig(
+            num_workers=workers,
+            use_gpu=gpu,
+            # Two trainers with a whole CPU each would leave none of two for reading.
+            resources_per_worker={"CPU": 0.5, "GPU": int(gpu)},
+        ),
+        run_config=RunConfig(
+            storage_path=storage if "://" in storage else str(Path(storage).resolve()),
+            checkpoint_config=CheckpointConfig(num_to_keep=1),
+            failure_config=FailureConfig(max_failures=restarts),
+            logging_config=LoggingConfig(log_level="WARNING"),
+        ),
+    )
+    return trainer.fit().metrics

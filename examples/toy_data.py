@@ -1,0 +1,98 @@
+"""Small made-up data sets for the examples. Each function returns a folder of tar shards."""
+
+import io
+import json
+import os
+import tarfile
+import tempfile
+import wave
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wdsray-examples")
+
+Sample = dict[str, bytes]
+
+
+def screen() -> str:
+    """Wells of 40 experiments, scattered over the shards: `png`, `cls` and `json.experiment`.
+
+    A treatment (`cls`) brightens one stain by a quarter; treatment 3 is the control. Each
+    experiment has its own gain and background for each stain, which differ by far more than that.
+    """
+    rng, wells = np.random.default_rng(0), []
+    y, x = np.mgrid[:32, :32]
+    for experiment in range(40):
+        gain, background = rng.uniform(40, 140, 3), rng.uniform(5, 45, 3)
+        for well in range(4 * rng.integers(10, 17)):
+            centres = rng.uniform(3, 29, (2, 6, 1, 1))
+            nearest = ((y - centres[0]) ** 2 + (x - centres[1]) ** 2).min(axis=0)
+            cells = np.exp(-nearest[..., None] / [6, 12, 20])
+            stains = rng.normal(1, 0.05, 3) + 0.25 * (np.arange(3) == well % 4)
+            pixels = background + gain * stains * cells + rng.normal(0, 2, cells.shape)
+            about = json.dumps({"experiment": f"E{experiment:02d}", "well": well}).encode()
+            wells.append({"png": _image(pixels, "PNG"), "cls": b"%d" % (well % 4), "json": about})
+    return _shards("screen", [wells[row] for row in rng.permutation(len(wells))], 8)
+
+
+def photos() -> str:
+    """Striped pictures of many sizes: `jpg`, and the stripes' direction in `cls`. Five are bad."""
+    rng, samples = np.random.default_rng(0), []
+    for number in range(1000):
+        label = number % 2
+        stripes = np.sin(np.indices(rng.integers(64, 128, 2))[label] / rng.uniform(2, 5))
+        jpg = _image(128 + stripes[..., None] * rng.uniform(40, 120, 3), "JPEG")
+        samples.append({"jpg": jpg[:100] if number % 200 == 7 else jpg, "cls": b"%d" % label})
+    return _shards("photos", samples, 4)
+
+
+def speech() -> str:
+    """Hums of 0.2 to 2 seconds: `wav`, and one of four pitches in `cls`."""
+    rng, samples = np.random.default_rng(0), []
+    for number in range(600):
+        seconds = np.arange(int(8000 * rng.uniform(0.2, 2))) / 8000
+        pitch = 150 * (1 + number % 4) * rng.uniform(0.9, 1.1)
+        sound = 0.3 * np.sin(2 * np.pi * pitch * seconds) + rng.normal(0, 0.1, len(seconds))
+        file = io.BytesIO()
+        with wave.open(file, "wb") as wav:
+            wav.setparams((1, 2, 8000, 0, "NONE", ""))
+            wav.writeframes((sound.clip(-1, 1) * 32767).astype("<i2").tobytes())
+        samples.append({"wav": file.getvalue(), "cls": b"%d" % (number % 4)})
+    return _shards("speech", samples, 4)
+
+
+def texts(task: str, count: int) -> str:
+    """`count` lines of text, in `txt`."""
+    samples = [{"txt": f"{task} example {number}".encode()} for number in range(count)]
+    return _shards(f"{task}-{count}", samples, 2)
+
+
+def sorted_numbers(shards: int, each: int) -> str:
+    """Shards whose samples all have the shard's number as their `cls`."""
+    samples = [{"cls": b"%d" % (number // each)} for number in range(shards * each)]
+    return _shards(f"sorted-{shards}x{each}", samples, shards)
+
+
+def _image(pixels: np.ndarray, format: str) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, format)
+    return file.getvalue()
+
+
+def _shards(name: str, samples: list[Sample], count: int) -> str:
+    """Write the samples, in order, unless an earlier run has. The folder appears whole."""
+    folder = CACHE / name
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=CACHE))
+        for number, rows in enumerate(np.array_split(np.arange(len(samples)), count)):
+            with tarfile.open(draft / f"{name}-{number:03d}.tar", "w") as tar:
+                for row in rows:
+                    for field, data in samples[row].items():
+                        member = tarfile.TarInfo(f"{row:06d}.{field}")
+                        member.size = len(data)
+                        tar.addfile(member, io.BytesIO(data))
+        draft.rename(folder)
+    return str(folder)

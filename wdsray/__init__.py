@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from wdsray.samples import Samples
     from wdsray.sources import mix, read
     from wdsray.train import Loader
+    from wdsray.writing import write
 
 __all__ = [
     "Batches",
@@ -30,6 +31,7 @@ __all__ = [
     "pad",
     "read",
     "train",
+    "write",
 ]
 
 # Names load on first use, so that the command line and Ray's workers import only what they need.
@@ -42,6 +44,7 @@ _HOMES = {
     "samples": ("Samples",),
     "sources": ("mix", "read"),
     "train": ("Loader",),
+    "writing": ("write",),
 }
 
 

@@ -41,14 +41,10 @@ def execute(
     tasks: Sequence[Task], readers: Readers, concurrency: int
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
     """Yield each block and its size in bytes, in order. Closing this cancels what is left."""
-    _silence_our_threads()
     data = dataset([partial(_blocks, task) for task in tasks], readers, concurrency)
-    data.set_name(NAME)
+    quieten(data)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.memory_usage_poll_interval_s = None
-    context.issue_detectors_config.detectors = []
     # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
     # ranks outnumber them, and submits a task only after a CPU has gone idle. Without it the
     # tasks queue in Ray's scheduler; the size of the execution bounds their memory.
@@ -63,6 +59,16 @@ def outcomes(work: Work, readers: Readers) -> list[Outcome]:
     """Make a few batches, now."""
     refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
     return [outcome for block in ray.get(refs) for outcome in unpack(block)]
+
+
+def quieten(data: ray.data.Dataset) -> None:
+    """No bars or announcements from this dataset, if a thread with `NAME` in its name runs it."""
+    _silence_our_threads()
+    data.set_name(NAME)
+    context = data.context
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.memory_usage_poll_interval_s = None
+    context.issue_detectors_config.detectors = []
 
 
 @cache

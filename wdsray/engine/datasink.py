@@ -1,0 +1,178 @@
+"""Cuts a stream of encoded samples into shards, and writes them with a Ray Datasink.
+
+Where a shard ends depends on the sizes of all samples before it, so one process must decide. The
+driver does, from keys and sizes alone. Payloads go from task to task through the object store.
+"""
+
+from __future__ import annotations
+
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.exceptions import RayTaskError
+
+from wdsray.engine import cluster
+from wdsray.engine.execution import NAME, quieten
+from wdsray.engine.readers import Readers
+from wdsray.engine.reading import Outcome
+from wdsray.errors import WdsrayError, blame
+from wdsray.shards.output import Output, checksum
+from wdsray.shards.tar.writer import END
+
+
+@dataclass
+class Cut:
+    """One shard, as byte ranges of blocks.
+
+    Attributes:
+        start: The position of its first sample in the source.
+        stop: The position after its last.
+        ranges: A block, a row of it, and the first and last byte wanted from that.
+        written: The checksum of the shard that is there already, if its index gives one.
+    """
+
+    number: int
+    start: int
+    stop: int = 0
+    samples: int = 0
+    nbytes: int = len(END)
+    ranges: list[list[Any]] = field(default_factory=list)
+    written: str | None = None
+
+    def add(self, position: int, ref: ray.ObjectRef, row: int, offset: int, size: int) -> None:
+        if not self.ranges or self.ranges[-1][:2] != [ref, row]:
+            self.ranges.append([ref, row, offset, offset])
+        self.ranges[-1][3] += size
+        self.stop, self.samples, self.nbytes = position + 1, self.samples + 1, self.nbytes + size
+
+    def pieces(self) -> Iterator[Any]:
+        for ref, row, start, stop in self.ranges:
+            yield ray.get(ref)["tar"][row].as_buffer()[start:stop]
+        yield END
+
+
+class ShardDatasink(ray.data.Datasink):
+    """Writes the cuts that the rows name. A task that runs twice writes the same bytes."""
+
+    def __init__(self, output: Output, cuts: list[Cut]) -> None:
+        self.output, self.cuts = output, cuts
+        self.errors: list[WdsrayError] = []
+
+    def write(self, blocks: Iterable[pa.Table], ctx: Any) -> WdsrayError | None:
+        try:
+            for cut in (self.cuts[n] for block in blocks for n in block["item"].to_pylist()):
+                if cut.written is None:
+                    record = {"start": cut.start, "stop": cut.stop, "samples": cut.samples}
+                    self.output.put(cut.number, cut.pieces(), record)
+                elif cut.written != checksum(cut.pieces()):
+                    raise self.output.conflict([cut.number], "with other contents")
+        except (WdsrayError, OSError) as error:
+            return blame(error, "writing a shard", skippable=False)
+        return None
+
+    def on_write_complete(self, write_result: Any) -> None:
+        self.errors += filter(None, write_result.write_returns)
+
+
+def this_node() -> dict[str, str]:
+    """The labels of the one node that is sure to see the caller's disk."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def write_cuts(output: Output, cuts: list[Cut], readers: Readers) -> None:
+    """Write these shards now. The tasks take no CPU, which the stream may be holding."""
+    local = output.storage.is_local(output.folder)
+    labels = this_node() if local else readers.label_selector
+    sink, slots = ShardDatasink(output, cuts), max(cluster.slots(readers), 1)
+    data = ray.data.from_items(list(range(len(cuts))), override_num_blocks=len(cuts))
+    quieten(data)
+    data.context.op_resource_reservation_enabled = False
+    options = Readers(num_cpus=0, label_selector=labels).options()
+    concurrency = min(slots, len(cuts), 4 if local else slots)
+    with ThreadPoolExecutor(1, f"{NAME}-write") as pool:  # Ray Data is quiet in our threads.
+        pool.submit(
+            data.write_datasink, sink, ray_remote_args=options, concurrency=concurrency
+        ).result()
+    if sink.errors:
+        raise sink.errors[0]
+
+
+@ray.remote(num_cpus=0, max_retries=10)
+def _accounts(block: pa.Table) -> list[bytes]:
+    return block["account"].to_pylist() if len(block) else []
+
+
+def stream(
+    datasets: Iterable[ray.data.Dataset], readers: Readers
+) -> Iterator[tuple[ray.ObjectRef, list[Outcome]] | None]:
+    """Each block with its rows' accounts, in order, and None for each second without one."""
+    ahead, stopped = queue.Queue[Any](8), threading.Event()
+
+    def offer(item: Any) -> bool:
+        while not stopped.is_set():
+            with suppress(queue.Full):
+                ahead.put(item, timeout=0.1)
+                return True
+        return False
+
+    def pump() -> None:
+        try:
+            for data in datasets:
+                quieten(data)
+                data.context.execution_options.preserve_order = True
+                with closing(data.iter_internal_ref_bundles()) as bundles:
+                    for ref in (ref for bundle in bundles for ref in bundle.block_refs):
+                        if not offer((ref, _accounts.remote(ref))):
+                            return
+            offer(None)
+        except BaseException as error:
+            offer(error)
+
+    watch = cluster.Watch(readers)
+    while not cluster.slots(readers):  # An execution that waits for ever cannot be cancelled.
+        watch.check()
+        time.sleep(0.2)
+    threading.Thread(target=pump, name=f"{NAME}-encode", daemon=True).start()
+    try:
+        while True:
+            try:
+                item = ahead.get(timeout=1)
+            except queue.Empty:
+                watch.check()
+                yield None
+                continue
+            if item is None:
+                return
+            if isinstance(item, BaseException):
+                raise _plain(item) from None
+            yield item[0], list(map(pickle.loads, ray.get(item[1])))
+            watch = cluster.Watch(readers)
+    finally:
+        stopped.set()
+
+
+def _plain(error: BaseException) -> BaseException:
+    """What the user's code raised, on top, and Ray's account of it as a note."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, RayTaskError):
+        cause = cause.__cause__
+    if cause is None:
+        return error
+    task: Any = cause
+    if isinstance(task.cause, WdsrayError):
+        return task.cause.with_traceback(None)
+    last = task.traceback_str.partition("\nThe above exception")[0].strip().splitlines()
+    problem = next((line for line in reversed(last) if line[:1].isalpha()), repr(task.cause))
+    plain = WdsrayError(f"The Dataset raised {problem}")
+    plain.add_note("\n".join(["It was raised here:", *last[-12:]]))
+    return plain

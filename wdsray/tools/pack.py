@@ -1,0 +1,145 @@
+"""A folder of files, in class folders or with a table, into shards."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wdsray.errors import SampleError, WdsrayError, examples
+
+if TYPE_CHECKING:
+    from wdsray.engine.encoding import Source
+    from wdsray.tools.loose_files import LeftOut, Loose
+
+_LABELS = ("cls", "label", "class")
+
+
+def pack(
+    folder: str,
+    out: str,
+    *,
+    table: str | None = None,
+    on: str | None = None,
+    max_samples: int | None = None,
+    max_bytes: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the files, byte for byte, as `wdsray.write` does, and report on it.
+
+    Files that share a stem form a sample. Without a table, each folder in `folder` is a class.
+
+    Args:
+        table: A CSV, TSV or Parquet file, whose rows go into `json`. A column named cls, label or
+            class also gives `cls`.
+        on: Its column of file names, with or without extension or folder. By default, the only
+            column that names the files.
+    """
+    import numpy as np
+
+    from wdsray import writing
+    from wdsray.pipeline import checks
+    from wdsray.shards.output import Output
+    from wdsray.tools import loose_files
+
+    if on is not None and table is None:
+        raise ValueError(f"on={on!r} names a column, so it needs table=")
+    rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
+    root, output = Path(folder).expanduser().absolute(), Output.parse(out)
+    own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
+    samples = loose_files.gather(root, [*own, *filter(None, [table])], left_out)
+    if table is None:
+        samples, classes = _by_folder(samples, left_out)
+    else:
+        on, samples = loose_files.with_rows(samples, table, on, left_out)
+        classes = _by_column(samples)
+    if not samples:
+        raise WdsrayError(f"Found no file to pack in {str(root)!r}. Left out: {dict(left_out)}")
+    for reason, names in left_out.items():
+        if reason != "hidden_files":
+            text = f"pack() left out {len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
+            warnings.warn(text, stacklevel=2)
+    if shuffle:
+        samples = [samples[place] for place in rng.permutation(len(samples))]
+    report = writing.run(partial(_source, samples), out, max_samples, max_bytes, overwrite)
+    return report | {
+        "classes": classes,
+        "on": on,
+        "renamed_keys": sum(sample.key != sample.stem for sample in samples),
+        "left_out": {reason: len(names) for reason, names in left_out.items()},
+    }
+
+
+def _by_folder(samples: list[Loose], left_out: LeftOut) -> tuple[list[Loose], list[str]]:
+    classes = sorted({sample.stem.partition("/")[0] for sample in samples if "/" in sample.stem})
+    numbers = {name: number for number, name in enumerate(classes)}
+    for sample in samples if classes else ():
+        name, slash, _ = sample.stem.partition("/")
+        if slash:
+            sample.cls, sample.row = numbers[name], {"class": name}
+        else:
+            left_out["files_outside_class_folders"] += sample.names
+    return [sample for sample in samples if sample.row or not classes], classes
+
+
+def _by_column(samples: list[Loose]) -> list[Any]:
+    """Whole numbers are labels as they are; names are numbered in sorted order."""
+    columns = {name.lower(): name for sample in samples[:1] for name in sample.row}
+    column = next((columns[name] for name in _LABELS if name in columns), None)
+    labels = [sample.row[column] for sample in samples] if column else []
+    kinds = {type(label) for label in labels} - {type(None)}
+    if kinds not in ({int}, {str}, {bool}):
+        return []  # Such as measurements, which stay in `json`.
+    classes = sorted(set(labels) - {None})
+    numbers = {label: label if kinds == {int} else n for n, label in enumerate(classes)}
+    for sample, label in zip(samples, labels, strict=True):
+        sample.cls = numbers.get(label)
+    return classes
+
+
+def _source(samples: list[Loose]) -> Source:
+    import numpy as np
+
+    from wdsray.engine import cluster, datasink, datasource, encoding
+    from wdsray.engine.readers import Readers
+    from wdsray.shards.storage.store import digest
+
+    cluster.connect()
+    readers = Readers(num_cpus=0, label_selector=datasink.this_node(), concurrency=4)
+
+    def stretch(start: int, stop: int) -> Iterator[Any]:
+        chosen = samples[start:stop]
+        cuts = encoding.cuts(np.array([sample.nbytes for sample in chosen]), readers)
+        reads = [partial(_read, chosen[first:last], start + first) for first, last in cuts]
+        yield datasource.dataset(reads, readers, readers.concurrency)
+
+    identity = "".join(digest(json.dumps(vars(sample), default=str), 8) for sample in samples)
+    return encoding.Source(stretch, len(samples), identity, readers=readers)
+
+
+def _read(samples: list[Loose], start: int) -> Iterator[Any]:
+    from wdsray.engine.encoding import attempt, entry
+
+    numbered = enumerate(samples, start)
+    yield attempt(entry(_fields(sample), at, {}, verbatim=True) for at, sample in numbered)
+
+
+def _fields(sample: Loose) -> dict[str, Any]:
+    row = json.dumps(sample.row, default=str).encode() if sample.row else None
+    added = {"cls": sample.cls, "json": row}
+    fields = {"__key__": sample.key, **added}
+    for field, (path, _, _) in sample.files.items():
+        try:
+            # The sample's own file keeps its bytes, and makes room for the label or the row.
+            name = field if added.get(field) is None else f"file.{field}"
+            fields[name] = Path(path).read_bytes()
+        except OSError as error:
+            problem = f"{os.fspath(path)!r} cannot be read: {error.strerror}"
+            raise SampleError(problem, "mend or remove it", key=sample.key, field=field) from None
+    return fields

@@ -1,0 +1,48 @@
+"""Write samples again: in shards of another size, in another order, or with smaller images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wdsray.samples import Samples
+
+
+def reshard(
+    samples: Samples,
+    out: str,
+    *,
+    max_samples: int | None = None,
+    max_bytes: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    group_by: Sequence[str] = (),
+    resize: int | None = None,
+    quality: int = 90,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the samples as `wdsray.write` does, and report on it.
+
+    Args:
+        shuffle: Permute all samples; with `group_by`, the groups and the samples in each.
+        group_by: Columns whose groups become contiguous. Samples without a value form one more.
+        resize: Shrink each image whose shorter side is longer than this.
+        quality: For shrunk images in a lossy format, from 1 to 100.
+    """
+    from wdsray import writing
+    from wdsray.decode.shrink import shrink_images
+    from wdsray.engine import encoding
+    from wdsray.pipeline import checks
+
+    if checks.whole("quality", quality) > 100:
+        raise ValueError(f"quality={quality!r}: give a number from 1 to 100")
+    if resize is not None:
+        side = checks.whole("resize", resize)
+        samples = samples.map(partial(shrink_images, side=side, quality=quality))
+    if shuffle:
+        samples = samples.shuffle(seed=seed)
+    ordered = samples.batch_by(group_by, missing="keep") if group_by else samples
+    source = partial(encoding.of_pipeline, ordered._pipeline)
+    return writing.run(source, out, max_samples, max_bytes, overwrite)

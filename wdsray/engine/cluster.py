@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 import ray
 
+from wdsray.engine import loopback
 from wdsray.engine.readers import Readers
 from wdsray.errors import WdsrayError
 
@@ -23,7 +24,8 @@ _SUSPICIOUS_SECONDS = 60
 def connect() -> None:
     """Join the Ray that is running, or start one on this machine."""
     if not ray.is_initialized():
-        ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        with loopback.starting() as options:
+            ray.init(include_dashboard=False, logging_level=logging.WARNING, **options)
 
 
 def slots(readers: Readers) -> int:

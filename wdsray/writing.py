@@ -50,6 +50,9 @@ def write(
     if not isinstance(data, Samples | ray.data.Dataset):
         raise TypeError(f"write() takes Samples or a Ray Dataset, not {type(data).__name__}")
 
+    if isinstance(data, Samples) and data._pipeline.traits.endless:
+        raise ValueError("write() needs an end, and this has none: add with_epoch(n) or take(n)")
+
     def source() -> Source:
         if isinstance(data, Samples):
             return encoding.of_pipeline(data._pipeline)

@@ -62,7 +62,7 @@ def _resized(pixels: np.ndarray, channels: int, size: tuple[int, int]) -> np.nda
     """Plane by plane, in float32."""
     planes = np.moveaxis(pixels, -1, 0) if channels > 1 else pixels
     flat = planes.reshape(-1, *planes.shape[-2:])
-    small = np.stack([Image.fromarray(p.astype(np.float32)).resize(size, _FILTER) for p in flat])
+    small = np.array([Image.fromarray(p.astype(np.float32)).resize(size, _FILTER) for p in flat])
     small = small.reshape(*planes.shape[:-2], *small.shape[1:])
     small = (small if pixels.dtype.kind == "f" else np.rint(small)).astype(pixels.dtype)
     return np.ascontiguousarray(np.moveaxis(small, 0, -1) if channels > 1 else small)

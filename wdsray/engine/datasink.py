@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,10 +130,9 @@ def stream(
             for data in datasets:
                 quieten(data)
                 data.context.execution_options.preserve_order = True
-                with closing(data.iter_internal_ref_bundles()) as bundles:
-                    for ref in (ref for bundle in bundles for ref in bundle.block_refs):
-                        if not offer((ref, _accounts.remote(ref))):
-                            return
+                for bundle in data.iter_internal_ref_bundles():
+                    if not all(offer((ref, _accounts.remote(ref))) for ref in bundle.block_refs):
+                        return  # Dropping the iterator ends the execution.
             offer(None)
         except BaseException as error:
             offer(error)

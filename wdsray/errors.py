@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable
 from itertools import islice
 from types import ModuleType
+from typing import Self
 
 
 class WdsrayError(Exception):
@@ -34,7 +35,7 @@ class DataError(WdsrayError):
 
     def at(
         self, *, shard: str | None = None, key: str | None = None, field: str | None = None
-    ) -> DataError:
+    ) -> Self:
         """A copy of this error, with the parts of its place that it lacked filled in."""
         error = type(self)(
             self.problem, self.fix, self.shard or shard, self.key or key, self.field or field

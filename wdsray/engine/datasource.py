@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ class ShardDatasource(ray.data.Datasource):
 class _Named:
     """Ray looks up a read function's `__name__`, which a `partial` lacks."""
 
-    __name__ = "read_shards"
+    NAME = __name__ = "read_shards"
 
     def __init__(self, read: Read) -> None:
         self._read = read
@@ -47,6 +48,8 @@ class _Named:
 def dataset(reads: Sequence[Read], readers: Readers, concurrency: int | None) -> ray.data.Dataset:
     """The blocks of the reads, one read after another. A retried read must repeat its blocks."""
     cluster.connect()
+    # A task for many small samples is large because it lists them, not by mistake.
+    warnings.filterwarnings("ignore", f"The serialized size of .* named '{_Named.NAME}'")
     data = ray.data.read_datasource(
         ShardDatasource(reads or [lambda: [pa.table({})]]),
         override_num_blocks=max(len(reads), 1),

@@ -15,7 +15,8 @@ import numpy as np
 
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.chance import derive
-from wdsray.plan.order import ENDLESS, Order, Step, Tally, everything
+from wdsray.plan.epochs import Restarted
+from wdsray.plan.order import ENDLESS, Order, Tally, everything
 from wdsray.plan.picks import Floats, Ints, Picks
 from wdsray.seeding import seeded
 
@@ -32,7 +33,7 @@ class _Drawn:
     tally: Tally
 
 
-class BatchWith(Step):
+class BatchWith(Restarted):
     """Every rank runs a fresh copy of the sampler with the same seeds, so all get one plan."""
 
     def __init__(self, parent: Order, sampler: Any, columns: tuple[str, ...], seed: int) -> None:
@@ -74,11 +75,9 @@ class BatchWith(Step):
         starts = drawn.bounds[positions]
         return drawn.picks.batches(starts, drawn.bounds[positions + 1] - starts)
 
-    def passes(self, epoch: int, counts: Ints) -> Floats:
+    def passes_within(self, epoch: int, counts: Ints) -> Floats:
         drawn = self._epoch(epoch)
-        return drawn.tally.after(drawn.bounds[counts]) + epoch * drawn.tally.after(
-            drawn.bounds[-1:]
-        )
+        return drawn.tally.after(drawn.bounds[counts])
 
 
 DISAGREEMENT = (
@@ -108,7 +107,7 @@ def _run(
         for part in parts:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
-        batches, drawn = [], 0
+        batches, drawn = list[Ints](), 0
         for batch in sampler:
             batches.append(_indexes(batch, len(batches), count))
             drawn += len(batches[-1])

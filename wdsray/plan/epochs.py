@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from abc import abstractmethod
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -50,8 +51,11 @@ class Stream:
 
     def locate_counts(self, counts: Ints) -> tuple[Ints, Ints]:
         """Like `locate`, but a count that completes a pass stays in that pass."""
-        passes, places = self.locate(np.maximum(counts - 1, 0))
-        return passes, places + (counts > 0)
+        passes, within = np.full_like(counts, self.first), np.zeros_like(counts)
+        if (begun := counts > 0).any() and not self.empty:
+            passes[begun], places = self.locate(counts[begun] - 1)
+            within[begun] = places + 1
+        return passes, within
 
     def at(self, positions: Ints) -> Picks:
         return gather(*self.locate(positions), self.order.at)
@@ -94,7 +98,32 @@ class Repeat(Step):
         return self._stream(epoch).passes(counts)
 
 
-class Take(Step):
+class Restarted(Step):
+    """A step whose epochs do not go on from one another, so that no position sums them up.
+
+    Every epoch is counted as worth the passes of the first. That is exact when all draw as much
+    from each source, and spares planning the earlier ones when they do not.
+    """
+
+    @abstractmethod
+    def passes_within(self, epoch: int, counts: Ints) -> Floats:
+        """The passes that the first `counts` items of an epoch amount to by themselves."""
+
+    def _worth(self, epoch: int) -> Floats:
+        return self.passes_within(epoch, np.array([self.length(epoch)]))
+
+    @cached_property
+    def _first_worth(self) -> Floats:
+        return self._worth(0)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        made = self.passes_within(epoch, counts)
+        if not epoch:
+            return made
+        return (epoch + made / np.maximum(self._worth(epoch), 1e-300)) * self._first_worth
+
+
+class Take(Restarted):
     """The first `count` items of each of the parent's epochs."""
 
     def __init__(self, parent: Order, count: int) -> None:
@@ -110,13 +139,8 @@ class Take(Step):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return min(self._count, self.parent.length(epoch, min(enough, self._count)))
 
-    def passes(self, epoch: int, counts: Ints) -> Floats:
-        # What the parent holds beyond `count` was never drawn, so it is not counted.
-        start = self.parent.passes_at(epoch, 0)
-        made = self.parent.passes(epoch, counts) - start
-        if epoch:
-            made += epoch * (self.parent.passes_at(epoch, self.length(epoch)) - start)
-        return made
+    def passes_within(self, epoch: int, counts: Ints) -> Floats:
+        return self.parent.passes(epoch, counts) - self.parent.passes_at(epoch, 0)
 
 
 class WithEpoch(Step):

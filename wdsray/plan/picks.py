@@ -82,7 +82,7 @@ def by_label(labels: Ints) -> Iterator[tuple[int, Ints | slice]]:
 
 def inverse(places: Sequence[Ints | slice]) -> Ints:
     """What puts results gathered in the order of `by_label` back in the order asked."""
-    order = np.concatenate(places)  # type: ignore[arg-type]
+    order: Ints = np.concatenate(places)  # type: ignore[arg-type]
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return back

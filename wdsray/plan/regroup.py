@@ -86,7 +86,8 @@ class Regroup(Step):
             if len(self._recent) >= self._kept:
                 del self._recent[next(iter(self._recent))]
             seen = self.parent.seen(epoch, mark.window)
-            pool = concat([mark.leftovers, self.parent.at(epoch, positions_of(seen))])
+            fresh = self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
+            pool = concat([mark.leftovers, fresh])
             last = self.parent.length(epoch, seen.stop + 1) <= seen.stop
             if len(pool.ids):
                 cut = self.cut(pool.ids, generator(self.entropy, "batches", *key), last)

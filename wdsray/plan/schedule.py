@@ -23,8 +23,9 @@ def _quotas(weights: tuple[float, ...]) -> list[int]:
     for share in shares[shares > 0]:
         turns = cycles * share
         cycles = cycles[(np.abs(turns - np.rint(turns)) < 1e-9) & (turns > 0.5)]
-    rounded = np.clip(200 / shares[shares > 0].min(), _SHORTEST_ROUNDED_CYCLE, _LONGEST_CYCLE)
-    cycle = cycles[0] if len(cycles) else rounded
+    rarest = float(shares[shares > 0].min())
+    rounded = min(max(200 / rarest, _SHORTEST_ROUNDED_CYCLE), _LONGEST_CYCLE)
+    cycle = float(cycles[0]) if len(cycles) else rounded
     return [max(round(share * cycle), 1) if share else 0 for share in shares]
 
 

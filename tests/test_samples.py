@@ -1,0 +1,161 @@
+"""Reading, columns, joins and content steps, from shards to what the user sees."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from datasets_made import SHARED, image_bytes, needs_shared, numbered, write_shards, write_tar
+
+import wdsray
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+PIXELS = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+
+
+def only_batch(batches):
+    [batch] = batches.loader(format="numpy")
+    return batch
+
+
+def streamed(samples):
+    return samples.to_ray().take_all()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["sample.tgz", "compressed.tar", "mpdata.tar", "tendata.tar"])
+def test_the_webdataset_test_files_read_as_they_do_there(name):
+    import webdataset
+
+    path = str(SHARED / "webdataset" / name)
+    theirs = list(webdataset.WebDataset(path, shardshuffle=False).decode("l8"))
+    samples = wdsray.read(path).decode()
+    for ours in (list(samples), streamed(samples)):
+        for own, other in zip(ours, theirs, strict=True):
+            for field in own.keys() - {"__url__"}:
+                np.testing.assert_equal(own[field], other[field])
+            assert own.keys() == other.keys() - {"__local_path__"}
+
+
+@needs_shared
+def test_real_recordings_batch_by_length_with_little_padding():
+    batches = wdsray.read(SHARED / "fsdd").shuffle().batch_by_length("wav.duration", 16)
+    members = []
+    for epoch in range(2):
+        groups = batches.plan(epoch, "wav.duration").groupby("batch")
+        cost = groups["wav.duration"].max() * groups.size()
+        assert cost.max() <= 16
+        assert 1 - groups["wav.duration"].sum().sum() / cost.sum() <= 0.06
+        members.append(set(groups["__key__"].apply(frozenset)))
+    assert len(members[0] & members[1]) < len(members[0]) / 10
+
+
+def test_an_awkward_shard_reads_the_same_with_and_without_an_index(tmp_path):
+    names = ["./v1.2/a.JPG", "._a.jpg", "b.png", "v1.2/a.cls", "b.cls", "b.Depth.txt"]
+    payloads = [image_bytes(PIXELS), b"junk", image_bytes(PIXELS), b" 1\n", b"2", b"deep"]
+    path = Path(write_tar(tmp_path / "shards" / "0.tar", zip(names, payloads, strict=True)))
+    path.write_bytes(gzip.compress(path.read_bytes() * 2))
+    samples = wdsray.read(path, index_dir=tmp_path / "index")
+    samples = samples.rename(image="jpg;png").select("image", "cls", "Depth.txt").decode()
+    rows = streamed(samples)
+    assert not (tmp_path / "index").exists()
+    for found in (rows, list(samples)):
+        assert [(s["__key__"], s["cls"], s["Depth.txt"]) for s in found] == [
+            ("v1.2/a", 1, None),
+            ("b", 2, "deep"),
+        ] * 2
+        assert all(np.array_equal(sample["image"], PIXELS) for sample in found)
+    assert os.listdir(path.parent) == ["0.tar"]
+
+
+def test_a_field_first_seen_late_is_none_before_and_stays_whole(tmp_path):
+    samples = numbered(4)
+    samples[3]["late.cls"] = b"7"
+    loader = wdsray.read(write_shards(tmp_path, samples, 2)).decode().batch(2).loader()
+    assert [batch["late.cls"] for batch in loader] == [[None, None], [None, 7]]
+
+
+def test_channels_are_stacked_in_order(tmp_path):
+    plane = lambda value: image_bytes(np.full((2, 2), value, np.uint16))  # noqa: E731
+    path = write_tar(tmp_path / "0.tar", [(f"s1_w{n}.png", plane(n * 300)) for n in (10, 1, 2)])
+    batch = only_batch(wdsray.read(path, channels=r"_w(\d+)").decode().batch(1))
+    assert (batch["__key__"], batch["png"][0, 0, 0].tolist()) == (["s1"], [300, 600, 3000])
+
+
+def test_dots_in_a_key_are_explained(tmp_path):
+    path = write_tar(tmp_path / "0.tar", [("take1.5.txt", b"x")])
+    with pytest.raises(wdsray.WdsrayError, match=r"'5\.txt'.*key='last_dot'"):
+        wdsray.read(path).select("txt").batch(1).loader()
+    with pytest.raises(wdsray.WdsrayError, match="key='last_dot'"):
+        wdsray.read(path).metadata("txt.nbytes")
+    assert wdsray.read(path, key="last_dot").metadata()["__key__"].tolist() == ["take1.5"]
+
+
+def test_columns_keep_values_as_written(tmp_path):
+    values = [7, "7", "007", None, [7], 7]
+    samples = [
+        {"__key__": f"k{n}", "json": json.dumps({"a": {"b": value}, "n": n or None}).encode()}
+        for n, value in enumerate(values)
+    ]
+    samples[2]["png"] = image_bytes(PIXELS)
+    read = wdsray.read(write_shards(tmp_path, samples, 3))
+    frame = read.metadata("json.a.b", "json.n", "png.width", "json.nbytes")
+    assert frame["json.a.b"].tolist() == values
+    assert frame["json.n"].tolist() == [pd.NA, 1, 2, 3, 4, 5]
+    assert frame["png.width"].dropna().to_dict() == {2: 4}
+    assert frame["json.nbytes"].tolist() == [len(sample["json"]) for sample in samples]
+    assert read.where("json.a.b", 7).metadata()["__key__"].tolist() == ["k0", "k5"]
+    with pytest.raises(wdsray.WdsrayError, match=r"1 of 6 samples have no value .* 'k3'"):
+        len(read.batch_by("json.a.b"))
+    assert [len(read.batch_by("json.a.b", missing=m)) for m in ("drop", "keep")] == [4, 5]
+    with pytest.raises(wdsray.WdsrayError, match="no column 'jsno.a'; the samples have 'json'"):
+        read.metadata("jsno.a")
+
+
+def test_a_joined_table_gives_columns_and_fields(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", [(f"{key}.txt", b"") for key in ("007", "NA", "x", "y")])
+    table = tmp_path / "table.csv"
+    table.write_text("id;dose;plate\nNA;0,5;p2\n007;1,5;p1\ny;2,5;p1\ny;3,5;p2\n")
+    samples = wdsray.read(shard)
+    with pytest.raises(wdsray.WdsrayError, match=r"1 keys stand in more than one row.*'y'"):
+        samples.join(table, on="id")
+    with pytest.raises(wdsray.WdsrayError, match=r"2 of 4 samples have no row.*'x', 'y'"):
+        len(samples.join(table, on="id", duplicates="drop"))
+    kept = samples.join(table, on="id", duplicates="keep", missing="keep")
+    dropped = samples.join(table, on="id", duplicates="keep", missing="drop")
+    table.unlink()
+    assert only_batch(kept.batch(4))["dose"] == [1.5, 0.5, None, 2.5]
+    doses = [batch[0].tolist() for batch in dropped.to_tuple("dose").batch_by("plate").loader()]
+    assert doses == [[1.5, 2.5], [0.5]]
+
+
+def test_the_index_is_reused_until_a_shard_changes_or_it_is_damaged(tmp_path, capfd):
+    def labels():
+        capfd.readouterr()
+        found = wdsray.read(tmp_path / "data", index_dir=tmp_path / "index").metadata("cls")
+        return found["cls"].tolist(), "Indexing" in capfd.readouterr().err
+
+    write_shards(tmp_path / "data", numbered(4), 2)
+    assert labels() == ([0, 1, 2, 3], True)
+    assert labels() == ([0, 1, 2, 3], False)
+    write_shards(tmp_path / "data", [{**sample, "cls": b"9"} for sample in numbered(2)], 1)
+    assert labels() == ([9, 9, 2, 3], True)
+    for file in (tmp_path / "index").iterdir():
+        file.write_bytes(file.read_bytes()[:100])
+    assert labels() == ([9, 9, 2, 3], True)
+
+
+def test_both_dataset_forms_follow_the_plan(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(100), 3)).shuffle().decode()
+    batches = samples.batch(30)
+    order = batches.plan(epoch=2, columns="cls")["cls"].tolist()
+    assert [row["cls"] for row in samples.to_ray(epoch=2).take_all()] == order
+    dataset = batches.to_ray(epoch=2).materialize()
+    assert dataset.count() == 4
+    found = [batch["cls"].tolist() for batch in wdsray.train.iter_batches(dataset)]
+    assert found == [order[start : start + 30] for start in range(0, 100, 30)]
+    assert samples.take(0).to_ray().count() == 0

@@ -170,7 +170,7 @@ def _plain(error: BaseException) -> BaseException:
     task: Any = cause
     if isinstance(task.cause, WdsrayError):
         return task.cause.with_traceback(None)
-    last = task.traceback_str.partition("\nThe above exception")[0].strip().splitlines()
+    last = str(task).partition("\nThe above exception")[0].strip().splitlines()
     problem = next((line for line in reversed(last) if line[:1].isalpha()), repr(task.cause))
     plain = WdsrayError(f"The Dataset raised {problem}")
     plain.add_note("\n".join(["It was raised here:", *last[-12:]]))

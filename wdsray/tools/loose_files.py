@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import os
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -115,7 +116,8 @@ def with_rows(
     if (data := Storage().read_file(table)) is None:
         raise WdsrayError(f"The table {redact(table)!r} does not exist")
     name, finder = redact(table), _Finder(samples)
-    on = on or _guess(data, name, finder, len(samples))
+    with warnings.catch_warnings(action="ignore"):  # The reading that counts will warn.
+        on = on or _guess(data, name, finder, len(samples))
     for row in read_table(data, on=on, name=name).to_pylist():
         found = finder.find(row[on])
         if not found:

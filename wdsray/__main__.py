@@ -1,0 +1,5 @@
+"""`python -m wdsray` is the `wdsray` command."""
+
+from wdsray.cli import main
+
+main()

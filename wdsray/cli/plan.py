@@ -1,0 +1,116 @@
+"""The `plan` command, and the two ways to tell it the pipeline."""
+
+import importlib
+import os
+import re
+import runpy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from wdsray.cli.command import Result
+from wdsray.cli.options import Choice, Reading, SkipBad, option
+from wdsray.errors import blame
+
+if TYPE_CHECKING:
+    from wdsray import Batches, Samples
+
+_PIPELINE = re.compile(r"(?!pipe:)([\w.]+|[^:]+\.py):([^\W\d]\w*)")
+_PANEL = "Batches from flags"
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The order steps and the batch step, for those who have no pipeline yet."""
+
+    batch_size: Annotated[
+        int | None, option(_PANEL, "The size; with --group or --budget, the largest.", "N")
+    ] = None
+    group: Annotated[
+        list[str] | None, option(_PANEL, "One group per batch.", "COLUMN", "--group", "--group-by")
+    ] = None
+    budget: Annotated[
+        float | None, option(_PANEL, "Batch by --length: longest x count <= budget.", "NUMBER")
+    ] = None
+    shuffle: Annotated[bool, option(_PANEL, "Whether to shuffle.")] = True
+    seed: Annotated[int, option(_PANEL, "The shuffle's seed.", "N")] = 0
+    window: Annotated[int | None, option(_PANEL, "See this many samples at a time.", "N")] = None
+    drop_last: Annotated[bool, option(_PANEL, "Drop short batches.", None, "--drop-last")] = False
+
+    def batches(self, samples: "Samples", length: str | None, missing: Choice) -> "Batches":
+        samples = samples if self.window is None else samples.window(self.window)
+        samples = samples.shuffle(seed=self.seed) if self.shuffle else samples
+        if self.budget is not None:
+            if not length or self.group or self.drop_last:
+                raise ValueError("--budget needs --length, and takes no --group or --drop-last")
+            return samples.batch_by_length(length, self.budget, self.batch_size)
+        if self.group:
+            return samples.batch_by(self.group, self.batch_size, self.drop_last, missing=missing)
+        if self.batch_size is None:
+            raise ValueError("Say how to batch: --batch-size, --group, or --length with --budget")
+        return samples.batch(self.batch_size, self.drop_last)
+
+
+def plan(
+    batching: Batching,
+    reading: Reading,
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE",
+            help="Shards, or your own Batches as module:name or path/to/file.py:name.",
+        ),
+    ],
+    ranks: Annotated[int, option(None, "How many ranks train.", "N")] = 1,
+    tail: Annotated[
+        Literal["pad", "drop", "uneven"], option(None, "When ranks do not divide the batches.")
+    ] = "pad",
+    epoch: Annotated[int, option(None, "Which epoch to show.", "N")] = 0,
+    length: Annotated[str | None, option(None, "Measure this length's padding.", "COLUMN")] = None,
+    purity: Annotated[list[str] | None, option(None, "Measure these groups.", "COLUMN")] = None,
+    drift: Annotated[
+        str | None, option(None, "Measure its drift, not that of storage position.", "COLUMN")
+    ] = None,
+    report: Annotated[Path | None, option(None, "Write a page with plots.", "FILE.html")] = None,
+    skip_bad: SkipBad = False,
+) -> Result:
+    """Show what an epoch will be on some number of ranks, without decoding anything."""
+    from wdsray.tools import plan as planning
+    from wdsray.tools import report as reporting
+
+    if len(source) == 1 and not os.path.exists(source[0]) and _PIPELINE.fullmatch(source[0]):
+        if (batching, reading, skip_bad) != (Batching(), Reading(), False):
+            raise ValueError(f"{source[0]} says how to read and batch: leave those options out")
+        batches = _load(*source[0].split(":"))
+    else:
+        batches = batching.batches(reading.samples(source, skip_bad), length, reading.missing)
+    result = planning.plan(
+        batches, ranks=ranks, tail=tail, epoch=epoch, group=purity or (), length=length, drift=drift
+    )
+    if report:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        report.write_text(reporting.report(result), encoding="utf-8")
+    return result | {"report": report and str(report)}
+
+
+def _load(module: str, name: str) -> "Batches":
+    """The `Batches` of that name, or what the function of that name returns."""
+    from wdsray import Batches
+
+    is_file = module.endswith(".py")
+    sys.path.insert(0, os.path.abspath(os.path.dirname(module) if is_file else "."))
+    try:
+        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+        found = names[name]() if callable(names.get(name)) else names.get(name)
+    except Exception as error:
+        raise blame(error, f"{module}:{name}", skippable=False) from None
+    if not isinstance(found, Batches):
+        what = f"is a {type(found).__name__}" if name in names else "does not exist"
+        raise ValueError(
+            f"{module}:{name} {what}. Name a pipeline that ends in a batch step, or a function "
+            "without arguments that returns one"
+        )
+    return found

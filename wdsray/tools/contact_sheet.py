@@ -1,0 +1,75 @@
+"""One picture of a few dozen samples, each above its key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from wdsray.decode.codecs import Decoder
+from wdsray.decode.steps import Decode, apply
+from wdsray.errors import DataError, printable
+from wdsray.limits import Limits
+
+_ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
+
+Tile = tuple[Mapping[str, Any], str, Sequence[str]]  # A stored sample, its field and captions.
+
+
+def choose(ids: np.ndarray) -> np.ndarray:
+    """One sample from each of as many equal stretches as the sheet has places.
+
+    A fixed stride could meet the period of the data, and show one class only.
+    """
+    rng = np.random.default_rng(0)
+    return np.array([rng.choice(p) for p in np.array_split(ids, min(_ACROSS * _DOWN, len(ids)))])
+
+
+def draw(tiles: Sequence[Tile], limits: Limits, path: str) -> None:
+    """Save the sheet in the format that the path's extension names."""
+    lines = 1 + max((len(captions) for _, _, captions in tiles), default=0)
+    width, height = _SIDE + _GAP, _SIDE + lines * _LINE + _GAP + 4
+    across, down = min(len(tiles), _ACROSS), math.ceil(len(tiles) / _ACROSS)
+    sheet = Image.new("RGB", (across * width + _GAP, down * height + _GAP), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for number, (sample, field, captions) in enumerate(tiles):
+        x, y = _GAP + number % _ACROSS * width, _GAP + number // _ACROSS * height
+        pen.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), "#eef0f3")
+        try:
+            picture = _thumbnail({field: sample[field]}, limits)
+            sheet.paste(
+                picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2)
+            )
+        except DataError:
+            pen.text((x + _SIDE / 2, y + _SIDE / 2), "cannot be decoded", "#b42318", font, "mm")
+        for line, caption in enumerate([sample["__key__"], *captions]):
+            text = printable(caption)[-200:]
+            while font.getlength(text) > _SIDE:
+                text = "..." + text[4:]  # Keys differ at their ends.
+            pen.text((x, y + _SIDE + 3 + line * _LINE), text, "#667" if line else "#111", font)
+    sheet.save(path)
+
+
+def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
+    [pixels] = apply([Decode(Decoder(limits=limits))], stored, 0, {}).values()
+    if pixels.dtype == np.uint8 and type(*stored.values()) is bytes and pixels.shape[2:] == (4,):
+        [pixels] = apply([Decode(Decoder("rgb", limits=limits))], stored, 0, {}).values()
+    elif pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
+        pixels = _stretched(pixels)
+    picture = Image.fromarray(pixels).convert("RGB")
+    smooth = Image.Resampling.NEAREST if max(picture.size) < _SIDE else Image.Resampling.BICUBIC
+    scale = _SIDE / max(picture.size)
+    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
+    return picture.resize(size, smooth)
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """The first three channels as RGB, each over its own range: 12-bit data would look black."""
+    planes = pixels.reshape(*pixels.shape[:2], -1)
+    planes = np.nan_to_num(planes[..., :3].astype(np.float32), posinf=0, neginf=0)
+    low, high = np.percentile(planes, [0.5, 99.5], axis=(0, 1))
+    shown = (np.clip((planes - low) / np.maximum(high - low, 1e-12), 0, 1) * 255).astype(np.uint8)
+    return shown[..., [0, 0, 0] if shown.shape[2] == 1 else [0, 1, shown.shape[2] - 1]]

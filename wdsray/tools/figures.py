@@ -1,0 +1,56 @@
+"""A plan's headline figures in words, the same in the terminal and in the report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def span(low: float, high: float) -> str:
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """A name, a value and a remark for each figure."""
+    size, steps = plan["batch_size"], [rank["steps"] for rank in plan["ranks"]]
+    repeats = plan["samples"] - plan["distinct_samples"]
+    rows = [
+        (
+            "Steps",
+            span(min(steps), max(steps)),
+            f"per rank; {count(plan['batches'], 'batch')} on {count(len(steps), 'rank')}",
+        ),
+        ("Samples", f"{plan['samples']:,}", count(repeats, "repeat") if repeats else "each once"),
+        ("Batch size", span(size["min"], size["max"]), f"mean {size['mean']:,.1f}"),
+    ]
+    if plan["tail"] == "pad":
+        remark = "on all ranks together; each repeats an early batch"
+        rows.append(("Padded steps", f"{plan['padded_steps']:,}", remark))
+    elif plan["tail"] == "drop":
+        remark = f"holding {count(plan['dropped_samples'], 'sample')}"
+        rows.append(("Dropped batches", f"{plan['dropped_batches']:,}", remark))
+    if any((skipped := plan["skipped"]).values()):
+        remark = (
+            f"{count(skipped['samples'], 'sample')}; {count(skipped['shards'], 'shard')} damaged"
+        )
+        rows.append(("Skipped", f"{sum(skipped.values()):,}", remark))
+    if padding := plan["padding"]:
+        remark = f"of the batches, padded to their longest {padding['column']}"
+        rows.append(("Length padding", f"{padding['share']:.1%}", remark))
+    if purity := plan["purity"]:
+        remark = f"{purity['pure_batches']:,} of {count(plan['batches'], 'batch')} hold one "
+        rows.append(
+            ("Group purity", f"{purity['share']:.1%}", remark + ", ".join(purity["columns"]))
+        )
+    drift, of = plan["drift"]["value"], plan["drift"]["column"] or "the position in storage"
+    if drift is None:
+        rows.append(("Drift", "none", f"of {of}: it needs two batches and two values"))
+    else:
+        rows.append(("Drift", f"{drift:,.2f}", f"of {of}; a perfect shuffle gives about 1"))
+    for name, source in plan["sources"].items():
+        remark = f"{count(source['samples'], 'sample')}, {source['passes']:.2f} passes"
+        rows.append((f"Source {name}", f"{source['share']:.1%}", remark))
+    return rows

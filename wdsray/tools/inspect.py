@@ -1,0 +1,160 @@
+"""Describes a set of shards from its index, and from a few samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray import values
+from wdsray.decode.codecs import Decoder
+from wdsray.decode.steps import Decode, apply
+from wdsray.decode.values import KINDS
+from wdsray.engine.reading import carry_out
+from wdsray.errors import DataError, WdsrayError
+from wdsray.pipeline.facts import OpenLeaf
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.groups import encode
+from wdsray.plan.order import everything
+from wdsray.plan.picks import Ints, Picks, by_label
+from wdsray.samples import Samples
+from wdsray.tools import contact_sheet
+from wdsray.tools.problems import Problems
+
+_ROWS = 1 << 18
+_EXAMPLES = 3
+_DECODED_FIELDS = 64
+
+
+@dataclass
+class _Field:
+    """The samples that have a field, and its bytes in each, a stretch of the index at a time."""
+
+    ids: list[Ints] = field(default_factory=list)
+    sizes: list[Ints] = field(default_factory=list)
+
+
+def inspect(
+    samples: Samples,
+    columns: Sequence[str] = (),
+    *,
+    top: int = 20,
+    sheet: str | None = None,
+    allow_pickle: bool = False,
+) -> dict[str, Any]:
+    """Count the samples of one `read`, their fields, and the `top` values of each column.
+
+    Each field is decoded once, to show its type. `sheet` is a path for a contact sheet.
+    """
+    problems = Problems()
+    planner = Planner(problems.watch(samples)._pipeline, columns)
+    [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)
+    decode = Decode(Decoder(allow_pickle=allow_pickle, limits=leaf.leaf.shards.limits))
+    fields, pictured = {}, {}
+    for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
+        having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
+        lacking = np.setdiff1d(ids, having, assume_unique=True)
+        kind = KINDS.get(name.removesuffix(".gz").rpartition(".")[2], "bytes")
+        first = _stored(planner, having[:1], problems) if number < _DECODED_FIELDS else ()
+        fields[name] = {
+            "type": kind,
+            "example": next((_example(decode, name, sample) for _, sample in first), None),
+            "samples": len(having),
+            "missing": len(lacking),
+            "missing_from": leaf.values("__key__", lacking[:_EXAMPLES]).to_pylist()
+            if len(lacking)
+            else [],
+            "bytes": {**_spread(sizes), "total": int(sizes.sum())},
+        }
+        if kind == "image":
+            pictured[name] = having
+    if sheet is not None:
+        if not pictured:
+            raise WdsrayError("A contact sheet needs images, and these samples have none")
+        chosen = contact_sheet.choose(np.unique(np.concatenate(list(pictured.values()))))
+        tiles = [
+            (
+                sample,
+                next(name for name in pictured if name in sample),
+                [f"{c}: {values.to_python(leaf.values(c, np.array([i])))[0]}" for c in columns],
+            )
+            for i, sample in _stored(planner, chosen, problems)
+        ]
+        contact_sheet.draw(tiles, leaf.leaf.shards.limits, sheet)
+    counted = {name: _counts(leaf.values(name, ids), top) for name in columns if len(ids)}
+    stored = [shard.size for shard in leaf.catalog.shards]
+    return {
+        "shards": len(stored),
+        "bytes": sum(stored) or None,  # A pipe has no size.
+        "samples": len(ids),
+        "samples_per_shard": _spread(np.bincount(leaf.catalog.shard_of(ids), None, len(stored))),
+        "ignored_files": leaf.catalog.summary.ignored,
+        "fields": fields,
+        "columns": counted,
+        "sheet": sheet,
+        "problems": problems.listed(),
+    }
+
+
+def _fields(leaf: OpenLeaf, ids: Ints) -> dict[str, _Field]:
+    fields: dict[str, _Field] = {}
+    for start in range(0, len(ids), _ROWS):
+        rows = ids[start : start + _ROWS]
+        lists = leaf.catalog.locate(rows, None)["members"]
+        members, owners = lists.flatten(), np.repeat(rows, lists.value_lengths().to_numpy())
+        (codes, names), sizes = encode(members.field("field")), members.field("size").to_numpy()
+        for code, places in by_label(codes):
+            # A field with channels has several members in one sample.
+            having, firsts = np.unique(owners[places], return_index=True)
+            found = fields.setdefault(names[code].as_py(), _Field())
+            found.ids.append(having)
+            found.sizes.append(np.add.reduceat(sizes[places], firsts))
+    return fields
+
+
+def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:
+    """Fetch a few samples in this process, so that a cached index means no Ray."""
+    work = planner.work_for(Picks(ids), np.ones_like(ids), np.zeros(len(ids), np.uint64))
+    for sample, [outcome] in zip(ids.tolist(), carry_out(work, 1), strict=True):
+        if outcome.fatal:
+            raise outcome.fatal
+        for _, error in outcome.errors:
+            problems.add(error)
+        if outcome.keys:
+            yield sample, outcome.batch[0]
+
+
+def _example(decode: Decode, name: str, sample: dict[str, Any]) -> str:
+    try:
+        decoded = apply([decode], {name: sample[name]}, 0, {})
+    except DataError as error:
+        return f"not decoded: {error.problem}"
+    value, rate = decoded[name], decoded.get(f"{name}.rate")
+    if hasattr(value, "shape"):
+        return f"{value.dtype} {tuple(value.shape)}" + (f" at {rate:,} Hz" if rate else "")
+    text = repr(value[:100] if isinstance(value, bytes | str) else value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _counts(column: pa.Array, top: int) -> dict[str, Any]:
+    codes, distinct = encode(values.decoded(column))
+    counts = np.bincount(codes[codes >= 0], minlength=len(distinct))
+    commonest = np.argsort(-counts, kind="stable")[:top]
+    shown = values.to_python(distinct.take(commonest)) if len(distinct) else []
+    numeric = len(distinct) and (pa.types.is_integer(column.type) or column.type == pa.float64())
+    return {
+        "distinct": len(distinct),
+        "missing": int((codes < 0).sum()),
+        "range": _spread(values.to_numpy(column.filter(codes >= 0))) if numeric else None,
+        "counts": [
+            {"value": value, "samples": count}
+            for value, count in zip(shown, counts[commonest].tolist(), strict=True)
+        ],
+    }
+
+
+def _spread(numbers: np.ndarray) -> dict[str, float]:
+    return {"min": numbers.min().item(), "mean": numbers.mean().item(), "max": numbers.max().item()}

@@ -1,0 +1,178 @@
+"""What an epoch will be on some number of ranks, worked out from the index alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray import values
+from wdsray.batches import Batches
+from wdsray.errors import WdsrayError
+from wdsray.pipeline import checks
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.deal import Position, Seat, Tail
+from wdsray.plan.groups import encode, group_codes
+from wdsray.plan.order import everything
+from wdsray.plan.picks import ROW_BITS, ROW_MASK, Floats, Ints
+
+_PLOTTED = 400
+_STRETCHES = 40
+
+
+def plan(
+    batches: Batches,
+    *,
+    ranks: int = 1,
+    tail: Tail = "pad",
+    epoch: int = 0,
+    group: Sequence[str] = (),
+    length: str | None = None,
+    drift: str | None = None,
+) -> dict[str, Any]:
+    """Measure an epoch. Nothing is decoded, so samples that will fail to decode are counted too.
+
+    Args:
+        batches: The pipeline.
+        ranks: How many ranks share it.
+        tail: As in `Batches.loader`.
+        epoch: Which epoch.
+        group: Columns whose purity to measure. By default, those of `batch_by`.
+        length: A column whose padding to measure. By default, that of `batch_by_length`.
+        drift: A column whose drift to measure. By default, the position in storage.
+
+    Returns:
+        The figures, and under "series" the values of up to 400 batches, for plots.
+    """
+    checks.whole("ranks", ranks)
+    checks.one_of("tail", tail, ("pad", "drop", "uneven"))
+    group = list(group or _batched_by(batches, "batch_by"))
+    length = length or next(iter(_batched_by(batches, "batch_by_length")), None)
+    planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])
+    picks = everything(planner.order, epoch)
+    if picks.sizes is None or not len(picks.ids):
+        raise WdsrayError(f"Epoch {epoch} has no batches: no sample is left by {batches!r}")
+    ids, sizes, facts = picks.ids, picks.sizes, planner.facts
+    batch = np.repeat(np.arange(len(sizes)), sizes)
+    series: dict[str, np.ndarray] = {"batch": np.arange(len(sizes)), "size": sizes}
+    result: dict[str, Any] = {
+        "pipeline": batches._pipeline.describe(),
+        "epoch": epoch,
+        "samples": len(ids),
+        "distinct_samples": len(np.unique(ids)),
+        "skipped": {"samples": planner.failures.samples, "shards": planner.failures.shards},
+        "batches": len(sizes),
+        "batch_size": {"min": int(sizes.min()), "mean": sizes.mean(), "max": int(sizes.max())},
+        **_dealt(planner, sizes, ranks, tail, epoch),
+        "sources": _sources(planner, ids, epoch),
+        "purity": None,
+        "padding": None,
+    }
+    if group:
+        pair_batch, counts = _pairs(batch, group_codes(facts, group, ids, "keep") + 1)
+        largest = np.zeros_like(sizes)
+        np.maximum.at(largest, pair_batch, counts)
+        series["purity"] = largest / sizes
+        pure, share = int((largest == sizes).sum()), largest.sum() / len(ids)
+        result["purity"] = {"columns": group, "share": share, "pure_batches": pure}
+    if length:
+        lengths = _numbers(facts.values(length, ids))
+        if lengths is None or not np.isfinite(lengths).all():
+            raise WdsrayError(f"To measure padding, {length!r} must be a number in every sample")
+        padded = np.maximum.reduceat(lengths, np.cumsum(sizes) - sizes) * sizes
+        waste = padded - np.bincount(batch, lengths)
+        series["padding"] = waste / np.where(padded, padded, 1)
+        result["padding"] = {"column": length, "share": waste.sum() / (padded.sum() or 1)}
+    column = facts.values(drift, ids) if drift else pa.array(_positions(planner, ids))
+    result["drift"] = {"column": drift, "value": drift_of(column, batch)}
+    if (numbers := _numbers(column)) is not None and np.isfinite(numbers).all():
+        series["mean"] = np.bincount(batch, numbers) / sizes
+        result["drift"] |= {"mean": numbers.mean(), "deviation": numbers.std()}
+    shown = np.unique(np.linspace(0, len(sizes) - 1, _PLOTTED).round().astype(int))
+    return result | {"series": {name: line[shown].tolist() for name, line in series.items()}}
+
+
+def drift_of(column: pa.Array, batch: Ints) -> float | None:
+    """The variance of batch means over that of a perfect shuffle, which gives 1 on average.
+
+    Batches count by their sizes. Values that are not numbers count as one-hot vectors, and gaps
+    are left out. None if there is one batch only, or one value.
+    """
+    numbers = _numbers(column)
+    codes = encode(column)[0] if numbers is None else np.where(np.isfinite(numbers), 0, -1)
+    batch, codes, known = batch[codes >= 0], codes[codes >= 0], codes >= 0
+    sizes, total = np.bincount(batch), len(batch)
+    if (filled := np.count_nonzero(sizes)) < 2:
+        return None
+    if numbers is None:
+        pair_batch, counts = _pairs(batch, codes)
+        overall = np.square(np.bincount(codes), dtype=float).sum() / total
+        between, spread = (counts**2 / sizes[pair_batch]).sum() - overall, total - overall
+    else:
+        centred = numbers[known] - numbers[known][0]  # First, so that a constant gives exactly 0.
+        centred -= centred.mean()
+        between = (np.bincount(batch, centred) ** 2 / np.maximum(sizes, 1)).sum()
+        spread = (centred**2).sum()
+    return float(between / (filled - 1) / (spread / (total - 1))) if spread else None
+
+
+def _batched_by(batches: Batches, name: str) -> tuple[str, ...]:
+    """The columns of a batch step, if all sources have it."""
+    branches = batches._pipeline.branches()
+    found = {next((s.columns for s in b.steps if s.name == name), ()) for b in branches}
+    return found.pop() if len(found) == 1 else ()
+
+
+def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:
+    seats = (Seat(rank, ranks, tail) for rank in range(ranks))
+    hands = [seat.deal(planner.order, Position(epoch), len(sizes)) for seat in seats]
+    own = [hand.numbers[~hand.padding] for hand in hands]
+    return {
+        "tail": tail,
+        "steps": max(len(hand.numbers) for hand in hands),
+        "padded_steps": sum(int(hand.padding.sum()) for hand in hands),
+        "dropped_batches": len(sizes) - sum(map(len, own)),
+        "dropped_samples": int(sizes.sum() - sum(sizes[numbers].sum() for numbers in own)),
+        "ranks": [
+            {"steps": len(hand.numbers), "samples": int(sizes[numbers].sum())}
+            for hand, numbers in zip(hands, own, strict=True)
+        ],
+    }
+
+
+def _sources(planner: Planner, ids: Ints, epoch: int) -> dict[str, Any]:
+    order, leaves = planner.order, ids >> ROW_BITS
+    if not order.mixed:
+        return {}
+    passes = order.passes_at(epoch, order.length(epoch)) - order.passes_at(epoch, 0)
+    sources = {}
+    for source, made in zip(order.sources, passes.tolist(), strict=True):
+        own = (source.leaves.start <= leaves) & (leaves < source.leaves.stop)
+        stretches = np.array_split(own, min(_STRETCHES, len(own)))
+        sources[source.name] = {
+            "samples": int(own.sum()),
+            "share": own.mean(),
+            "passes": made,
+            "share_over_time": [stretch.mean() for stretch in stretches],
+        }
+    return sources
+
+
+def _positions(planner: Planner, ids: Ints) -> Floats:
+    """Where each sample lies in its own source's shards, from 0 to 1."""
+    counts = np.array([len(leaf.catalog) for leaf in planner.facts.leaves])
+    return ((ids & ROW_MASK) + 0.5) / counts[ids >> ROW_BITS]
+
+
+def _numbers(column: pa.Array) -> Floats | None:
+    numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    return values.to_numpy(column).astype(float) if numeric else None
+
+
+def _pairs(batch: Ints, codes: Ints) -> tuple[Ints, Ints]:
+    """For each code that occurs in a batch: that batch, and how often."""
+    base = int(codes.max()) + 1
+    pairs, counts = np.unique(batch * base + codes, return_counts=True)
+    return pairs // base, counts

@@ -1,0 +1,109 @@
+"""A plan as one HTML page, which loads nothing and runs nothing."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from wdsray.errors import printable
+from wdsray.tools.charts import COLOURS, Chart
+from wdsray.tools.figures import count, figures
+
+_STYLE = """
+:root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1a1f29; --soft: #5b6472;
+  --line: #e1e4ea }
+@media (prefers-color-scheme: dark) {
+  :root { --page: #12151b; --card: #1b2029; --ink: #e8ebf0; --soft: #9aa4b3; --line: #303846 } }
+body { margin: 0 auto; padding: 32px 20px; max-width: 1120px; background: var(--page);
+  color: var(--ink); font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere }
+h1 { margin: 0 0 8px; font-size: 26px } h2 { margin: 0; font-size: 15px }
+p { margin: 2px 0 0; color: var(--soft); font-size: 13px }
+code { display: inline-block; margin: 0 6px 6px 0; padding: 2px 8px; border-radius: 6px;
+  background: var(--line); font-size: 13px }
+section { display: grid; gap: 14px; margin-top: 14px }
+.figures { grid-template-columns: repeat(auto-fill, minmax(230px, 1fr)) }
+.charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+article { display: flex; flex-direction: column; padding: 14px 18px; background: var(--card);
+  border: 1px solid var(--line); border-radius: 10px }
+.figures h2 { color: var(--soft); font-size: 13px } strong { font-size: 26px }
+svg { margin-top: auto; padding-top: 10px; overflow: visible }
+text { fill: var(--soft); font-size: 12px; text-anchor: middle } .y { text-anchor: end }
+.grid { stroke: var(--line) } .band { fill: #3472d8; opacity: .14 }
+rect[class^=c], circle { fill: currentColor } circle { opacity: .8 }
+.c0 { color: #3472d8 } .c1 { color: #e8912d } .c2 { color: #2a9d78 } .c3 { color: #c8508f }
+.c4 { color: #7d63d1 } .c5 { color: #5cb8de } .c6 { color: #b3a12c } .c7 { color: #8a8f99 }
+"""
+
+
+def report(plan: dict[str, Any]) -> str:
+    """The page for what `wdsray.tools.plan.plan` returned. Names from the data stay text."""
+    title = f"Epoch {plan['epoch']} on {count(len(plan['ranks']), 'rank')}"
+    steps = "".join(f"<code>{_text(step)}</code>" for step in plan["pipeline"])
+    cards = "".join(
+        f"<article><h2>{_text(name)}</h2><strong>{value}</strong><p>{_text(remark)}</p></article>"
+        for name, value, remark in figures(plan)
+    )
+    charts = "".join(
+        f"<article><h2>{name}</h2><p>{remark}</p>{chart}</article>"
+        for name, remark, chart in _charts(plan)
+    )
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>wdsray plan: {title}</title><style>{_STYLE}</style></head>
+<body><h1>{title}</h1>{steps}
+<section class="figures">{cards}</section>
+<section class="charts">{charts}</section></body></html>
+"""
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _charts(plan: dict[str, Any]) -> Iterator[tuple[str, str, Chart]]:
+    series, drift = plan["series"], plan["drift"]
+    xs, across = series["batch"], (-0.5, plan["batches"] - 0.5)
+    label = "batch" if len(xs) == plan["batches"] else f"batch ({len(xs)} are shown)"
+    if means := series.get("mean"):
+        reach = 2 * drift["deviation"] / math.sqrt(plan["batch_size"]["mean"])
+        band = drift["mean"] - reach, drift["mean"] + reach
+        ends = min(*means, band[0] - reach), max(*means, band[1] + reach)
+        chart = Chart(across, ends if drift["column"] else (0.0, 1.0), label)
+        band = band if drift["column"] else (max(band[0], 0), min(band[1], 1))
+        remark = (
+            f"Each batch's mean {_text(drift['column'] or 'position in storage')}. A perfect "
+            "shuffle keeps about 95% of average-sized batches in the band."
+        )
+        yield "Drift", remark, chart.box(*across, *band, "band").dots(xs, means)
+    chart = Chart(across, (0, plan["batch_size"]["max"]), label)
+    yield "Batch size", "Samples in each batch, in delivery order.", chart.dots(xs, series["size"])
+    if padding := series.get("padding"):
+        chart = Chart(across, (0, max(*padding, 0.05)), label, shares=True)
+        yield "Length padding", "The share of each batch that is padding.", chart.dots(xs, padding)
+    if purity := series.get("purity"):
+        chart = Chart(across, (0, 1), label, shares=True)
+        yield "Group purity", "The share of each batch's largest group.", chart.dots(xs, purity)
+    if plan["sources"]:
+        yield "Source shares", *_shares(plan)
+    loads = [rank["samples"] for rank in plan["ranks"]]
+    chart = Chart((-0.5, len(loads) - 0.5), (0, max(*loads, 1)), "rank")
+    for rank, load in enumerate(loads):
+        chart.box(rank - 0.35, rank + 0.35, 0, load, "c0")
+    yield "Samples on each rank", "Padded steps are not counted.", chart
+
+
+def _shares(plan: dict[str, Any]) -> tuple[str, Chart]:
+    chart, legend = Chart((0, plan["samples"]), (0, 1), "sample", shares=True), []
+    floors: dict[int, float] = {}
+    for number, (name, source) in enumerate(plan["sources"].items()):
+        style, width = f"c{number % COLOURS}", plan["samples"] / len(source["share_over_time"])
+        legend.append(f'<span class="{style}">&#9632;</span> {_text(name)}')
+        for place, share in enumerate(source["share_over_time"]):
+            floor = floors.get(place, 0)
+            chart.box((place + 0.05) * width, (place + 0.95) * width, floor, floor + share, style)
+            floors[place] = floor + share
+    return " &nbsp; ".join(legend), chart

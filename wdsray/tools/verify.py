@@ -1,0 +1,45 @@
+"""Decodes everything, and lists what is bad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from wdsray.decode.codecs import Decoder
+from wdsray.engine.progress import progress
+from wdsray.pipeline.planner import Planner
+from wdsray.samples import Samples
+from wdsray.tools.problems import Problems
+
+
+def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
+    """Fetch and decode every field of every sample in Ray tasks, which send back only errors.
+
+    A sample with several bad fields is listed for the first. `not_decoded` names the fields of
+    unknown type, which are only read.
+    """
+    problems = Problems()
+    samples = problems.watch(samples)
+    planner = Planner(samples._pipeline)
+    leaves, total, good = planner.facts.leaves, planner.order.length(0), 0
+    if total:
+        with progress("Verifying", total, "samples") as advance:
+            known, done = len(problems), 0
+            for good, _ in enumerate(samples.decode(allow_pickle=allow_pickle).map(_discard), 1):
+                if good % 64 == 0:
+                    before, done = done, good + len(problems) - known
+                    advance(done - before)
+            advance(total - done)
+    listed, decoder = problems.listed(), Decoder()
+    fields = {name for leaf in leaves for name in leaf.fields}
+    return {
+        "shards": sum(len(leaf.catalog.shards) for leaf in leaves),
+        "good_samples": good,
+        "bad_samples": len({(p["shard"], p["key"]) for p in listed if p["key"] is not None}),
+        "damaged_shards": len({p["shard"] for p in listed if p["key"] is None}),
+        "not_decoded": sorted(name for name in fields if decoder.for_field(name) is None),
+        "problems": listed,
+    }
+
+
+def _discard(sample: Any) -> bool:
+    return True

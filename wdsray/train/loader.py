@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Self
 
 from wdsray.decode.collate import collate, pad
@@ -68,6 +69,8 @@ class Loader:
         self._position = Position()
         self._restored = False  # Nothing has been delivered since `load_state_dict`.
         self._spent = False  # The epoch's last batch has been delivered, but its loop never ended.
+        self._lag = 0  # How far a framework's epoch numbers are ahead of ours.
+        self._resumed: int | None = None  # The epoch restored, until the next loop begins.
         self._running: tuple[RankCourse, Feed[Delivery], weakref.finalize] | None = None
         self._loop: object = None
         self._stats = Stats()
@@ -86,9 +89,11 @@ class Loader:
             self._move(start)
 
     @property
-    def sampler(self) -> Self:
+    def sampler(self) -> Any:
         """For frameworks, such as Lightning, that call `loader.sampler.set_epoch`."""
-        return self
+        return SimpleNamespace(set_epoch=self._follow)
+
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
 
     def __len__(self) -> int:
         """This rank's steps in the epoch, those already taken included."""
@@ -101,6 +106,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        self._resumed = None
         if self._spent:
             self._next_epoch()
         loop = self._loop = object()
@@ -131,7 +137,8 @@ class Loader:
                 if self._loop is not loop:
                     raise WdsrayError(
                         "The loader was moved, closed or iterated again inside its own loop. "
-                        "Break out of the loop first, or make a second loader"
+                        "Break out of the loop first, or make a second loader. If Lightning is "
+                        "reading an endless stream, add with_epoch(n) after the batch step"
                     )
             self._next_epoch()
         except BaseException:
@@ -144,12 +151,13 @@ class Loader:
 
         It is under 2 kB, and the same on all ranks that have taken the same steps.
         """
-        return states.save(self._planner, self._position)
+        state = states.save(self._planner, self._position)
+        return state | {"lag": self._lag} if self._lag else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop give exactly the batches that remained, on any number of ranks."""
         self._move(states.load(self._planner, state))
-        self._restored = True
+        self._restored, self._resumed, self._lag = True, self.epoch, state.get("lag", 0)
 
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time and skipped samples, since the loader was made."""
@@ -180,6 +188,12 @@ class Loader:
             feed = Feed(course, planner.readers, self._seat.world_size, self._prefetch_bytes)
             self._running = course, feed, weakref.finalize(self, feed.stop)
         return self._running[:2]
+
+    def _follow(self, epoch: int) -> None:
+        # With `max_steps`, Lightning skips an epoch number when it resumes at an epoch's end.
+        if self._resumed is not None:
+            self._lag = max(self._lag, epoch - self._resumed - 1)
+        self.set_epoch(max(epoch - self._lag, 0))
 
     def _next_epoch(self) -> None:
         self._position, self._spent, self._loop = Position(self.epoch + 1), False, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -66,7 +67,13 @@ def _guarded(function: Callable[[], Any]) -> Any:
     try:
         return function()
     except Exception as error:
-        return blame(error, "the sampler", skippable=False)
+        blamed = blame(error, "the sampler", skippable=False)
+        if re.search(r"process group|RANK|WORLD_SIZE", str(error)):
+            blamed.add_note(
+                "Fix: batch_with() runs the sampler in a Ray task, which has no rank. Let it make "
+                "the batches of all ranks, without DistributedSampler; the loader deals them out"
+            )
+        return blamed
 
 
 def elsewhere(function: Callable[[], Any]) -> Any:

@@ -1,11 +1,24 @@
 """Runs a function on Ray Train workers, quietly, and within two cores."""
 
+# ruff: noqa: E402
+
 import logging
+import os
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+# Ray reads these when it is imported, so import this module first. They stop it from doubling each
+# line that a worker prints, and hide notices that are harmless here.
+NOTICES = [
+    "Reporting training result",
+    "State API may be temporarily unavailable",  # There is no dashboard.
+    "'PreemptionWatcher' .* has constructor arguments",
+    "hostname of the client socket",
+]
+os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "|".join(NOTICES))
+os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
 
 import ray
 import ray.cloudpickle
@@ -30,12 +43,11 @@ def fit(
 ) -> dict[str, Any]:
     """Call `loop(*arguments)` on each worker, and return the metrics of the last checkpoint."""
     connect()
-    # Send the example's code along, since other nodes may not be able to import it.
+    # Send the example's code along, since other nodes may be unable to import it.
     ray.cloudpickle.register_pickle_by_value(sys.modules[loop.__module__])
     storage = storage or str(CACHE / "runs")
-    call = partial(loop, *arguments)
     trainer = TorchTrainer(
-        lambda: call(),
+        lambda: loop(*arguments),
         scaling_config=ScalingConfig(
             num_workers=workers,
             use_gpu=gpu,

@@ -10,6 +10,7 @@ the experiment's gain and background. Compare with --mixed, where it cannot.
 
 import argparse
 import sys
+import warnings
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ def main(argv: list[str] | None = None) -> None:
         wells = wells.where(args.label, list(classes))
 
     # Hold out whole experiments, unless there are too few of them.
+    warnings.filterwarnings("ignore", "split: part")
     for by in (args.group, None):
         train, test = wells.split({"train": 0.75, "test": 0.25}, by=by).values()
         if len(train) >= len(test) > 0:
@@ -147,7 +149,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--size", type=int, default=32, help="the side that images are scaled to (%(default)s)")
     add("--batch-size", type=int, default=64, help="larger groups are cut up (%(default)s)")
     add("--mixed", action="store_true", help="mix the experiments in each batch, to compare")
-    add("--epochs", type=int, default=12)
+    add("--epochs", type=int, default=8)
     add("--workers", type=int, default=2)
     add("--gpu", action="store_true", help="give each worker a GPU")
     add("--storage", help="a folder or URL for checkpoints, which all nodes can reach")

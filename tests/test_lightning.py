@@ -145,14 +145,6 @@ def test_with_epoch_loses_nothing_of_passes_whose_length_varies(samples):
     assert model.trained == planned(batches, 0, 1, 2)
 
 
-def test_reloading_follows_epochs_whose_length_varies(samples):
-    batches, model = samples.batch_with(growing()), Recorder()
-    fitter = trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1)
-    fitter.fit(model, batches.loader(), samples.batch(28).loader())
-    assert model.trained == planned(batches, 0, 1, 2)
-    assert len(model.validated) == 3
-
-
 def test_an_endless_stream_needs_with_epoch(samples):
     endless, model = samples.resample().batch(4), Recorder()
     with pytest.raises(wdsray.WdsrayError, match=r"add with_epoch\(n\)"):

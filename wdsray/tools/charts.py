@@ -10,19 +10,21 @@ COLOURS = 8  # The page defines the classes c0 to c7.
 
 
 class Chart:
-    """Axes over the given ranges, to which marks are added. `str` gives the SVG."""
+    """Axes to which marks are added; x counts from 0. `str` gives the SVG."""
 
     def __init__(
         self, x: Sequence[float], y: Sequence[float], x_label: str, *, shares: bool = False
     ) -> None:
         self._x = _scale(x, _LEFT, _WIDTH - _RIGHT)
-        self._y = _scale(y, _HEIGHT - _BOTTOM, _TOP)
+        step = _step(*y, least=1 if isinstance(y[1], int) and not shares else 0)
+        levels = [n * step for n in range(math.floor(y[0] / step), math.ceil(y[1] / step) + 1)]
+        self._y = _scale((levels[0], levels[-1]), _HEIGHT - _BOTTOM, _TOP)
         self._marks = [f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 4}">{x_label}</text>']
-        for tick in _ticks(*x, least=1):
+        for tick in range(0, math.floor(x[1]) + 1, round(_step(*x, least=1))):
             place = f'x="{self._x(tick):.1f}" y="{_HEIGHT - _BOTTOM + 17}"'
-            self._marks.append(f"<text {place}>{tick:,.0f}</text>")
-        for tick in _ticks(*y, least=1 if isinstance(y[1], int) and not shares else 0):
-            at, text = self._y(tick), f"{tick * 100:.4g}%" if shares else f"{tick:,.7g}"
+            self._marks.append(f"<text {place}>{tick:,}</text>")
+        for level in levels:
+            at, text = self._y(level), f"{level * 100:.4g}%" if shares else f"{level:,.7g}"
             self._marks.append(
                 f'<path class="grid" d="M{_LEFT} {at:.1f}H{_WIDTH - _RIGHT}"/>'
                 f'<text class="y" x="{_LEFT - 8}" y="{at + 4:.1f}">{text}</text>'
@@ -53,9 +55,8 @@ def _scale(ends: Sequence[float], start: float, stop: float) -> Callable[[float]
     return lambda value: start + (value - low) / (high - low or 1) * (stop - start)
 
 
-def _ticks(low: float, high: float, *, least: float) -> list[float]:
-    """Up to six round numbers in the range, at least `least` apart."""
-    rough = max((high - low) / 5, least) or 1
+def _step(low: float, high: float, *, least: float) -> float:
+    """A round distance between ticks, of which at most eight cover the range."""
+    rough = max((high - low) / 8, least) or 1
     unit = 10 ** math.floor(math.log10(rough))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)
-    return [n * step for n in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
+    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)

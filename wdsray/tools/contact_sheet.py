@@ -15,6 +15,7 @@ from wdsray.errors import DataError, printable
 from wdsray.limits import Limits
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
+_MOST_CHANNELS = 8
 
 Tile = tuple[Mapping[str, Any], str, Sequence[str]]  # A stored sample, its field and captions.
 
@@ -34,7 +35,7 @@ def draw(tiles: Sequence[Tile], limits: Limits, path: str) -> None:
     width, height = _SIDE + _GAP, _SIDE + lines * _LINE + _GAP + 4
     across, down = min(len(tiles), _ACROSS), math.ceil(len(tiles) / _ACROSS)
     sheet = Image.new("RGB", (across * width + _GAP, down * height + _GAP), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    pen, (font, alphabet) = ImageDraw.Draw(sheet), _font()
     for number, (sample, field, captions) in enumerate(tiles):
         x, y = _GAP + number % _ACROSS * width, _GAP + number // _ACROSS * height
         pen.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), "#eef0f3")
@@ -46,11 +47,19 @@ def draw(tiles: Sequence[Tile], limits: Limits, path: str) -> None:
         except DataError:
             pen.text((x + _SIDE / 2, y + _SIDE / 2), "cannot be decoded", "#b42318", font, "mm")
         for line, caption in enumerate([sample["__key__"], *captions]):
-            text = printable(caption)[-200:]
+            text = printable(caption).encode(alphabet, "backslashreplace").decode(alphabet)[-200:]
             while font.getlength(text) > _SIDE:
                 text = "..." + text[4:]  # Keys differ at their ends.
             pen.text((x, y + _SIDE + 3 + line * _LINE), text, "#667" if line else "#111", font)
     sheet.save(path)
+
+
+def _font() -> tuple[Any, str]:
+    """A font, and an encoding that it covers. Other characters are drawn as escapes."""
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 11), "latin-1"
+    except OSError:
+        return ImageFont.load_default(12), "ascii"
 
 
 def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
@@ -68,6 +77,8 @@ def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
 
 def _stretched(pixels: np.ndarray) -> np.ndarray:
     """The first three channels as RGB, each over its own range: 12-bit data would look black."""
+    if pixels.ndim > 3 or pixels.shape[-1] > _MOST_CHANNELS:  # A stack, whose pages come first.
+        pixels = np.moveaxis(pixels, sorted(np.argsort(pixels.shape, kind="stable")[-2:]), (0, 1))
     planes = pixels.reshape(*pixels.shape[:2], -1)
     planes = np.nan_to_num(planes[..., :3].astype(np.float32), posinf=0, neginf=0)
     low, high = np.percentile(planes, [0.5, 99.5], axis=(0, 1))

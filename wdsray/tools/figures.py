@@ -23,7 +23,11 @@ def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
             span(min(steps), max(steps)),
             f"per rank; {count(plan['batches'], 'batch')} on {count(len(steps), 'rank')}",
         ),
-        ("Samples", f"{plan['samples']:,}", count(repeats, "repeat") if repeats else "each once"),
+        (
+            "Samples",
+            f"{plan['samples']:,}",
+            f"planned; {count(repeats, 'repeat') if repeats else 'each once'}",
+        ),
         ("Batch size", span(size["min"], size["max"]), f"mean {size['mean']:,.1f}"),
     ]
     if plan["tail"] == "pad":
@@ -41,10 +45,9 @@ def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
         remark = f"of the batches, padded to their longest {padding['column']}"
         rows.append(("Length padding", f"{padding['share']:.1%}", remark))
     if purity := plan["purity"]:
-        remark = f"{purity['pure_batches']:,} of {count(plan['batches'], 'batch')} hold one "
-        rows.append(
-            ("Group purity", f"{purity['share']:.1%}", remark + ", ".join(purity["columns"]))
-        )
+        pure = f"{purity['pure_batches']:,} of {plan['batches']:,}"
+        remark = f"batches with one {', '.join(purity['columns'])}: {pure}"
+        rows.append(("Group purity", f"{purity['share']:.1%}", remark))
     drift, of = plan["drift"]["value"], plan["drift"]["column"] or "the position in storage"
     if drift is None:
         rows.append(("Drift", "none", f"of {of}: it needs two batches and two values"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from wdsray.errors import DataError
+from wdsray.errors import DataError, ShardError
 from wdsray.failures import Policy
 from wdsray.samples import Samples
 
@@ -29,6 +29,10 @@ class Problems:
         return len(self._found)
 
     def listed(self) -> list[dict[str, str | None]]:
-        """By shard and key. A problem of a whole shard has no key."""
+        """By shard and key. `kind` tells a damaged "shard" from a bad "sample"."""
         errors = (self._found[place] for place in sorted(self._found))
-        return [{part: getattr(error, part) for part in _PARTS} for error in errors]
+        return [
+            {"kind": "shard" if isinstance(error, ShardError) else "sample"}
+            | {part: getattr(error, part) for part in _PARTS}
+            for error in errors
+        ]

@@ -35,7 +35,7 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
         "shards": sum(len(leaf.catalog.shards) for leaf in leaves),
         "good_samples": good,
         "bad_samples": len({(p["shard"], p["key"]) for p in listed if p["key"] is not None}),
-        "damaged_shards": len({p["shard"] for p in listed if p["key"] is None}),
+        "damaged_shards": len({p["shard"] for p in listed if p["kind"] == "shard"}),
         "not_decoded": sorted(name for name in fields if decoder.for_field(name) is None),
         "problems": listed,
     }

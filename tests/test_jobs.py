@@ -1,0 +1,53 @@
+"""Each of jobs/, through the Jobs API of a head on loopback."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import yaml
+from datasets_made import screen, write_shards
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
+    import ray
+    from ray.job_submission import JobStatus, JobSubmissionClient
+
+    # As on a node that cluster.yaml has set up, `python` is the one that has the dependencies.
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    head = ray.init(
+        num_cpus=4,
+        include_dashboard=True,
+        dashboard_host="127.0.0.1",
+        dashboard_port=0,
+        labels={"role": "reader"},
+        object_store_memory=256 << 20,
+    )
+    client, ran = JobSubmissionClient(f"http://{head.dashboard_url}"), set()
+    monkeypatch.chdir(ROOT)
+
+    def submit(job, options, status=JobStatus.SUCCEEDED):
+        environment = yaml.safe_load((ROOT / "jobs/runtime_env.yaml").read_text())
+        name = client.submit_job(entrypoint=f"python jobs/{job} {options}", runtime_env=environment)
+        while not client.get_job_status(name).is_terminal():
+            time.sleep(0.2)
+        assert client.get_job_status(name) == status, client.get_job_logs(name)
+        ran.add(job)
+        return client.get_job_logs(name)
+
+    wells, index, small = write_shards(tmp_path / "in", screen(), 3), tmp_path / "i", tmp_path / "o"
+    readers = "--reader-label role=reader"
+    submit("index.py", f"{wells} --index-dir {index} -c json.experiment --json >{tmp_path}/i.json")
+    assert json.loads((tmp_path / "i.json").read_text())["samples"] == 99
+    assert len(list(index.glob("*.column"))) == 3
+    assert "no column" in submit("index.py", f"{wells} --index-dir {index} -c x", JobStatus.FAILED)
+
+    submit("preprocess.py", f"{wells} {small} --resize 4 --max-samples 50 {readers}")
+    assert len(list(small.glob("*.tar"))) == 2
+
+    logs = submit("train.py", f"--shards {small} --epochs 1 --storage {tmp_path}/runs {readers}")
+    assert "Accuracy on held-out" in logs
+    assert ran == {path.name for path in (ROOT / "jobs").glob("*.py")}

@@ -6,10 +6,11 @@ driver does, from keys and sizes alone. Payloads go from task to task through th
 
 from __future__ import annotations
 
+import gc
 import pickle
+import re
 import queue
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,8 +22,7 @@ import ray
 import ray.data
 from ray.exceptions import RayTaskError
 
-from wdsray.engine import cluster
-from wdsray.engine.execution import NAME, quieten
+from wdsray.engine import background, cluster
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome
 from wdsray.errors import WdsrayError, blame
@@ -95,14 +95,16 @@ def write_cuts(output: Output, cuts: list[Cut], readers: Readers) -> None:
     labels = this_node() if local else readers.label_selector
     sink, slots = ShardDatasink(output, cuts), max(cluster.slots(readers), 1)
     data = ray.data.from_items(list(range(len(cuts))), override_num_blocks=len(cuts))
-    quieten(data)
+    background.prepare(data)
     data.context.op_resource_reservation_enabled = False
     options = Readers(num_cpus=0, label_selector=labels).options()
     concurrency = min(slots, len(cuts), 4 if local else slots)
-    with ThreadPoolExecutor(1, f"{NAME}-write") as pool:  # Ray Data is quiet in our threads.
+    with ThreadPoolExecutor(1, background.NAME) as pool:  # Ray Data is quiet in our threads.
         pool.submit(
             data.write_datasink, sink, ray_remote_args=options, concurrency=concurrency
         ).result()
+    del data  # Its plan has cycles, which would keep the wave's blocks in the object store.
+    gc.collect()
     if sink.errors:
         raise sink.errors[0]
 
@@ -128,7 +130,7 @@ def stream(
     def pump() -> None:
         try:
             for data in datasets:
-                quieten(data)
+                background.prepare(data)
                 data.context.execution_options.preserve_order = True
                 for bundle in data.iter_internal_ref_bundles():
                     if not all(offer((ref, _accounts.remote(ref))) for ref in bundle.block_refs):
@@ -138,10 +140,7 @@ def stream(
             offer(error)
 
     watch = cluster.Watch(readers)
-    while not cluster.slots(readers):  # An execution that waits for ever cannot be cancelled.
-        watch.check()
-        time.sleep(0.2)
-    threading.Thread(target=pump, name=f"{NAME}-encode", daemon=True).start()
+    thread = background.Background(stopped, pump)
     try:
         while True:
             try:
@@ -158,6 +157,7 @@ def stream(
             watch = cluster.Watch(readers)
     finally:
         stopped.set()
+        background.join([thread])
 
 
 def _plain(error: BaseException) -> BaseException:
@@ -170,7 +170,8 @@ def _plain(error: BaseException) -> BaseException:
     task: Any = cause
     if isinstance(task.cause, WdsrayError):
         return task.cause.with_traceback(None)
-    last = str(task).partition("\nThe above exception")[0].strip().splitlines()
+    text = re.sub(r".*ray::.*\n", "", str(task))  # The line that names Ray's task and process.
+    last = text.partition("\nThe above exception")[0].strip().splitlines()
     problem = next((line for line in reversed(last) if line[:1].isalpha()), repr(task.cause))
     plain = WdsrayError(f"The Dataset raised {problem}")
     plain.add_note("\n".join(["It was raised here:", *last[-12:]]))

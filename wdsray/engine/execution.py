@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import logging
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import pyarrow as pa
 import ray
 
+from wdsray.engine import background
 from wdsray.engine.datasource import dataset
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome, carry_out
 from wdsray.engine.rows import pack, unpack
 from wdsray.engine.work import Work
-
-NAME = "wdsray"
 
 
 @dataclass(frozen=True)
@@ -40,9 +37,9 @@ def _blocks(task: Task) -> Iterator[pa.Table]:
 def execute(
     tasks: Sequence[Task], readers: Readers, concurrency: int
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
-    """Yield each block and its size in bytes, in order. Closing this cancels what is left."""
+    """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
     data = dataset([partial(_blocks, task) for task in tasks], readers, concurrency)
-    quieten(data)
+    background.prepare(data)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
     # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
@@ -59,25 +56,3 @@ def outcomes(work: Work, readers: Readers) -> list[Outcome]:
     """Make a few batches, now."""
     refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
     return [outcome for block in ray.get(refs) for outcome in unpack(block)]
-
-
-def quieten(data: ray.data.Dataset) -> None:
-    """No bars or announcements from this dataset, if a thread with `NAME` in its name runs it."""
-    _silence_our_threads()
-    data.set_name(NAME)
-    context = data.context
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.memory_usage_poll_interval_s = None
-    context.issue_detectors_config.detectors = []
-
-
-@cache
-def _silence_our_threads() -> None:
-    """Ray Data announces each execution. Its log files, and other datasets, stay as they are."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR or NAME not in threading.current_thread().name
-
-    for handler in logging.getLogger("ray.data").handlers:
-        if handler.name == "console":
-            handler.addFilter(is_shown)

@@ -6,20 +6,16 @@ executions. Each starts while the last tasks of the one before are running, acro
 
 from __future__ import annotations
 
-import atexit
 import threading
-import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import ray
 
-from wdsray.engine import cluster
-from wdsray.engine.execution import NAME, execute
+from wdsray.engine import background, cluster
+from wdsray.engine.execution import execute
 from wdsray.engine.pace import Pace
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome
@@ -31,7 +27,6 @@ Tag = TypeVar("Tag")
 Item = TypeVar("Item", covariant=True)
 
 _READY = 2  # Batches that wait in the trainer's own memory, or on its device.
-_STOP_SECONDS = 10
 
 
 class Course(Protocol[Tag, Item]):
@@ -71,8 +66,8 @@ class Feed(Generic[Item]):
         self._executions: deque[_Execution] = deque()
         self._ready: deque[Item | BaseException] = deque()
         self._threads: list[threading.Thread] = []
-        self._stopped = False
-        _FEEDS.add(self)
+        self._cancelled = threading.Event()
+        background.stop_with_ray(self)
         with self._changed:
             self._spawn(self._stage)
             self._advance()
@@ -83,9 +78,9 @@ class Feed(Generic[Item]):
         while True:
             with self._changed:
                 self._advance()
-                if self._changed.wait_for(lambda: self._ready or self._stopped, timeout=1):
-                    if self._stopped:
-                        raise WdsrayError("The loader was closed while a loop was reading it.")
+                if self._changed.wait_for(lambda: self._ready or self.stopped, timeout=1):
+                    if self.stopped:
+                        raise WdsrayError("The loader was closed, or Ray shut down, in mid-loop.")
                     item = self._ready.popleft()
                     self._changed.notify_all()
                     break
@@ -96,26 +91,26 @@ class Feed(Generic[Item]):
         return item
 
     def stop(self) -> None:
-        """Cancel the tasks and end the threads. Each execution stops at its next block."""
+        """Cancel the tasks and end the threads."""
         with self._changed:
-            self._stopped = True
+            self._cancelled.set()
             self._ready.clear()
             self._executions.clear()
             self._changed.notify_all()
-        if not threading.current_thread().name.startswith(NAME):  # As when garbage is collected.
-            deadline = time.monotonic() + _STOP_SECONDS
-            for thread in self._threads:
-                thread.join(max(deadline - time.monotonic(), 0))
+        background.join(self._threads)
+
+    @property
+    def stopped(self) -> bool:
+        return self._cancelled.is_set()
 
     def _spawn(self, target: Callable[..., None], *args: Any) -> None:
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(threading.Thread(target=target, args=args, name=NAME, daemon=True))
-        self._threads[-1].start()
+        alive = [thread for thread in self._threads if thread.is_alive()]
+        self._threads = [*alive, background.Background(self._cancelled, target, *args)]
 
     def _advance(self) -> None:
         """Start the next execution if it is time. The caller holds the lock."""
         executions, pace = self._executions, self._pace
-        if self._stopped or (executions and not (executions[-1].ending and pace.measured)):
+        if self.stopped or (executions and not (executions[-1].ending and pace.measured)):
             return
         if sum(len(e.tags) for e in executions) <= pace.batches() and self._course.may_plan():
             executions.append(_Execution())
@@ -129,10 +124,10 @@ class Feed(Generic[Item]):
                 execution.tags.extend(tags)
                 if work is None:
                     execution.blocks.append((None, 0))
-            if work is not None and not self._stopped:
+            if work is not None and not self.stopped:
                 self._collect(execution, work)
         except BaseException as error:
-            execution.error = error
+            execution.error = None if self.stopped else error
         with self._changed:
             execution.ending, execution.done = execution.error is None, True
             self._advance()
@@ -144,16 +139,13 @@ class Feed(Generic[Item]):
         # The next execution starts once this one's last tasks have all been submitted, unless
         # that would pass a concurrency that the user has set.
         last = 0 if self._readers.concurrency else sum(len(t.blocks) for t in tasks[-concurrency:])
-        with closing(execute(tasks, self._readers, concurrency)) as blocks:  # type: ignore[type-var]
-            for block in blocks:
-                with self._changed:
-                    if self._stopped:
-                        return
-                    execution.blocks.append(block)
-                    left -= 1
-                    execution.ending = left <= last
-                    self._advance()
-                    self._changed.notify_all()
+        for block in execute(tasks, self._readers, concurrency):
+            with self._changed:
+                execution.blocks.append(block)
+                left -= 1
+                execution.ending = left <= last
+                self._advance()
+                self._changed.notify_all()
 
     def _stage(self) -> None:
         """Fetch blocks from the object store and finish their batches, off the trainer's thread."""
@@ -179,7 +171,7 @@ class Feed(Generic[Item]):
 
     def _next_block(self) -> tuple[_Execution, ray.ObjectRef | None, int] | None:
         with self._changed:
-            while not self._stopped:
+            while not self.stopped:
                 first = self._executions[0] if self._executions else None
                 if first and first.blocks:
                     return first, *first.blocks.popleft()
@@ -187,22 +179,14 @@ class Feed(Generic[Item]):
                     if first.error:
                         raise first.error
                     self._executions.popleft()
+                    self._advance()
                 else:
                     self._changed.wait()
         return None
 
     def _put(self, item: Item | BaseException) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._ready) < _READY or self._stopped)
-            if not self._stopped:
+            self._changed.wait_for(lambda: len(self._ready) < _READY or self.stopped)
+            if not self.stopped:
                 self._ready.append(item)
                 self._changed.notify_all()
-
-
-_FEEDS: weakref.WeakSet[Feed[Any]] = weakref.WeakSet()
-
-
-@atexit.register  # After Ray's own handler was registered, so that this one runs first.
-def _stop_all() -> None:
-    for feed in list(_FEEDS):
-        feed.stop()

@@ -6,6 +6,7 @@ None of this changes a batch. It trades Ray's overhead against latency and memor
 from __future__ import annotations
 
 import math
+import time
 
 import ray
 
@@ -23,6 +24,7 @@ _EXECUTION_SAMPLES = 1 << 18
 
 _PREFETCH_BYTES = 2 << 30
 _OBJECT_STORE_SHARE = 0.25
+_LOOK_SECONDS = 20  # A thousand ranks must not all keep asking for the list of nodes.
 _MEMORY = 32  # Batches; the weight of older ones in the averages fades.
 
 
@@ -36,7 +38,7 @@ class Pace:
         self._budget = prefetch_bytes or share
         self._seconds = self._bytes = self._samples = 0.0
         self._observed = self._planned = 0
-        self.slots = 1
+        self.slots, self._looked = 1, -math.inf
 
     @property
     def measured(self) -> bool:
@@ -48,8 +50,9 @@ class Pace:
         return self._readers.concurrency or self.slots + math.ceil(self.slots / 2)
 
     def look_at_cluster(self) -> None:
-        share = math.ceil(cluster.slots(self._readers) / self._ranks)
-        self.slots = self._readers.concurrency or max(share, 1)
+        if time.monotonic() - self._looked > _LOOK_SECONDS:
+            share = math.ceil(cluster.slots(self._readers) / self._ranks)
+            self.slots, self._looked = self._readers.concurrency or max(share, 1), time.monotonic()
 
     def observe(self, outcome: Outcome, nbytes: float) -> None:
         self._observed += 1

@@ -179,7 +179,7 @@ class Loader:
         raise TypeError("a Loader cannot be pickled: send the Batches, and make the loader there")
 
     def _start(self) -> tuple[RankCourse, Feed[Delivery]]:
-        if self._running is None:
+        if self._running is None or self._running[1].stopped:
             planner, converter = self._planner, self._converter
             # Pinning copies every array that it can see, and it sees all in our own batches.
             plain = all(leaf.leaf.recipe.collate in (collate, pad) for leaf in planner.facts.leaves)

@@ -1,0 +1,110 @@
+"""Ray Data executions that run beside the user's code: quiet, and possible to cancel."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from typing import Any, Protocol
+
+import ray
+import ray.data
+
+NAME = "wdsray"
+_STOP_SECONDS = 10
+
+
+class Cancelled(Exception):
+    """Raised in a `Background` thread whose execution is no longer wanted."""
+
+
+class Background(threading.Thread):
+    """A running thread. Setting `cancelled` ends its executions, and their tasks, at once."""
+
+    def __init__(self, cancelled: threading.Event, target: Callable[..., None], *args: Any) -> None:
+        super().__init__(target=target, args=args, name=NAME, daemon=True)
+        self.cancelled = cancelled
+        self.start()
+
+
+class _Canceller:
+    """An execution callback: the only way in to an executor that is waiting for its tasks."""
+
+    def __init__(self) -> None:
+        self._cancelled = getattr(threading.current_thread(), "cancelled", threading.Event())
+
+    def on_execution_step(self, executor: object) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
+
+    def __getattr__(self, hook: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+def prepare(data: ray.data.Dataset) -> None:
+    """Make a dataset fit to run in a `Background` thread. Other datasets stay as they are."""
+    _silence_our_threads()
+    data.set_name(NAME)
+    context = data.context
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.memory_usage_poll_interval_s = None
+    context.issue_detectors_config.detectors = []
+    context.custom_execution_callback_classes = [
+        *context.custom_execution_callback_classes,
+        _Canceller,
+    ]
+
+
+def _is_ours() -> bool:
+    return NAME in threading.current_thread().name  # An executor's thread has its dataset's name.
+
+
+@cache
+def _silence_our_threads() -> None:
+    """Ray Data announces each execution. Its log files keep that, and errors are raised anyway."""
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.addFilter(lambda record: not _is_ours())
+
+
+def join(threads: Iterable[threading.Thread]) -> None:
+    """Wait a while for cancelled threads, unless garbage collection has called from one of them."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    for thread in () if _is_ours() else threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+class Stoppable(Protocol):
+    def stop(self) -> None: ...
+
+
+_RUNNING: weakref.WeakSet[Stoppable] = weakref.WeakSet()
+
+
+def stop_with_ray(reader: Stoppable) -> None:
+    """Call `reader.stop` before Ray shuts down, if it is still alive then."""
+    _hook_shutdown()
+    _RUNNING.add(reader)
+
+
+@cache
+def _hook_shutdown() -> None:
+    # An executor that outlives `ray.shutdown()` starts a new Ray with its next call, and programs
+    # often shut down while a loader is reading into the next epoch. Ray offers no hook for this.
+    shutdown = ray.shutdown
+
+    def stop_all() -> None:
+        for reader in list(_RUNNING):
+            reader.stop()
+
+    @wraps(shutdown)
+    def stop_and_shutdown(*args: Any, **kwargs: Any) -> Any:
+        stop_all()
+        return shutdown(*args, **kwargs)
+
+    ray.shutdown = stop_and_shutdown
+    atexit.register(stop_all)  # After Ray's own handler, so that this one runs first.

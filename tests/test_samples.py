@@ -112,7 +112,7 @@ def test_columns_keep_values_as_written(tmp_path):
     with pytest.raises(wdsray.WdsrayError, match=r"1 of 6 samples have no value .* 'k3'"):
         len(read.batch_by("json.a.b"))
     assert [len(read.batch_by("json.a.b", missing=m)) for m in ("drop", "keep")] == [4, 5]
-    with pytest.raises(wdsray.WdsrayError, match="no column 'jsno.a'; the samples have 'json'"):
+    with pytest.raises(wdsray.WdsrayError, match=r"no column 'jsno\.a'; the samples have 'json'"):
         read.metadata("jsno.a")
 
 

@@ -40,7 +40,7 @@ class Cycle:
     def __init__(self, weights: tuple[float, ...]) -> None:
         quotas = _quotas(weights)
         self.length = sum(quotas)
-        scale = max(2 * np.count_nonzero(quotas) - 2, 2)  # The slack is 1 / scale of a turn.
+        scale = max(2 * sum(map(bool, quotas)) - 2, 2)  # The slack is 1 / scale of a turn.
 
         def time(source: int, turns: int, slack: int) -> float:
             return (turns * scale + slack) * self.length / (quotas[source] * scale)

@@ -63,16 +63,13 @@ class Catalog:
         if column not in self._whole and len(rows) * 4 >= len(self):
             filled = np.flatnonzero(self.summary.counts).tolist()
             self._files.download(filled, None if column == "__key__" else column)
-            whole = values.concat([self._part(number, column) for number in filled])
-            # Codes are far quicker to gather and to group than text.
-            is_text = column != "__key__" and pa.types.is_large_string(whole.type)
-            self._whole[column] = whole.dictionary_encode() if is_text else whole
+            self._whole[column] = values.concat([self._part(number, column) for number in filled])
         if column in self._whole:
             return self._whole[column].take(rows)
         return self._gather(
             rows,
             None if column == "__key__" else column,
-            lambda number, local, _: self._part(number, column).take(local),
+            lambda number, local, _: values.decoded(self._part(number, column).take(local)),
             values.concat,
         )
 

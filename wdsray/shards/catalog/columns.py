@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from wdsray import values
 from wdsray.decode import facts
-from wdsray.errors import DataError, SampleError, WdsrayError
+from wdsray.errors import DataError, SampleError, blame
 from wdsray.limits import Limits
 from wdsray.shards.tar.index import ShardIndex
 
@@ -96,8 +96,16 @@ def extract(
             last, data = member, pread(offset, sizes[member])
         try:
             found[number][row] = facts.extract(fields[member], data, path, limits)
-        except WdsrayError as error:
-            if not isinstance(error, DataError):
-                raise
-            errors[number][row] = error.at(key=index.rows["key"][row].as_py(), field=fields[member])
-    return [ColumnPart(values.from_python(v), e) for v, e in zip(found, errors, strict=True)]
+        except Exception as raised:
+            if not isinstance(
+                error := blame(raised, "reading a column", fields[member]), DataError
+            ):
+                raise error from None
+            errors[number][row] = error.at(key=index.rows["key"][row].as_py())
+    return [ColumnPart(_compact(v), e) for v, e in zip(found, errors, strict=True)]
+
+
+def _compact(found: list[Any]) -> pa.Array:
+    """Text as codes, which are far smaller and quicker to gather and to group."""
+    array = values.from_python(found)
+    return array.dictionary_encode() if pa.types.is_large_string(array.type) else array

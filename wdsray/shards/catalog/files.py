@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from wdsray.errors import ShardError
+from wdsray.errors import ShardError, WdsrayError
 from wdsray.shards.catalog.build import Job, build
 from wdsray.shards.catalog.columns import ColumnPart
 from wdsray.shards.catalog.folder import IndexFolder
@@ -50,8 +51,9 @@ class IndexFiles:
                 summary = Summary.of(self._indexes())
             summary.columns = sorted({*done, *columns})
             if not self._failed:  # A shard that could not be reached is tried again next time.
-                self._folder.publish(self._name, summary.to_bytes())
-                self._folder.keep(self._name, summary.to_bytes())
+                with suppress(WdsrayError):  # It only saves time, and the folder may be read-only.
+                    self._folder.publish(self._name, summary.to_bytes())
+                    self._folder.keep(self._name, summary.to_bytes())
         return summary
 
     def _summary(self) -> Summary | None:

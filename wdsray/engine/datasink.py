@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import gc
 import pickle
-import re
 import queue
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor

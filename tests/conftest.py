@@ -18,6 +18,7 @@ os.environ.update(
     WDSRAY_CACHE_DIR=str(_HOME / "cache"),
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
 )
 os.environ.pop("RAY_ADDRESS", None)
 

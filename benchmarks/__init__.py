@@ -1,0 +1,1 @@
+"""wdsray beside its peers, and at scale. Run `python -m benchmarks --help`."""

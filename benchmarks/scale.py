@@ -1,0 +1,140 @@
+"""Measurements at scale, on synthetic data sets: many links to one shard and to its index."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import wdsray
+from benchmarks import data, sides
+from benchmarks.throughput import Figures, check
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.deal import Position, Seat
+from wdsray.plan.order import everything
+from wdsray.shards.catalog.build import Job, build
+from wdsray.shards.catalog.folder import IndexFolder
+
+GROUP = "group.txt"
+
+
+def synthetic(shards: int, samples: int) -> wdsray.Samples:
+    """`shards` shards of `samples` each, with their index in place."""
+    name = f"synthetic-{shards}x{samples}"
+    index = data.ROOT / f"{name}-index"
+    read = wdsray.read(data.linked(name, [data.template(samples)] * shards), index_dir=index)
+    if not (index / "done").exists():
+        shardset = read._pipeline.root.shards
+        folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
+        for file, content in build(shardset, Job(first, (GROUP,))).items():
+            folder.keep(file, content)
+        for shard in rest:
+            (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
+            (index / folder.column_name(shard, GROUP)).symlink_to(folder.column_name(first, GROUP))
+        Planner(read._pipeline, [GROUP])
+        (index / "done").touch()
+    return read
+
+
+def _memory(name: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(name))
+
+
+def _forget_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return _memory("VmRSS")
+
+
+def _pipeline(kind: str, shards: int) -> wdsray.Batches:
+    samples = synthetic(shards, 10_000).shuffle()
+    return samples.batch(256) if kind == "shuffled" else samples.batch_by(GROUP, 256)
+
+
+def planning(kind: str, millions: int) -> Figures:
+    """Listing the shards, opening the index and laying out every batch of an epoch."""
+    count = millions * 1_000_000
+    everything(Planner(_pipeline(kind, 1)._pipeline).order, 0)  # Imports are not planning.
+    batches, before = _pipeline(kind, millions * 100), _forget_peak()
+    began = time.perf_counter()
+    picks = everything(Planner(batches._pipeline).order, 0)
+    seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
+    check([picks.ids], count)
+    del picks
+    began = time.perf_counter()
+    np.random.default_rng(0).permutation(count)
+    return {"seconds": seconds, "numpy": time.perf_counter() - began, "bytes": peak / count}
+
+
+def one_rank(ranks: int) -> Figures:
+    """All that rank 0 computes for an epoch of 10 million: the plan, and its samples' ranges."""
+    batches = _pipeline("shuffled", 1000)
+    began = time.perf_counter()
+    planner, seat, position = Planner(batches._pipeline), Seat(0, ranks, "pad"), Position()
+    while True:
+        hand = seat.deal(planner.order, position, 1024)
+        planner.work(0, hand.numbers)
+        if hand.final:
+            return {"seconds": time.perf_counter() - began}
+        position = Position(0, 0, int(hand.dealt[-1]))
+
+
+def first_window(shards: int, samples: int) -> Figures:
+    """Time and this process's memory up to the first batch, on a Ray that is up."""
+    with synthetic(1, 100).batch(1).loader(format="numpy") as loader:
+        list(loader)
+    batches = synthetic(shards, samples).window(8192).shuffle().decode().batch(256)
+    before, began = _forget_peak(), time.perf_counter()
+    with batches.loader(format="numpy") as loader:
+        size = len(next(iter(loader))["cls"])
+        seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
+        if size != 256 or len(loader) != -(-shards * samples // 256):
+            raise AssertionError((size, len(loader)))
+    return {"seconds": seconds, "megabytes": peak / 1e6}
+
+
+def twenty_epochs() -> Figures:
+    """The memory of this process and all of Ray's, in megabytes, as the epochs go by."""
+    epoch, own, found = sides.wdsray_text(), psutil.Process(), {}
+    for number in range(1, 21):
+        check(list(epoch()), data.TEXTS)
+        if number in (5, 10, 20):
+            processes = [own, *own.children(recursive=True)]
+            found[f"epoch {number}"] = sum(p.memory_full_info().pss for p in processes) / 1e6
+    return found
+
+
+def eight_ranks() -> Figures:
+    """Eight Ray Train workers and one spare CPU. No barrier holds a fast rank back."""
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    ray.init(num_cpus=2, include_dashboard=False)
+    batches = sides.fused(wdsray.read(data.images()).shuffle()).batch(sides.IMAGE_BATCH)
+    len(batches)
+
+    def loop() -> None:
+        loader, labels = wdsray.train.get_loader(batches), []
+        times = [time.perf_counter()]
+        for _, batch in loader:
+            labels += batch.tolist()
+            times.append(time.perf_counter())
+        found = {"labels": labels, "seconds": times[-1] - times[0]}
+        Path(folder, f"{ray.train.get_context().get_world_rank()}.json").write_text(
+            json.dumps(found)
+        )
+        ray.train.report({})
+
+    with tempfile.TemporaryDirectory() as folder:
+        scaling = ray.train.ScalingConfig(num_workers=8, resources_per_worker={"CPU": 0.125})
+        TorchTrainer(
+            loop, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=folder)
+        ).fit()
+        ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(8)]
+    check([rank["labels"] for rank in ranks], data.IMAGES)
+    seconds = [rank["seconds"] for rank in ranks]
+    return {"fastest": min(seconds), "slowest": max(seconds)}

@@ -1,0 +1,156 @@
+"""Measurements of loading. Each runs in a process of its own, and returns named figures."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import tarfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import wdsray
+from benchmarks import data, sides
+
+Figures = dict[str, float]
+
+_TIMED_SECONDS = 12
+_COPIES = 3
+
+
+def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
+    counts = np.bincount(np.concatenate([np.asarray(batch) for batch in batches]), minlength=count)
+    if len(counts) != count or (counts != times).any():
+        raise AssertionError(f"{(counts != times).sum()} of {count} samples were lost or repeated")
+
+
+def epochs(side: str, count: int) -> Figures:
+    """The first epoch from a cold start and with no index, then further ones back to back."""
+    import torch  # noqa: F401  Every trainer has paid for this before it loads anything.
+
+    began = time.perf_counter()
+    epoch = getattr(sides, side)()
+    batches = iter(epoch())
+    delivered = [[next(batches).tolist()]]
+    first_batch = time.perf_counter() - began
+    delivered[0] += [labels.tolist() for labels in batches]
+    warm = time.perf_counter()
+    while time.perf_counter() - warm < _TIMED_SECONDS:
+        delivered.append([labels.tolist() for labels in epoch()])
+    rate = (len(delivered) - 1) * count / (time.perf_counter() - warm)
+    for labels in delivered:
+        check(labels, count)
+    return {"rate": rate, "first batch": first_batch, "first epoch": warm - began}
+
+
+def groups(side: str) -> Figures:
+    """Like `epochs`, but on a Ray whose workers are up, so that its start hides neither side's."""
+    import ray.data
+
+    ray.init(include_dashboard=False)
+    ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.5) or row).materialize()
+    return epochs(side, data.IMAGES)
+
+
+def _decode(shards: list[str]) -> float:
+    jpegs = []
+    for shard in shards:
+        with tarfile.open(shard) as tar:
+            jpegs += [tar.extractfile(m).read() for m in tar if m.name.endswith(".jpg")]
+    transform = wdsray.image.RandomResizedCrop(sides.SIZE, flip=True)
+    seeds = np.random.default_rng(0).integers(1 << 63, size=2 * len(jpegs)).tolist()
+    began = time.perf_counter()
+    for jpeg, seed in zip(2 * jpegs, seeds, strict=True):
+        transform(jpeg, seed)
+    return len(seeds) / (time.perf_counter() - began)
+
+
+def bare() -> Figures:
+    """The fused transform alone, on JPEGs in memory, in one process for each core."""
+    cores, shards = len(os.sched_getaffinity(0)), data.shards(data.images())
+    with multiprocessing.Pool(cores) as pool:
+        return {"rate": sum(pool.map(_decode, [shards[core::cores] for core in range(cores)]))}
+
+
+def image_copies() -> Path:
+    """The images under three sets of names, so that one long pass never meets a warm cache."""
+    return data.linked("image-copies", sorted(data.images().glob("*.tar")) * _COPIES)
+
+
+def windowed(urls: str) -> Figures:
+    """One pass with the index present, timed from its first sixth on."""
+    index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
+    samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
+    loader, delivered, times = samples.batch(sides.IMAGE_BATCH).loader(), [], []
+    for _, labels in loader:
+        delivered.append(labels.tolist())
+        times.append(time.perf_counter())
+    check(delivered, data.IMAGES, _COPIES)
+    skipped = len(times) // 6
+    return {"rate": sum(map(len, delivered[skipped + 1 :])) / (times[-1] - times[skipped])}
+
+
+def _image_batches() -> wdsray.Batches:
+    return sides.fused(wdsray.read(data.images()).shuffle()).batch(sides.IMAGE_BATCH)
+
+
+def resume() -> Figures:
+    """Seconds from making a loader to its first batch, with and without a state at 90%."""
+    batches = _image_batches()
+    with batches.loader() as loader:
+        for _ in zip(range(round(0.9 * len(loader))), loader, strict=False):
+            state = loader.state_dict()
+    seconds: dict[str, list[float]] = {"fresh": [], "resumed": []}
+    for name in [*seconds] * 7:
+        time.sleep(1)
+        began = time.perf_counter()
+        with batches.loader() as loader:
+            if name == "resumed":
+                loader.load_state_dict(state)
+            next(iter(loader))
+            seconds[name].append(time.perf_counter() - began)
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def trainer() -> Figures:
+    """The share of its time that a trainer waits, when it consumes at 70% of the loader's rate.
+
+    It starts on a loader that has just been drained at full speed, so with nothing read ahead.
+    """
+    loader = _image_batches().loader()
+    sum(1 for _ in loader)
+    began = time.perf_counter()
+    steps = sum(1 for _ in loader)
+    pause = (time.perf_counter() - began) / steps / 0.7
+    began, busy = time.perf_counter(), 0.0
+    for _ in range(3):
+        for _ in loader:
+            step = time.perf_counter()
+            time.sleep(pause)
+            busy += time.perf_counter() - step
+    return {"waiting": 1 - busy / (time.perf_counter() - began)}
+
+
+def indexing(workload: str) -> Figures:
+    """Samples a second on one core: building index files, and listing members with `tarfile`."""
+    from wdsray.shards.catalog.build import Job, build
+
+    folder = getattr(data, workload)()
+    shardset = wdsray.read(folder)._pipeline.root.shards
+    shards, ours, theirs = shardset.storage.list(shardset.urls), [], []
+    for shard in shards * 3:
+        began = time.perf_counter()
+        files = build(shardset, Job(shard, ()))
+        middle = time.perf_counter()
+        with tarfile.open(shard.url) as tar:
+            members = [(member.name, member.offset_data, member.size) for member in tar]
+        ours.append(middle - began)
+        theirs.append(time.perf_counter() - middle)
+        if not isinstance(files, dict) or not members:
+            raise AssertionError(files)
+    count = 3 * {"images": data.IMAGES, "texts": data.TEXTS}[workload]
+    return {"wdsray": count / sum(ours), "tarfile": count / sum(theirs)}

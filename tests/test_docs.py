@@ -1,0 +1,75 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from datasets_made import image_bytes, screen, write_shards
+
+import wdsray
+from wdsray.decode.encode import encode
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
+
+# Its examples are parts of programs that test_lightning.py and test_torchrun.py run whole.
+FRAGMENTS = {"lightning.md"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A current folder with the data that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    wells = screen()
+    write_shards("screen", wells, 3)
+    rows = [f"{well['__key__']},{n % 4}\n" for n, well in enumerate(wells)]
+    Path("wells.csv").write_text("".join(["key,dose\n", *rows]))
+    clips = [encode("wav", np.zeros(800 * n, np.float32), rate=8000) for n in range(1, 21)]
+    write_shards("speech", [{"__key__": f"{n}", "wav": clip} for n, clip in enumerate(clips)], 2)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_examples_run_in_order(page, workplace, cluster):
+    names = {"__name__": "__main__", "wdsray": wdsray, "samples": wdsray.read("screen")}
+    for block in blocks(page, "python"):
+        code = compile(block, str(page), "exec")
+        if page.name not in FRAGMENTS:
+            exec(code, names)
+
+
+def test_the_readme_takes_a_folder_of_images_to_a_training_run(workplace, cluster):
+    rng, rows = np.random.default_rng(0), ["file,label,plate"]
+    Path("images").mkdir()
+    for n in range(48):
+        pixels = rng.integers(0, 256, (20, 24, 3), np.uint8)
+        Path("images", f"{n:03d}.jpg").write_bytes(image_bytes(pixels, "JPEG"))
+        rows.append(f"{n:03d}.jpg,{'ab'[n % 2]},p{n // 6}")
+    Path("labels.csv").write_text("\n".join(rows))
+    Path("examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = blocks(PAGES[0], "sh")[1]
+    done = subprocess.run(
+        ["sh", "-ec", script], env={**os.environ, "PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Accuracy on held-out" in done.stdout
+    assert "<svg" in Path("plan.html").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]

@@ -1,0 +1,41 @@
+"""The package as users install it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from test_docs import PAGES, ROOT, blocks
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_is_light():
+    program = "import sys, wdsray; wdsray.read('x').decode().batch(2); print(*sys.modules)"
+    assert not {"torch", "ray"} & set(run(sys.executable, "-c", program).split())
+
+
+def test_every_public_name_exists():
+    import wdsray
+
+    assert all(getattr(wdsray, name) for name in wdsray.__all__)
+
+
+def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path, no_cluster):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "wdsray", source / "wdsray")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
+    program = blocks(PAGES[0], "python")[0] + "print(wdsray.__file__)"
+    variables = {**os.environ, "PYTHONPATH": str(site)}
+    *batches, origin = run(sys.executable, "-c", program, cwd=tmp_path, env=variables).splitlines()
+    assert origin.startswith(str(site))
+    shape = "torch.Size([20, 32, 32, 3])"
+    assert sorted(batches) == [f"{e} {{'experiment': {n}}} {shape}" for e in (0, 1) for n in range(5)]

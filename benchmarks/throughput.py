@@ -105,7 +105,7 @@ def resume() -> Figures:
         for _ in zip(range(round(0.9 * len(loader))), loader, strict=False):
             state = loader.state_dict()
     seconds: dict[str, list[float]] = {"fresh": [], "resumed": []}
-    for name in [*seconds] * 7:
+    for name in [*seconds] * 3:
         time.sleep(1)
         began = time.perf_counter()
         with batches.loader() as loader:
@@ -142,7 +142,7 @@ def indexing(workload: str) -> Figures:
     folder = getattr(data, workload)()
     shardset = wdsray.read(folder)._pipeline.root.shards
     shards, ours, theirs = shardset.storage.list(shardset.urls), [], []
-    for shard in shards * 3:
+    for shard in shards:
         began = time.perf_counter()
         files = build(shardset, Job(shard, ()))
         middle = time.perf_counter()
@@ -152,5 +152,5 @@ def indexing(workload: str) -> Figures:
         theirs.append(time.perf_counter() - middle)
         if not isinstance(files, dict) or not members:
             raise AssertionError(files)
-    count = 3 * {"images": data.IMAGES, "texts": data.TEXTS}[workload]
+    count = {"images": data.IMAGES, "texts": data.TEXTS}[workload]
     return {"wdsray": count / sum(ours), "tarfile": count / sum(theirs)}

@@ -37,7 +37,9 @@ def workplace(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+)
 def test_a_pages_examples_run_in_order(page, workplace, cluster):
     names = {"__name__": "__main__", "wdsray": wdsray, "samples": wdsray.read("screen")}
     for block in blocks(page, "python"):

@@ -114,3 +114,10 @@ def test_a_shard_rewritten_mid_run_never_gives_wrong_bytes(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"text", b"TEXT"))
     with pytest.raises(wdsray.ShardError, match="has changed"):
         list(loader)
+
+
+def test_what_the_plan_leaves_out_counts_only_if_it_was_wanted(tmp_path):
+    folder = spoiled(tmp_path, 100, [1])
+    assert len(wdsray.read(folder).where("__key__", lambda k: k != "s00001").batch_by("cls")) == 99
+    with pytest.raises(wdsray.WdsrayError, match="of 100 samples were skipped"):
+        len(wdsray.read(folder, on_error="skip").batch_by_length("cls", 3))

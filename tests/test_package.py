@@ -38,4 +38,6 @@ def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path, no_cl
     *batches, origin = run(sys.executable, "-c", program, cwd=tmp_path, env=variables).splitlines()
     assert origin.startswith(str(site))
     shape = "torch.Size([20, 32, 32, 3])"
-    assert sorted(batches) == [f"{e} {{'experiment': {n}}} {shape}" for e in (0, 1) for n in range(5)]
+    assert sorted(batches) == [
+        f"{e} {{'experiment': {n}}} {shape}" for e in (0, 1) for n in range(5)
+    ]

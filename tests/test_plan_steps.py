@@ -64,6 +64,7 @@ def test_a_window_over_a_trillion_samples_looks_at_one_window():
         lambda s: s.batch_by_length("length", 50).repeat(),
         lambda s: s.resample().batch_by_length("length", 50),
         lambda s: s.resample(balance="group").batch(4),
+        lambda s: wdsray.mix({"a": s.resample().batch_by_length("length", 50)}),
         lambda s: wdsray.mix({"a": s.batch_by("group", 4), "b": s.batch(3)}),
     ],
 )
@@ -261,3 +262,15 @@ def test_a_bad_sampler_is_named(sampler, message):
 def test_what_cannot_work_is_refused_when_written(write, message):
     with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         write(imagine(20))
+
+
+def test_a_part_can_be_split_again():
+    rest = imagine(5000).split({"train": 0.8, "rest": 0.2})["rest"]
+    val, test = (len(epoch_of(part)) for part in rest.split({"val": 1, "test": 1}).values())
+    assert val == pytest.approx(test, rel=0.2)
+
+
+@pytest.mark.parametrize("make", [lambda s: s, lambda s: s.window(2048)])
+def test_a_shuffle_after_a_mix_reaches_all_of_each_source(make):
+    mixed = wdsray.mix({"small": imagine(5000), "large": imagine(100_000)})
+    assert len(set(shard_of(epoch_of(make(mixed).shuffle().take(2000))))) > 55

@@ -159,3 +159,22 @@ def test_both_dataset_forms_follow_the_plan(tmp_path):
     found = [batch["cls"].tolist() for batch in wdsray.train.iter_batches(dataset)]
     assert found == [order[start : start + 30] for start in range(0, 100, 30)]
     assert samples.take(0).to_ray().count() == 0
+
+
+def test_alternatives_take_the_first_that_has_a_value(tmp_path):
+    files = [("a.json", b'{"x": 1, "y": 5}'), ("a.txt", b"t"), ("b.json", b'{"y": 2}')]
+    samples = wdsray.read(write_tar(tmp_path / "0.tar", [*files, ("b.cls", b"3")]))
+    assert samples.metadata("json.x;json.y")["json.x;json.y"].tolist() == [1, 2]
+    assert list(samples.select("txt", "cls").decode().to_tuple("txt;cls")) == [("t",), (3,)]
+    assert len(samples.where("cls", 3).select("txt").rename(cls="txt")) == 1
+
+
+def test_joined_columns_keep_their_own_type_in_a_mix(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(2), 1))
+    tables = {"int": [1, 2], "float": [0.5, 1.5]}
+    sources = {
+        name: samples.join(pd.DataFrame({"key": ["s00000", "s00001"], "y": y}), on="key").batch(2)
+        for name, y in tables.items()
+    }
+    loader = wdsray.mix(sources, stop="all_exhausted").loader(format="numpy")
+    assert [batch["y"].dtype.name for batch in loader] == ["int64", "float64"]

@@ -71,9 +71,12 @@ class Batches(Chain):
         seat = Seat(rank, world_size, checks.one_of("tail", tail, ("pad", "drop", "uneven")))
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
         loader = Loader(self._pipeline, seat, Converter(format, device, pin_memory), prefetch_bytes)
-        steps = (step for branch in self._pipeline.branches() for step in branch.steps)
-        sampled = world_size > 1 and any(step.name == "batch_with" for step in steps)
-        if sampled and (broadcast := agreement.torch_broadcast(rank, world_size)):
+        # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.
+        may_differ = world_size > 1 and any(
+            branch.leaf.policy.on_error != "raise" or "batch_with" in [s.name for s in branch.steps]
+            for branch in self._pipeline.branches()
+        )
+        if may_differ and (broadcast := agreement.torch_broadcast(rank, world_size)):
             agreement.check(loader, rank, broadcast)
         return loader
 

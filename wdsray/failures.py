@@ -16,7 +16,7 @@ OnError = Literal["raise", "warn", "skip"] | Callable[[DataError], object]
 
 # The budget applies to this many of the latest samples; a whole epoch is judged from fewer.
 _RECENT = 1000
-_FEWEST = 50
+FEWEST = 50
 
 _MOST_WARNINGS = 100
 _MOST_REASONS = 50
@@ -76,7 +76,7 @@ class Failures:
         """Add a batch to a leaf's latest samples, and judge those once there are enough."""
         recent = self._recent.setdefault(leaf, _Recent())
         recent.add(bad, total)
-        if recent.total >= (_FEWEST if at_end else _RECENT):
+        if recent.total >= (FEWEST if at_end else _RECENT):
             self.judge(policy, recent.bad, recent.total, "recent samples")
 
 

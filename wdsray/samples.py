@@ -119,11 +119,13 @@ class Samples(Chain):
         edges = [0.0, *accumulate(shares.values())]
         if not edges[-1]:
             raise ValueError("split(): give at least one part a share above 0")
+        # A part that is split again needs another hash, since it holds one range of the first.
+        depth = max(sum(s.name == "split" for s in b.steps) for b in self._pipeline.branches())
         parts = {}
         for name, (low, high) in zip(shares, pairwise(e / edges[-1] for e in edges), strict=True):
             text = call("split", round(low, 9), round(high, 9), by=columns, seed=seed)
             parts[name] = self._then(
-                text, Subset, columns, keep=Share(name, columns, low, high, seed)
+                text, Subset, columns, keep=Share(name, columns, low, high, seed, depth)
             )
         return parts
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from wdsray.errors import SampleError, examples
 
@@ -22,13 +23,17 @@ class Wanted:
         names = [name.strip() for name in self.text.split(";")]
         return tuple(dict.fromkeys(form for name in names for form in (name, name.lower())))
 
-    def find(self, fields: Collection[str]) -> str | None:
+    def find(self, fields: Mapping[str, Any]) -> str | None:
+        """The first spelling that has a value, or else the first that stands there as None."""
+        found = None
         for name in self.spellings:
             if name in fields:
-                return name
-        return None
+                if fields[name] is not None:
+                    return name
+                found = found or name
+        return found
 
-    def require(self, fields: Collection[str]) -> str:
+    def require(self, fields: Mapping[str, Any]) -> str:
         if (name := self.find(fields)) is None:
             raise self.absent(fields)
         return name

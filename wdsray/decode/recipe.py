@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,17 +52,15 @@ class Recipe:
                 column = ";".join(options)
         return column
 
-    def outputs(self, stored: Mapping[str, int], samples: int) -> list[str]:
-        """The fields to expect in a batch, given how many of `samples` have each stored one.
+    def outputs(self, stored: Iterable[str]) -> list[str]:
+        """The fields to expect in a batch, given those that any sample has.
 
         Raises SampleError if a step before any `map` names a field that no sample has.
         """
         names = dict.fromkeys([*PLACE, *stored], True)  # False for those that may not exist.
-        for number, step in enumerate(self.steps):
+        for step in self.steps:
             if isinstance(step, Map):
-                # A function may drop fields, but cannot be expected to fill in the absent ones.
-                shaped = any(isinstance(s, Select | ToTuple | Rename) for s in self.steps[number:])
-                return [] if shaped else [n for n in names if stored.get(n, samples) < samples]
+                return []  # Only the function knows what it returns.
             if isinstance(step, Decode):
                 names |= dict.fromkeys([f"{name}.rate" for name in names], False)
             elif isinstance(step, AddColumns):

@@ -80,8 +80,8 @@ class Select:
             kept[name] = None if found is None else fields[found]
             if found is not None:
                 stored_as[name] = context.stored_as.get(found, found)
-        if not stored_as:
-            raise self.wanted[0].absent(fields)
+        if not stored_as and "last_dot" in str(error := self.wanted[0].absent(fields)):
+            raise error
         context.stored_as = stored_as
         return kept
 

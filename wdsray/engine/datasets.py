@@ -18,7 +18,7 @@ from wdsray.engine.reading import Outcome, carry_out
 from wdsray.engine.rows import pack, sample_rows
 from wdsray.engine.work import CHUNK, Work
 from wdsray.errors import ShardError
-from wdsray.failures import Failures, Policy
+from wdsray.failures import FEWEST, Failures, Policy
 from wdsray.plan.chance import derive, hashed
 from wdsray.shards.catalog.build import scan_shard, sidecar_index
 from wdsray.shards.catalog.shardset import ShardSet
@@ -50,7 +50,8 @@ def planned(
     reads = []
     if work is not None:
         spread = math.ceil(len(work) / (4 * max(cluster.slots(readers), 1)))
-        size = min(_batches_in(work, _TASK_BYTES), spread)
+        judged = math.ceil(FEWEST * len(work) / len(work.samples))  # By the failure budget.
+        size = min(_batches_in(work, _TASK_BYTES), max(spread, judged))
         parts = (work.part(start, start + size) for start in range(0, len(work), size))
         reads = [partial(_read, part, policies, blocks) for part in parts]
     return dataset(reads, readers, readers.concurrency)
@@ -86,15 +87,17 @@ def _stream(
     # The whole shard is scanned before its first sample is given, so that unsorted tars, links
     # and cuts come out as they do with an index.
     failures = Failures()
+    # No task sees enough shards to hold them against the budget, so none is skipped in silence.
+    loud = replace(policy, on_error="warn") if policy.on_error == "skip" else policy
     try:
         if (index := sidecar_index(shards, shard)) is None:
             with shards.storage.reader(shard, whole=True) as reader:
                 index = scan_shard(shards, reader)
     except ShardError as error:
-        failures.report(policy, error.at(shard=shard.name))
+        failures.report(loud, error.at(shard=shard.name))
         return
     for problem in index.problems:
-        failures.report(policy, problem.at(shard=shard.name))
+        failures.report(loud, problem.at(shard=shard.name))
     if count := len(index.rows):
         samples, zeros = index.rows, pa.array(np.zeros(count, np.int64))
         for name in ("start", "stop", "shard", "leaf"):

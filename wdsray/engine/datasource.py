@@ -58,4 +58,5 @@ def dataset(reads: Sequence[Read], readers: Readers, concurrency: int | None) ->
     )
     data.context.execution_options.preserve_order = True
     data.context.execution_no_progress_timeout_s = -1  # A trainer may pause for hours.
+    data.context.max_errored_blocks = 0  # Whatever the user has set for other datasets.
     return data

@@ -164,7 +164,7 @@ def of_pipeline(pipeline: Pipeline) -> Source:
             # These are the seeds that iterating gives, whatever the cut.
             seeds = hashed(hashed(derive(order.entropy, 0), positions // CHUNK), positions % CHUNK)
             work = planner.work_for(chosen, np.ones_like(positions), seeds)
-            work.joined[_POSITION] = pa.array(positions)
+            work.joined[None, _POSITION] = pa.array(positions)
             members = work.samples["members"]
             sizes = members.values.field("size").to_numpy()
             nbytes = np.add.reduceat(sizes, members.offsets.to_numpy()[:-1])

@@ -22,6 +22,7 @@ _TASK_SECONDS = 1.0
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
 
+_FIRST_BATCHES = 6  # Made before anyone knows how large a batch is.
 _PREFETCH_BYTES = 2 << 30
 _OBJECT_STORE_SHARE = 0.25
 _LOOK_SECONDS = 20  # A thousand ranks must not all keep asking for the list of nodes.
@@ -65,7 +66,7 @@ class Pace:
     def batches(self) -> int:
         """How many batches the next execution makes. Two executions' worth fit the budget."""
         if not self.measured:
-            return 2 * self.concurrency
+            return min(2 * self.concurrency, _FIRST_BATCHES)
         return max(
             int(
                 min(

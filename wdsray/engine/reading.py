@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -161,14 +161,16 @@ def _batches(origins: list[Origin], stored: _Stored) -> Iterator[Outcome]:
     work = stored.work
     keys = work.samples["key"].to_pylist()
     leaves, seeds = (work.samples[name].to_numpy().tolist() for name in ("leaf", "seed"))
-    columns = zip(*map(values.to_python, work.joined.values()), strict=True)
-    joined = (dict(zip(work.joined, row, strict=True)) for row in columns)
-    joined_rows = joined if work.joined else repeat({})
+    joined: dict[int, dict[str, list[Any]]] = {leaf: {} for leaf in set(leaves)}
+    for (owner, name), column in work.joined.items():
+        for leaf in joined.keys() if owner is None else joined.keys() & {owner}:
+            joined[leaf][name] = values.to_python(column)
     for start, stop in pairwise(work.bounds):
         began, made = time.perf_counter(), []
         outcome = Outcome(planned=dict(Counter(leaves[start:stop])))
-        for row, extra in zip(range(start, stop), joined_rows, strict=False):
-            origin, sample = origins[leaves[row]], stored.samples[row]
+        for row in range(start, stop):
+            origin, sample, columns = origins[leaves[row]], stored.samples[row], joined[leaves[row]]
+            extra = {name: column[row] for name, column in columns.items()} if columns else columns
             try:
                 if isinstance(sample, ShardError):
                     raise sample

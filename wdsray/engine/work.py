@@ -37,14 +37,14 @@ class Work:
         shards: The shards that the samples lie in.
         samples: Their index rows, with `shard`, `leaf`, `seed`, and the bytes from `start` to
             `stop` that are worth fetching along with each.
-        joined: Their values from joined tables.
+        joined: Their values from joined tables, by leaf (None for all) and name.
         sizes: The size of each batch.
     """
 
     origins: bytes
     shards: list[Shard]
     samples: pa.RecordBatch
-    joined: dict[str, pa.Array]
+    joined: dict[tuple[int | None, str], pa.Array]
     sizes: Ints
 
     def __len__(self) -> int:

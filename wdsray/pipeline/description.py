@@ -17,6 +17,7 @@ from wdsray.pipeline.join import Join
 from wdsray.plan.chance import derive
 from wdsray.plan.mix import Mix, Stop
 from wdsray.plan.order import Facts, Order, Stored, Traits
+from wdsray.plan.shuffle import Shuffle
 from wdsray.shards.catalog.shardset import ShardSet
 
 # Filters go before these steps, where one look at the index serves every pass.
@@ -143,26 +144,23 @@ class Pipeline:
         ]
 
     def order(self, facts: Facts) -> Order:
-        return self._order(facts, itertools.count(), 0, None)
+        return self._order(facts, itertools.count(), 0, ())
 
     def _order(
-        self, facts: Facts, leaves: Iterator[int], entropy: int, drawn_by: int | None
+        self, facts: Facts, leaves: Iterator[int], entropy: int, outer: tuple[OrderStep, ...]
     ) -> Order:
-        def next_seed(place: int) -> int | None:
-            later = (s.options["seed"] for s in self.steps[place:] if s.name in _DRAW_RUNS)
-            return next(later, drawn_by)
-
-        root, order = self.root, cast(Order, None)
+        """`outer` are the steps that follow the mixes that this pipeline is a source of."""
+        root, steps, order = self.root, self.steps + outer, cast(Order, None)
         if isinstance(root, Leaf):
             order = Stored(facts, next(leaves), entropy)
         else:
-            orders = {
-                name: source._order(facts, leaves, derive(entropy, root.seed, n), next_seed(0))
-                for n, (name, source) in enumerate(root.sources.items())
-            }
+            orders = {}
+            for number, (name, source) in enumerate(root.sources.items()):
+                own = source._order(facts, leaves, derive(entropy, root.seed, number), steps)
+                orders[name] = _scattered(own, steps)
             order = Mix(orders, root.weights, root.stop, root.max_passes)
         for place, step in enumerate(self.steps):
-            extra = {"drawn_by": next_seed(place)} if step.name == "window" else {}
+            extra = {"drawn_by": _next_seed(steps[place:])} if step.name == "window" else {}
             order = step.make(order, **step.options, **extra)
         return order
 
@@ -175,3 +173,20 @@ class Pipeline:
             lines = [f"{name}: {line}" for name, source in sources for line in source.describe()]
             lines.append(self.root.text)
         return lines + [step.text for step in self.steps]
+
+
+def _next_seed(steps: tuple[OrderStep, ...]) -> int | None:
+    return next((step.options["seed"] for step in steps if step.name in _DRAW_RUNS), None)
+
+
+def _scattered(source: Order, later: tuple[OrderStep, ...]) -> Order:
+    """A source in stored order gets the window and the shuffle that follow its mix.
+
+    They could not undo the bias afterwards, since a mix may take only the start of a source.
+    """
+    if source.traits.varies or source.traits.batched:
+        return source
+    seed = _next_seed(later)
+    if window := next((step for step in later if step.name == "window"), None):
+        source = window.make(source, **window.options, drawn_by=seed)
+    return source if seed is None else Shuffle(source, seed)

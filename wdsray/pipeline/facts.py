@@ -12,7 +12,7 @@ import pyarrow as pa
 from wdsray import values
 from wdsray.decode.fields import PLACE, advice
 from wdsray.engine import tasks
-from wdsray.errors import SampleError, WdsrayError, examples
+from wdsray.errors import DataError, SampleError, WdsrayError, examples
 from wdsray.failures import Failures
 from wdsray.pipeline.description import Branch
 from wdsray.pipeline.join import Join
@@ -32,14 +32,14 @@ class OpenLeaf:
         self._tables = {c: j for j in self.leaf.joins for c in (*j.columns, j.row_column)}
         self._rows: dict[Join, pa.Array] = {}
         self.columns = [*(column for step in branch.steps for column in step.columns), *columns]
-        names = dict.fromkeys(map(self._stored_name, self.columns))
-        self.report = partial(failures.report, self.leaf.policy)
+        names = dict.fromkeys([*self.columns, *map(self.leaf.recipe.stored_name, self.columns)])
+        self._failures, self._left_out = failures, 0
         damaged = failures.shards
         self.catalog = Catalog(
             self.leaf.shards,
             [name for name in names if name not in PLACE and name not in self._tables],
             partial(tasks.distribute, self.leaf.readers, "Indexing"),
-            self.report,
+            partial(failures.report, self.leaf.policy),
         )
         counts, self.fields = self.catalog.summary.counts, self.catalog.summary.fields
         lost = min(failures.shards - damaged, counts.count(0))
@@ -50,8 +50,17 @@ class OpenLeaf:
                 "shards. Rename the column, or leave it out with join(columns=[...])"
             )
 
+    def leave_out(self, errors: Sequence[DataError]) -> None:
+        """Report samples that the plan cannot use, and hold them against the failure budget."""
+        for error in errors:
+            self._failures.report(self.leaf.policy, error)
+        self._left_out += len(errors)
+        self._failures.judge(self.leaf.policy, self._left_out, len(self.catalog), "samples")
+
     def _stored_name(self, column: str) -> str:
-        return self.leaf.recipe.stored_name(column)
+        """A stored field's name means that field, whatever a `rename` has given the name to."""
+        stored = column in self._tables or readings(column, self.fields)
+        return column if stored else self.leaf.recipe.stored_name(column)
 
     @property
     def names(self) -> list[str]:
@@ -66,12 +75,16 @@ class OpenLeaf:
         if column == "__source__":
             return pa.repeat(pa.scalar(self.source, pa.string()), len(rows))
         name = self._stored_name(column)
-        return self.joined(name, rows) if name in self._tables else self.catalog.values(name, rows)
+        if name in self._tables:
+            return self.joined(name, rows)
+        found = self.catalog.values(name, rows)
+        if errors := self.catalog.new_errors(name, rows):
+            self.leave_out(errors)
+        return found
 
     def joined(self, column: str, rows: Ints) -> pa.Array:
-        """A column of a joined table; nulls if this leaf has none of that name."""
-        if (join := self._tables.get(column)) is None:
-            return pa.nulls(len(rows))
+        """A column of a joined table."""
+        join = self._tables[column]
         if join not in self._rows:
             self._rows[join] = join.rows(
                 self.catalog.values("__key__", np.arange(len(self.catalog)))
@@ -139,10 +152,10 @@ class IndexFacts:
 
     def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
         new = np.array([i for i in np.unique(ids).tolist() if i not in self._rejected], np.int64)
-        keys, urls = (values.to_python(self.values(name, new)) for name in PLACE[:2])
-        for sample, key, url in zip(new.tolist(), keys, urls, strict=True):
-            self.leaves[sample >> ROW_BITS].report(SampleError(problem, fix, url, key, column))
-            self._rejected.add(sample)
+        for leaf, rows, _ in self.by_leaf(new) if len(new) else ():
+            places = zip(*(values.to_python(leaf.values(n, rows)) for n in PLACE[:2]), strict=True)
+            leaf.leave_out([SampleError(problem, fix, url, key, column) for key, url in places])
+        self._rejected.update(new.tolist())
 
     def isolated(self, function: Callable[[], Any]) -> Any:
         # Beside a training loop, the global generators are in use: dropout draws from them.

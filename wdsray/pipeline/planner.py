@@ -79,8 +79,13 @@ class Planner:
             samples = samples.take(inverse([places for _, _, places in groups]))
         samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
         samples = samples.append_column("seed", pa.array(seeds))
-        names = dict.fromkeys(name for leaf, _, _ in groups for name in leaf.leaf.recipe.joined)
-        joined = {name: self.facts.gather(picks.ids, partial(_joined, name)) for name in names}
+        joined: dict[tuple[int | None, str], pa.Array] = {
+            (self.facts.leaves.index(leaf), name): self.facts.gather(
+                picks.ids, partial(_joined, leaf, name)
+            )
+            for leaf, _, _ in groups
+            for name in leaf.leaf.recipe.joined
+        }
         return Work(self.origins, shards, samples, joined, sizes)
 
     @cached_property
@@ -102,15 +107,15 @@ class Planner:
         return pickled(origins)
 
 
-def _joined(column: str, leaf: OpenLeaf, rows: Ints) -> pa.Array:
-    return leaf.joined(column, rows)
+def _joined(owner: OpenLeaf, column: str, leaf: OpenLeaf, rows: Ints) -> pa.Array:
+    return leaf.joined(column, rows) if leaf is owner else pa.nulls(len(rows))
 
 
 def _outputs(leaf: OpenLeaf) -> list[str]:
     if not len(leaf.catalog):
         return []
     try:
-        return leaf.leaf.recipe.outputs(leaf.fields, len(leaf.catalog))
+        return leaf.leaf.recipe.outputs(leaf.fields)
     except SampleError as error:
         if leaf.source is not None:
             return []  # In a mix, a step may name a field that only other sources have.

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from wdsray.errors import WdsrayError
 from wdsray.plan.chance import derive
 from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, Order, Source, Traits
@@ -75,6 +76,8 @@ class Mix(Order):
             endless=all(t.endless for t in traits) or (self._stop == "never" and uncapped),
             window=max((t.window for t in traits if t.window), default=None),
             varies=True,
+            independent=all(t.independent for t in traits),
+            scans=any(t.scans for t in traits),
             same_samples=self._once_each and all(t.same_samples for t in traits),
             same_length=all(t.same_length or t.endless for t in traits),
         )
@@ -107,6 +110,8 @@ class Mix(Order):
         ends = [schedule.slots_for(source, goal) for source, goal in goals.items() if goal]
         if self.traits.endless and ENDLESS in caps:
             return _Epoch(schedule, ENDLESS)
+        if not goals and ENDLESS in caps:
+            raise WdsrayError("mix(): every source that could end the epoch is empty")
         first = self._stop == "first_exhausted" and not capped
         return _Epoch(schedule, (min if first else max)(ends, default=0))
 

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.groups import Missing, complain, encode
@@ -62,7 +63,8 @@ class Matches:
         readable = ~facts.unreadable(self.column, ids)
         if callable(self.test):
             mask = np.zeros(len(ids), bool)
-            mask[readable] = self._call(self.test, to_numpy(values.filter(readable)))
+            if not pa.types.is_null(values.type):  # As in a source of a mix that lacks the column.
+                mask[readable] = self._call(self.test, to_numpy(values.filter(readable)))
             return mask
         codes, dictionary = encode(values)
         distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
@@ -100,6 +102,7 @@ class Share:
     low: float
     high: float
     seed: int
+    depth: int
 
     def __call__(self, facts: Facts, ids: Ints) -> Mask:
         bits, readable = np.zeros(len(ids), np.uint64), np.ones(len(ids), bool)
@@ -125,8 +128,8 @@ class Share:
         if isinstance(value, float) and value.is_integer():
             value = int(value)  # One fraction in a new shard makes the whole column float.
         text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
-        digest = hashlib.blake2b(f"{self.seed}:{number}:{text}".encode(), digest_size=8)
-        return int.from_bytes(digest.digest())
+        salted = f"{'>' * self.depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
+        return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +17,16 @@ _SCALARS = {str, bytes, int, float, bool, type(None)}
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to everything inside dicts, lists and tuples that is not a plain scalar."""
-    if isinstance(value, dict):
+    """Apply `change` to everything in containers and dataclasses but plain scalars."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _each(getattr(value, field.name), change))
+        return value
+    if isinstance(value, MutableMapping):
         changed = copy.copy(value)
-        changed.update({name: _each(item, change) for name, item in value.items()})
+        for name, item in value.items():
+            changed[name] = _each(item, change)
         return changed
     if not isinstance(value, list | tuple):
         return value if type(value) in _SCALARS else change(value)

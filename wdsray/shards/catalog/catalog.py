@@ -23,7 +23,7 @@ class Catalog:
         shardset: The shards.
         columns: Columns that will be asked for, to extract while the shards are being indexed.
         distribute: Runs the indexing, where the cache does not have it.
-        report: Is given each problem once, and raises unless it may be skipped.
+        report: Is given each problem that the index holds, and raises unless it may be skipped.
     """
 
     def __init__(
@@ -34,13 +34,14 @@ class Catalog:
         report: Callable[[DataError], None],
     ) -> None:
         self.shards = shardset.storage.list(shardset.urls)
-        self._files, self._report = IndexFiles(shardset, self.shards, distribute), report
+        self._files = IndexFiles(shardset, self.shards, distribute)
         self.summary = self._files.prepare(columns)
         for number in self.summary.packed:
             self.shards[number] = replace(self.shards[number], packed=True)
         self.starts = np.cumsum([0, *self.summary.counts])
         self._whole: dict[str, pa.Array] = {}
-        self._bad: dict[str, set[int]] = {}
+        self._bad: dict[str, dict[int, DataError]] = {}
+        self._told: set[int] = set()
         for number, error in self.summary.errors():
             report(error.at(shard=self.shards[number].name))
         if self.summary.ignored and not len(self) and not self.summary.problems:
@@ -78,14 +79,20 @@ class Catalog:
         bad = self._bad.get(column)
         return np.isin(rows, list(bad)) if bad else np.zeros(len(rows), bool)
 
+    def new_errors(self, column: str, rows: Ints) -> list[DataError]:
+        """Why those rows are bad, but only once for each sample."""
+        if not self._bad.get(column):
+            return []
+        new = sorted(set(rows[self.unreadable(column, rows)].tolist()) - self._told)
+        self._told.update(new)
+        return [self._bad[column][row] for row in new]
+
     def _part(self, number: int, column: str) -> pa.Array:
         if column == "__key__":
             return self._files.index(number).rows["key"].cast(pa.large_string())
-        part, bad = self._files.column(number, column), self._bad.setdefault(column, set())
+        part, bad = self._files.column(number, column), self._bad.setdefault(column, {})
         for local, error in part.errors.items():
-            if (row := int(self.starts[number]) + local) not in bad:
-                self._report(error.at(shard=self.shards[number].name))
-                bad.add(row)
+            bad[int(self.starts[number]) + local] = error.at(shard=self.shards[number].name)
         return part.values
 
     def locate(self, rows: Ints, reach: Ints | None) -> pa.RecordBatch:

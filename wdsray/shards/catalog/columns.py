@@ -75,27 +75,35 @@ def extract(
     bounds = lists.offsets.to_pylist()
     fields, offsets, sizes, _ = (array.to_pylist() for array in lists.values.flatten())
     found: list[list[Any]] = [[None] * len(lists) for _ in columns]
+    ranks: dict[tuple[int, int], int] = {}
+
+    def offer(number: int, row: int, rank: int, value: Any) -> None:
+        """Of a column's `;` alternatives, the first that has a value wins."""
+        if value is not None and rank <= ranks.get((number, row), rank):
+            found[number][row], ranks[number, row] = value, rank
+
     wanted = []
     for number, column in enumerate(columns):
-        options = readings(column, index.fields)
-        for row in range(len(lists)):
-            own = fields[bounds[row] : bounds[row + 1]]
-            for field, path in options:
-                if field in own:
-                    member = bounds[row] + own.index(field)
-                    if path == _SIZE:
-                        found[number][row] = sum(sizes[member : member + own.count(field)])
-                    else:
-                        wanted.append((offsets[member], member, number, row, path))
-                    break
+        for rank, alternative in enumerate(column.split(";")):
+            options = readings(alternative, index.fields)
+            for row in range(len(lists)):
+                own = fields[bounds[row] : bounds[row + 1]]
+                for field, path in options:
+                    if field in own:
+                        member = bounds[row] + own.index(field)
+                        if path == _SIZE:
+                            offer(number, row, rank, sum(sizes[member : member + own.count(field)]))
+                        else:
+                            wanted.append((offsets[member], member, number, row, rank, path))
+                        break
 
     errors: list[dict[int, DataError]] = [{} for _ in columns]
     last, data = -1, b""
-    for offset, member, number, row, path in sorted(wanted):
+    for offset, member, number, row, rank, path in sorted(wanted):
         if member != last:
             last, data = member, pread(offset, sizes[member])
         try:
-            found[number][row] = facts.extract(fields[member], data, path, limits)
+            offer(number, row, rank, facts.extract(fields[member], data, path, limits))
         except Exception as raised:
             if not isinstance(
                 error := blame(raised, "reading a column", fields[member]), DataError

@@ -18,7 +18,7 @@ from benchmarks import data, sides
 
 Figures = dict[str, float]
 
-_TIMED_SECONDS = 12
+_TIMED_SECONDS = 9
 _COPIES = 3
 
 

@@ -1,6 +1,7 @@
 """A loader reads ahead only so far, and leaves nothing behind."""
 
 import gc
+import logging
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import ray
 from datasets_made import numbered, write_shards
 
 import wdsray
+from wdsray.engine.worker import prepare_worker
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -131,3 +133,12 @@ def test_tasks_that_no_node_can_run_are_an_error(samples, tmp_path):
         with pytest.raises(wdsray.WdsrayError, match=r"can ever run .* labelled \{'role'"):
             list(wdsray.read(urls, readers=readers))
     eventually(lambda: not any("wdsray" in thread.name for thread in threading.enumerate()))
+
+
+def test_a_worker_that_was_cancelled_inside_logging_can_still_log_from_threads():
+    logging._lock.acquire()
+    prepare_worker()
+    thread = threading.Thread(target=logging.getLogger, args=("any",), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()

@@ -12,6 +12,7 @@ from ray.data.block import BlockMetadata
 
 from wdsray.engine import cluster
 from wdsray.engine.readers import Readers
+from wdsray.engine.worker import prepare_worker
 
 Read = Callable[[], Iterable[pa.Table]]
 
@@ -42,6 +43,7 @@ class _Named:
         self._read = read
 
     def __call__(self) -> Iterable[pa.Table]:
+        prepare_worker()
         return self._read()
 
 

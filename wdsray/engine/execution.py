@@ -11,7 +11,6 @@ import ray
 
 from wdsray.engine import background
 from wdsray.engine.datasource import dataset
-from wdsray.engine.memory import keep_freed_memory
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome, carry_out
 from wdsray.engine.rows import pack, unpack
@@ -32,7 +31,6 @@ class Task:
 
 
 def _blocks(task: Task) -> Iterator[pa.Table]:
-    keep_freed_memory()
     return map(pack, carry_out(task.work, task.group))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from wdsray.engine.progress import progress
 from wdsray.engine.readers import Readers
+from wdsray.engine.worker import prepare_worker
 from wdsray.errors import WdsrayError, blame
 
 _MOST_JOBS_PER_TASK = 32
@@ -17,6 +18,7 @@ _TASKS_PER_SLOT = 4
 
 
 def _each(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any] | WdsrayError:
+    prepare_worker()
     try:
         return [function(job) for job in jobs]
     except WdsrayError as error:

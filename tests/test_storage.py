@@ -1,6 +1,7 @@
 """Every kind of storage gives the right bytes or a clear error."""
 
 import logging
+import os
 import pickle
 import random
 import threading
@@ -144,6 +145,15 @@ def test_the_endpoint_is_part_of_an_id_however_it_is_given(s3, monkeypatch):
     assert len(ids) == 4
 
 
+def test_a_sidecar_on_the_web_counts_only_if_it_is_no_older(tmp_path):
+    for name in ("a.tar", "b.tar", "a.tar.idx", "b.tar.idx"):
+        (tmp_path / name).write_bytes(b"x")
+    os.utime(tmp_path / "b.tar.idx", (5, 5))
+    with http_server(tmp_path) as server:
+        shards = Storage().list(server.url("{a,b}.tar"))
+        assert list(map(Storage().read_sidecar, shards)) == [b"x", None]
+
+
 def test_an_unknown_scheme_is_named():
     with pytest.raises(WdsrayError, match="nonesuch://"):
         Storage().list("nonesuch://bucket/a.tar")
@@ -152,14 +162,14 @@ def test_an_unknown_scheme_is_named():
 def test_remote_reads_are_few_and_leave_no_thread(remote):
     server, url = remote
     storage, members = Storage(cache_bytes=0), scattered(300)
-    shards = storage.list(url)
+    shards, before = storage.list(url), set(threading.enumerate())
     server.reset()
     assert read_all(storage, shards[0])[0] == DATA[0]
     assert server.requests <= 3
     server.reset()
     assert get(storage, shards, members) == expected(members)
     assert server.requests <= 9
-    assert not [thread for thread in threading.enumerate() if "wdsray" in thread.name]
+    assert not [thread for thread in set(threading.enumerate()) - before if "wdsray" in thread.name]
 
 
 def test_faults_change_no_byte(remote):

@@ -161,6 +161,15 @@ def test_a_pipe_whose_output_changes_is_caught(tmp_path):
     assert "changed" in str(get(storage, [first], [(0, 0, 5)])[0])
 
 
+@pytest.mark.parametrize("command", ["cat ~/a=1.tar", "cat <$HOME/a=1.tar|cat", "dd if={}/a=1.tar"])
+def test_a_pipe_has_the_version_of_the_file_that_it_names(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    storage = Storage(allow_pipe=True)
+    for data in DATA[:2]:
+        (tmp_path / "a=1.tar").write_bytes(data)
+        assert read_all(storage, *storage.list("pipe:" + command.format(tmp_path)))[0] == data
+
+
 def test_a_users_local_filesystem_is_local(folder):
     for filesystem in (pafs.LocalFileSystem(), fsspec.filesystem("file")):
         assert Storage(filesystem).list(folder) == Storage().list(folder)

@@ -34,6 +34,7 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
     "title": "Plate é7,,,\n,,,\n# exported; today\n" + CLEAN,
+    "title like the header": "Key,,,\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n  \n,,,\n"),
     "stray spaces": CLEAN.replace("key,", " Key , ").replace("123,", "123 , ").replace(',"', ', "'),
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -118,6 +119,11 @@ def test_an_ambiguous_number_needs_the_decimal_option(cell, separator, as_point,
         column("", cell, separator=separator)
     assert column(cell, separator=separator, decimal=".") == [as_point]
     assert column(cell, separator=separator, decimal=",") == [as_comma]
+
+
+def test_a_column_of_versions_does_not_turn_decimal_commas_into_thousands():
+    with pytest.raises(WdsrayError, match="decimal=','"):
+        read("key;dose;version\na;1,250;2.1")
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,12 @@ def test_joined_tars_give_the_samples_of_both(padded):
     ]
 
 
+def test_unpadded_tars_may_happen_to_fill_whole_records():
+    small = make_tar(("a.jpg", b"x" * 3584), padded=False)
+    index = index_of(small + small + make_tar("b.jpg"))
+    assert (len(small), index.problems, keys_of(index)) == (5120, (), ["a", "a", "b"])
+
+
 def test_empty_tars_have_no_samples():
     empty, one = make_tar(), make_tar("a.jpg")
     for data, keys in [

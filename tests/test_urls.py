@@ -55,6 +55,7 @@ def test_absolute_refuses_what_names_nothing(urls):
             "pipe:curl -u me:hunter2 -H 'Auth: hunter2' 'https://host/a.tar?t=hunter2'",
             "pipe:curl ... https://host/a.tar",
         ),
+        ("""pipe:sh -c "curl -u 'me:hunter2' https://h/a.tar" """, "pipe:sh ... https://h/a.tar"),
         ("pipe:TOKEN=hunter2 get a.tar", "pipe: ... a.tar"),
     ],
 )
@@ -94,6 +95,7 @@ def test_patterns_expand_in_a_stable_order(tmp_path, monkeypatch):
     assert listed(root, ["{c,b}*", "a?.tar"]) == ["c.TAR.zst", "b 0.tgz", "a0.tar", "a1.tar"]
     assert listed(root, "**/*.tar") == ["a0.tar", "a1.tar", "sub/deep/d.tar"]
     assert listed(root, "s*/d*") == listed(root, "*/deep/d.tar") == ["sub/deep/d.tar"]
+    assert listed(root, "sub/*/") == ["sub/deep/d.tar"]
     assert listed(root, "sub/*") == listed(root, (root / "sub/bare").as_uri()) == ["sub/bare"]
 
 
@@ -110,6 +112,13 @@ def test_gaps_and_empty_matches_are_named(tmp_path, pattern, message):
     touch(tmp_path, "a0.tar", "a2.tar", "tables/t.csv")
     with pytest.raises(WdsrayError, match=message):
         Storage().list(tmp_path / pattern)
+
+
+def test_a_loop_of_links_repeats_no_shard(tmp_path):
+    touch(tmp_path, "d/a.tar")
+    (tmp_path / "d/d").symlink_to(tmp_path / "d")
+    with pytest.raises(WdsrayError, match="loop"):
+        Storage().list(tmp_path / "**/*.tar")
 
 
 def test_a_broken_link_in_a_folder_is_not_passed_over(tmp_path):

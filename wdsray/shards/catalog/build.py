@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wdsray.errors import ShardError, WdsrayError
+from wdsray.errors import DataError, ShardError, WdsrayError
 from wdsray.shards.catalog import columns
 from wdsray.shards.catalog.folder import IndexFolder
 from wdsray.shards.catalog.shardset import ShardSet
 from wdsray.shards.storage.access import Shard
 from wdsray.shards.storage.fetch import fetch
 from wdsray.shards.storage.reader import Reader
-from wdsray.shards.storage.urls import sidecar_url
+from wdsray.shards.storage.urls import PIPE
 from wdsray.shards.tar.index import ShardIndex, scan
 from wdsray.shards.tar.keys import KeyRule
 
@@ -43,12 +43,23 @@ def build(shards: ShardSet, job: Job) -> dict[str, bytes] | ShardError:
                 parts = columns.extract(index, job.columns, reader.pread, shards.limits)
     except ShardError as error:
         return error.at(shard=shard.name)
+    if shard.url.startswith(PIPE):
+        index = replace(index, problems=tuple(map(_of_command, index.problems)))
     files = {folder.index_name(shard): index.to_bytes()}
     for column, part in zip(job.columns, parts, strict=True):
         files[folder.column_name(shard, column)] = part.to_bytes()
     for name, data in files.items():
         folder.publish(name, data)
     return files
+
+
+def _of_command(error: DataError) -> DataError:
+    """A command's output is kept, so mending its source alone would change nothing."""
+    fix = (
+        "see that the command prints a whole tar, and fails when it cannot (curl needs -f). Then "
+        "change it, if only by a comment such as ' # v2', so that it runs again"
+    )
+    return ShardError(error.problem, fix) if isinstance(error, ShardError) else error
 
 
 def scan_shard(shards: ShardSet, reader: Reader) -> ShardIndex:
@@ -73,7 +84,7 @@ def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
     if not shard.sidecar or shard.packed or shards.rule != KeyRule():
         return None
     try:
-        data = shards.storage.read_file(sidecar_url(shard.url))
+        data = shards.storage.read_sidecar(shard)
         if data is None:
             return None
         index = ShardIndex.from_buffer(data)

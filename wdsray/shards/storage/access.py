@@ -28,6 +28,7 @@ from wdsray.shards.storage.urls import (
     local_path,
     redact,
     separate,
+    sidecar_url,
     split,
 )
 
@@ -114,6 +115,16 @@ class Storage:
         store = self.store(url)
         with _set_up():
             return store.attempt(url, lambda: store.read_file(url))
+
+    def read_sidecar(self, shard: Shard) -> bytes | None:
+        """The bytes of the shard's `.idx`, unless that is absent or older than the shard."""
+        url, store = sidecar_url(shard.url), self.store(shard.url)
+        if not store.lists:  # A listing would have compared their times.
+            index = store.attempt(url, lambda: store.stat(url))
+            own = index and store.attempt(shard.url, lambda: store.stat(shard.url))
+            if not index or not own or index.mtime < own.mtime:
+                return None
+        return self.read_file(url)
 
     def write_file(self, url: str, data: bytes) -> None:
         """Write a file as `create` does."""

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
+from pathlib import Path
 
 from braceexpand import braceexpand
 
@@ -21,7 +22,6 @@ from wdsray.shards.storage.store import THREADS, Info, Shard, Store
 
 _MOST = 10_000_000
 _WORTH_LISTING = 3  # For fewer names than this, a folder may hold far more than we want.
-_WILDCARD = re.compile(r"[*?]|\[.+]")
 _NEVER_A_SHARD = re.compile(
     r"\.(idx|tmp|temp|part|partial|crdownload|lock|csv|tsv|parquet|xlsx|jsonl?|txt|md|ya?ml"
     r"|md5|sha\d+)$|~$|(^|/)_SUCCESS$",
@@ -67,6 +67,12 @@ def _expand_braces(pattern: str, store_for: Callable[[str], Store]) -> list[str]
     )
 
 
+def _links_upwards(folder: str) -> bool:
+    """Whether this is a link to one of the folders on the way to it."""
+    path = Path(folder)
+    return path.is_symlink() and any(map(path.samefile, path.parents))
+
+
 class _Lister:
     def __init__(self, store_for: Callable[[str], Store]) -> None:
         self._store_for = store_for
@@ -77,7 +83,7 @@ class _Lister:
         """List each remote folder that holds several of these names."""
         counts = Counter(urls.parent(url)[0] for url in wanted if not url.startswith(urls.PIPE))
         for folder, count in counts.items():
-            if count >= _WORTH_LISTING and not _WILDCARD.search(urls.split(folder).path):
+            if count >= _WORTH_LISTING and not urls.WILDCARD.search(urls.split(folder).path):
                 store = self._store_for(folder)
                 if store.lists and not isinstance(store, LocalStore):
                     with suppress(ShardError):  # Some buckets allow reading but not listing.
@@ -89,9 +95,10 @@ class _Lister:
         if not store.lists:
             info = store.attempt(url, lambda: store.stat(url))
             return [self._shard(store, url, info, not url.startswith(urls.PIPE))] if info else []
-        wild = _WILDCARD.search(urls.split(url).path)
+        wild = urls.WILDCARD.search(urls.split(url).path)
         if wild:
-            files = [file for file in self._glob(url) if not self._clutter(file, url)]
+            matches = () if urls.split(url).path.endswith("/") else self._glob(url)
+            files = [file for file in matches if not self._clutter(file, url)]
         elif info := self._stat(store, url):
             return [self._with_sidecar(store, url, info)]
         if not wild or not files:
@@ -108,7 +115,7 @@ class _Lister:
     def _glob(self, url: str, folders: bool = False) -> Iterator[str]:
         parts = urls.split(url)
         steps = parts.path.rstrip("/").split("/")
-        first = next(at for at, step in enumerate(steps) if _WILDCARD.search(step))
+        first = next(at for at, step in enumerate(steps) if urls.WILDCARD.search(step))
         root = "/".join(steps[:first]) or ("/" if first else "")
         return self._walk(str(parts._replace(path=root)), steps[first:], folders)
 
@@ -117,9 +124,12 @@ class _Lister:
         entries = self._entries(folder)
         names = [name for name in entries if step.startswith(".") or not name.startswith(".")]
         if step == "**":
+            if len(folder) > 1000 or (folder.startswith("/") and _links_upwards(folder)):
+                raise WdsrayError(
+                    f"Links form a loop at {urls.redact(folder)[:200]!r}. Remove that link, or "
+                    "name the folders without '**'."
+                )
             yield from self._walk(folder, rest or ["*"], folders)
-            if len(folder) > 1000:
-                raise WdsrayError(f"Links form a loop under {urls.redact(folder)[:200]!r}.")
             for name in names:
                 if entries[name] is None:
                     yield from self._walk(urls.join(folder, name), steps, folders)

@@ -19,7 +19,7 @@ class PipeStore(Store):
 
     def stat(self, url: str) -> Info:
         """A command has no size or date, so those of the local shards it names stand in."""
-        named = [os.stat(path) for path in urls.shards_named(url) if os.path.isfile(path)]
+        named = [os.stat(path) for path in urls.paths_named(url) if os.path.isfile(path)]
         version = digest(str([(status.st_size, status.st_mtime_ns) for status in named]), 8)
         return Info(0, version, max((status.st_mtime for status in named), default=0))
 

@@ -13,6 +13,7 @@ Urls = str | os.PathLike[str] | Iterable["Urls"]
 PIPE = "pipe:"
 WEB = ("http", "https")
 SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+WILDCARD = re.compile(r"[*?]|\[.+]")
 
 # A password may hold slashes, as AWS keys do, so "name:" starts one unless a port follows.
 _NO_PORT = r"(?!\d+[/?])"
@@ -21,6 +22,7 @@ _URL, _S3_URL = (re.compile(_PARTS.format(test), re.I | re.S) for test in (_NO_P
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s'\"]+", re.IGNORECASE)
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")  # Outside HTTP, any other "?" is a wildcard.
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in http://[::1]/.
+_TAR = re.compile(r"\.(tar|tgz)(\.\w+)*$")
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")  # Their "user" is the container.
 
 # Any parameter might be a secret, so names show only these...
@@ -82,7 +84,12 @@ def separate(urls: Urls) -> tuple[str, ...]:
 
 def absolute(urls: Urls) -> tuple[str, ...]:
     """Like `separate`, with local paths made to mean the same in any working directory."""
-    return tuple(local_path(url) if is_path(url) else url for url in separate(urls))
+    return tuple(_absolute(url) if is_path(url) else url for url in separate(urls))
+
+
+def _absolute(url: str) -> str:
+    path = local_path(url)  # After a wildcard, a slash means folders only.
+    return os.path.join(path, "") if url.endswith("/") and WILDCARD.search(url) else path
 
 
 def is_path(url: str) -> bool:
@@ -124,8 +131,8 @@ def sidecar_url(url: str) -> str:
 def redact(url: str) -> str:
     """The URL without anything that might be a secret."""
     if url.startswith(PIPE):
-        program = next((word for word in _words(url)[:1] if "=" not in word), "")
-        return PIPE + " ... ".join([redact(program), *map(redact, shards_named(url))])
+        program = next((word for word in _words(url)[:1] if not re.search(r"[=\s]", word)), "")
+        return PIPE + " ... ".join([redact(program), *map(redact, _shards_shown(url))])
     parts = split(url)
     query = "&".join(filter(_SHOWN.match, parts.query.split("&")))
     return str(parts._replace(user="", query=query))
@@ -154,10 +161,18 @@ def scrub(text: str, url: str) -> str:
     return text
 
 
-def shards_named(command: str) -> list[str]:
-    """The arguments of a pipe: command that look like the path or URL of a tar file."""
-    paths = ((word, split(word).path) for word in _words(command)[1:])
-    return [word for word, path in paths if re.fullmatch(r"[^=@]*\.(tar|tgz)(\.\w+)*", path)]
+def paths_named(command: str) -> list[str]:
+    """Whatever in a pipe: command might be the path of a tar file, as the shell would expand it."""
+    pieces = re.split(r"""[\s'"<>|;&()]+""", command)
+    words = {*_words(command), *pieces, *(piece.partition("=")[2] for piece in pieces)}
+    return sorted(os.path.expanduser(os.path.expandvars(w)) for w in words if _TAR.search(w))
+
+
+def _shards_shown(command: str) -> list[str]:
+    """The arguments that look like a tar file. Of a quoted command, that is only its last word."""
+    words = (re.split(r"""[\s'"]""", word)[-1] for word in _words(command)[1:])
+    paths = ((word, split(word).path) for word in words)
+    return [word for word, path in paths if _TAR.search(path) and not re.search("[=@]", path)]
 
 
 def _words(command: str) -> list[str]:

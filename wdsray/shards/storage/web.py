@@ -38,8 +38,8 @@ class WebStore(Store):
         self._first_read = threading.Lock()
 
     def stat(self, url: str) -> Info | None:
-        if not urls.split(url).query:  # A URL signed for GET refuses HEAD.
-            with self._request("HEAD", url, allow=(*_ABSENT, 400, 405, 501)) as reply:
+        if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
+            with self._request("HEAD", url, allow=(*_ABSENT, 400, 401, 403, 405, 501)) as reply:
                 if reply.status in _ABSENT:
                     return None
                 if reply.status == 200 and (info := _info(reply)).size >= 0:

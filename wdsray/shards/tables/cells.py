@@ -86,7 +86,8 @@ class _Column:
         if len(self.marks) == 2:
             if "." in value and not semicolons and "," not in proven:
                 return "."
-            if len(proven) == 1:
+            # Beside a version such as 2.1, "1,250" between semicolons is still likely to be 1.25.
+            if len(proven) == 1 and not (semicolons and "," in value and "." in proven):
                 return next(iter(proven))
         elif self.marks == ["."] or semicolons:
             return self.marks[0]

@@ -101,6 +101,7 @@ class Delimited:
         lines = [line[:100_000] for line in islice(self._lines(), _HEADER_WITHIN)]
         if separator is None and lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
             separator = hint[1]
+        alone = None  # The name by itself is a title if a wider header follows.
         for at in range(len(lines)):
             rows = {}
             for candidate in separator or _SEPARATORS:
@@ -109,7 +110,12 @@ class Delimited:
                     if find_column(row, on) is not None:
                         rows[candidate] = row
             if rows:
-                return at, max(rows, key=lambda candidate: len(rows[candidate]))
+                widest = max(rows, key=lambda candidate: len(rows[candidate]))
+                if sum(bool(cell.strip()) for cell in rows[widest]) > 1:
+                    return at, widest
+                alone = alone or (at, widest)
+        if alone:
+            return alone
         first = next((line.strip() for line in lines if line.strip()), None)
         if first is None:
             raise WdsrayError(f"table {self.name!r} is empty; export it again")

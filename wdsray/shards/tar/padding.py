@@ -25,6 +25,8 @@ class Gap(NamedTuple):
 def first_hole(gaps: list[Gap], size: int) -> int | None:
     """The position in `gaps` of the first that neither ends the file nor joins two tars."""
     padded = bool(gaps) and gaps[-1].end == size and size - gaps[-1].start > END_MARKER
+    if len(gaps) > 1 and (size - gaps[-2].end) % _RECORD == 0:
+        padded = False  # The last tar is whole records by itself, which says nothing of the others.
     origin = 0
     for position, (start, end, _) in enumerate(gaps):
         zeros, length = end - start, end - origin

@@ -128,11 +128,11 @@ def test_eight_ranks_share_one_cpu(samples):
 
 def test_tasks_that_no_node_can_run_are_an_error(samples, tmp_path):
     readers = wdsray.Readers(label_selector={"role": "reader"}, patience=0)
-    new = write_shards(tmp_path, numbered(2), 1)
+    new, threads = write_shards(tmp_path, numbered(2), 1), set(threading.enumerate())
     for urls in (new, samples.metadata()["__url__"][0]):  # Before indexing, and after it.
         with pytest.raises(wdsray.WdsrayError, match=r"can ever run .* labelled \{'role'"):
             list(wdsray.read(urls, readers=readers))
-    eventually(lambda: not any("wdsray" in thread.name for thread in threading.enumerate()))
+    eventually(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_a_worker_that_was_cancelled_inside_logging_can_still_log_from_threads():

@@ -6,8 +6,10 @@ import atexit
 import logging
 import threading
 import time
+import uuid
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, Protocol
 
@@ -16,6 +18,7 @@ import ray.data
 
 NAME = "wdsray"
 _STOP_SECONDS = 10
+_SPARE_IDS: list[str] = []
 
 
 class Cancelled(Exception):
@@ -45,10 +48,10 @@ class _Canceller:
         return lambda *args, **kwargs: None
 
 
-def prepare(data: ray.data.Dataset) -> None:
-    """Make a dataset fit to run in a `Background` thread. Other datasets stay as they are."""
+@contextmanager
+def running(data: ray.data.Dataset) -> Iterator[None]:
+    """Run a dataset inside this, in a `Background` thread. Other datasets stay as they are."""
     _silence_our_threads()
-    data.set_name(NAME)
     context = data.context
     context.enable_progress_bars = context.print_on_execution_start = False
     context.memory_usage_poll_interval_s = None
@@ -57,6 +60,17 @@ def prepare(data: ray.data.Dataset) -> None:
         *context.custom_execution_callback_classes,
         _Canceller,
     ]
+    # Ray keeps a log file and a megabyte of metrics for each id, for as long as the cluster lives.
+    # So an execution takes over the id of one that has ended.
+    try:
+        name = _SPARE_IDS.pop()
+    except IndexError:
+        name = f"{NAME}_{uuid.uuid4().hex[:12]}"
+    data.get_dataset_id = lambda: name
+    try:
+        yield
+    finally:
+        _SPARE_IDS.append(name)
 
 
 def _is_ours() -> bool:

@@ -95,11 +95,11 @@ def write_cuts(output: Output, cuts: list[Cut], readers: Readers) -> None:
     labels = this_node() if local else readers.label_selector
     sink, slots = ShardDatasink(output, cuts), max(cluster.slots(readers), 1)
     data = ray.data.from_items(list(range(len(cuts))), override_num_blocks=len(cuts))
-    background.prepare(data)
     data.context.op_resource_reservation_enabled = False
     options = Readers(num_cpus=0, label_selector=labels).options()
     concurrency = min(slots, len(cuts), 4 if local else slots)
-    with ThreadPoolExecutor(1, background.NAME) as pool:  # Ray Data is quiet in our threads.
+    # Ray Data is quiet in our threads.
+    with background.running(data), ThreadPoolExecutor(1, background.NAME) as pool:
         pool.submit(
             data.write_datasink, sink, ray_remote_args=options, concurrency=concurrency
         ).result()
@@ -130,11 +130,11 @@ def stream(
     def pump() -> None:
         try:
             for data in datasets:
-                background.prepare(data)
                 data.context.execution_options.preserve_order = True
-                for bundle in data.iter_internal_ref_bundles():
-                    if not all(offer((ref, _accounts.remote(ref))) for ref in bundle.block_refs):
-                        return  # Dropping the iterator ends the execution.
+                with background.running(data):
+                    for bundle in data.iter_internal_ref_bundles():
+                        if not all(offer((r, _accounts.remote(r))) for r in bundle.block_refs):
+                            return  # Dropping the iterator ends the execution.
             offer(None)
         except BaseException as error:
             offer(error)

@@ -39,7 +39,6 @@ def execute(
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
     """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
     data = dataset([partial(_blocks, task) for task in tasks], readers, concurrency)
-    background.prepare(data)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
     # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
@@ -47,9 +46,10 @@ def execute(
     # tasks queue in Ray's scheduler; the size of the execution bounds their memory.
     context.op_resource_reservation_enabled = False
     context.downstream_capacity_backpressure_ratio = None
-    for bundle in data.iter_internal_ref_bundles():
-        for ref in bundle.block_refs:
-            yield ref, bundle.size_bytes() // len(bundle.block_refs)
+    with background.running(data):
+        for bundle in data.iter_internal_ref_bundles():
+            for ref in bundle.block_refs:
+                yield ref, bundle.size_bytes() // len(bundle.block_refs)
 
 
 def outcomes(work: Work, readers: Readers) -> list[Outcome]:

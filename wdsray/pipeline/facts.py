@@ -40,6 +40,7 @@ class OpenLeaf:
             [name for name in names if name not in PLACE and name not in self._tables],
             partial(tasks.distribute, self.leaf.readers, "Indexing"),
             partial(failures.report, self.leaf.policy),
+            keep_open=all(step.name != "window" for step in branch.steps),
         )
         counts, self.fields = self.catalog.summary.counts, self.catalog.summary.fields
         lost = min(failures.shards - damaged, counts.count(0))

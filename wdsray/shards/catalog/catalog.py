@@ -24,6 +24,7 @@ class Catalog:
         columns: Columns that will be asked for, to extract while the shards are being indexed.
         distribute: Runs the indexing, where the cache does not have it.
         report: Is given each problem that the index holds, and raises unless it may be skipped.
+        keep_open: Whether index files stay mapped, which trades memory for time.
     """
 
     def __init__(
@@ -32,9 +33,10 @@ class Catalog:
         columns: Sequence[str],
         distribute: Distribute,
         report: Callable[[DataError], None],
+        keep_open: bool,
     ) -> None:
         self.shards = shardset.storage.list(shardset.urls)
-        self._files = IndexFiles(shardset, self.shards, distribute)
+        self._files = IndexFiles(shardset, self.shards, distribute, keep_open)
         self.summary = self._files.prepare(columns)
         for number in self.summary.packed:
             self.shards[number] = replace(self.shards[number], packed=True)

@@ -25,19 +25,22 @@ T = TypeVar("T")
 Distribute = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[tuple[int, Any]]]
 
 _OPEN_FILES = 2048  # Memory maps: they hold no descriptor, and only the pages that were touched.
+_FEW_FILES = 16
 _DOWNLOADS = 16
 
 
 class IndexFiles:
     """Opens each file on demand. One that is missing or damaged is built again."""
 
-    def __init__(self, shardset: ShardSet, shards: list[Shard], distribute: Distribute) -> None:
+    def __init__(
+        self, shardset: ShardSet, shards: list[Shard], distribute: Distribute, keep_open: bool
+    ) -> None:
         self._shardset, self._shards, self._distribute = shardset, shards, distribute
         self._folder = IndexFolder(shardset)
         self._name = self._folder.summary_name(shards)
         self._failed: dict[int, ShardError] = {}
-        self.index = lru_cache(_OPEN_FILES)(self._index)
-        self.column = lru_cache(_OPEN_FILES)(self._column)
+        kept = lru_cache(_OPEN_FILES if keep_open else _FEW_FILES)
+        self.index, self.column = kept(self._index), kept(self._column)
 
     def prepare(self, columns: Sequence[str]) -> Summary:
         """See to it that every shard has its index and these columns, and sum them up."""

@@ -53,8 +53,9 @@ def test_inspect_names_samples_that_lack_a_field(tmp_path):
 def test_contact_sheet_shows_dim_channels_and_survives_a_bad_image(tmp_path):
     ramp = np.tile(np.arange(0, 200, 10, np.uint16), (20, 1))
     files = [(f"a_w{n}.png", image_bytes(ramp * (n == 1))) for n in (1, 2, 3, 4)]
-    shard, sheet = write_tar(tmp_path / "a.tar", [*files, ("b.png", b"no")]), tmp_path / "s.png"
-    found = data("inspect", shard, "--channels", r"_w(\d)", "--sheet", sheet)
+    shard, sheet = write_tar(tmp_path / "a.tar", [*files, ("b.png", b"no")]), tmp_path / "x/s.png"
+    found = data("inspect", shard, "--channels", r"_w(\d)", "--sheet", sheet, code=1)
+    assert [problem["key"] for problem in found["problems"]] == ["b"]
     assert (found["samples"], found["fields"]["png"]["samples"]) == (2, 2)
     assert (np.asarray(Image.open(sheet)) == (255, 0, 0)).all(axis=2).sum() > 500
 
@@ -131,7 +132,7 @@ def test_text_from_the_data_stays_text(tmp_path):
     files = [(f"{odd}.json", json.dumps({"g": odd}).encode()), (f"{odd}.[red]\x07.cls", b"x")]
     shard = write_tar(tmp_path / "[link=a].tar", files)
     for result in (
-        text("inspect", tmp_path, "-c", "json.g"),
+        text("inspect", tmp_path, "-c", "json.g", code=1),
         text("verify", tmp_path, code=1),
         text("inspect", tmp_path, "-c", odd, code=3),
     ):

@@ -219,6 +219,17 @@ def test_compressed_audio_is_found_by_content(monkeypatch, kind):
         decode("wav", data)
 
 
+def test_audio_that_states_no_length_is_read_to_its_end():
+    loud = np.random.default_rng(0).uniform(-0.5, 0.5, 16000)
+    mp3 = sound(np.concatenate([loud, np.zeros(64000)]), "MP3")
+    bare = mp3[mp3.index(mp3[:2], mp3.index(b"Xing")) :]  # Its bit rate falls after a second.
+    flac = bytearray(sound(tone(), "FLAC"))
+    flac[22:26] = bytes(4)
+    for data, seconds in ((bare, 5), (mp3 + mp3, 10), (bytes(flac), 1.5)):
+        found = len(decode("wav", data).samples) / 16000
+        assert seconds <= found == fact("wav.duration", data) < seconds + 0.3
+
+
 WHOLE = {
     "wav": sound(tone(), "WAV"),
     "ulaw.wav": sound(tone(), "WAV", "ULAW"),

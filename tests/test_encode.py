@@ -62,9 +62,18 @@ def test_webdataset_reads_what_we_encode(field, value):
     assert_same(theirs({field.lower(): encode(field, value)})[field.lower()], value)
 
 
-def test_jpeg_is_close():
+@pytest.mark.parametrize("field", ["jpg", "avif"])
+def test_lossy_images_are_close(field):
     smooth = np.asarray(Image.fromarray(RGB).resize((200, 200), Image.BICUBIC))
-    assert np.abs(decode("jpg", encode("jpg", smooth)).astype(int) - smooth).mean() < 2
+    assert np.abs(decode(field, encode(field, smooth)).astype(int) - smooth).mean() < 2
+
+
+def test_an_opened_animation_keeps_its_frames_or_is_refused():
+    frames = noise(3, 6, 7, 3)
+    animation = Image.open(io.BytesIO(encode("png", frames)))
+    assert_same(decode("webp", encode("webp", animation)), frames)
+    with pytest.raises(SampleError, match="no animations"):
+        encode("jpg", animation)
 
 
 @pytest.mark.parametrize("field", ["wav", "flac", "mp3", "ogg", "opus"])

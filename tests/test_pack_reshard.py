@@ -1,5 +1,7 @@
 """`pack` and `reshard`, as the command line calls them."""
 
+import datetime
+import gzip
 import io
 import json
 from itertools import groupby
@@ -121,6 +123,7 @@ def test_resize_keeps_format_depth_and_channels(tmp_path):
         "jpg": image_bytes(flat(3), "JPEG"),
         "grey.jpg": image_bytes(flat(1), "JPEG"),
         "really_png.jpg": image_bytes(flat(2, step=85) + np.uint8(85)),
+        "stains.png": image_bytes(flat(4) * np.uint8([1, 1, 1, 0])),
         "deep.png": image_bytes(flat(1, np.uint16, 40_001)),
         "colour.png": bytes(imagecodecs.png_encode(flat(3, np.uint16, 9001))),
         "palette.png": palette.getvalue(),
@@ -138,3 +141,24 @@ def test_resize_keeps_format_depth_and_channels(tmp_path):
         lossy = data[:2] in (b"\xff\xd8", b"RI")
         np.testing.assert_allclose(after, before[:20, :30], atol=5 * lossy, err_msg=name)
     assert Image.open(io.BytesIO(found["palette.png"])).mode == "P"
+
+
+def test_splits_number_their_classes_alike(tmp_path):
+    folder = folder_of(tmp_path / "val", "dog/b.png")
+    (tmp_path / "val/cat").mkdir()
+    (tmp_path / "t.csv").write_text("file,label\na.png,cat\nb.png,dog")
+    assert by_key(pack(folder, str(tmp_path / "one")))["dog/b"]["cls"] == b"1"
+    with pytest.warns(match="rows without file"):
+        report = pack(folder, str(tmp_path / "two"), table=str(tmp_path / "t.csv"))
+    assert by_key(report)["dog/b"]["cls"] == b"1"
+
+
+def test_reshard_takes_dotted_keys_packed_images_and_any_table(tmp_path):
+    png = gzip.compress(image_bytes(np.zeros((40, 60), np.uint8)))
+    dotted = wdsray.read(write_tar(tmp_path / "a.tar", [("a.1.txt", b"x")]), key="last_dot")
+    table = pd.DataFrame({"key": ["a.1"], "mg/l": [2], "day": [datetime.date(2020, 1, 2)]})
+    found = by_key(reshard(dotted.join(table, "key"), str(tmp_path / "one")))["a_1"]
+    assert found.items() >= {"txt": b"x", "mg_l.json": b"2", "day.txt": b"2020-01-02"}.items()
+    packed = wdsray.read(write_tar(tmp_path / "b.tar", [("b.png.gz", png)]))
+    found = by_key(reshard(packed, str(tmp_path / "two"), resize=20))["b"]
+    assert Image.open(io.BytesIO(gzip.decompress(found["png.gz"]))).size == (30, 20)

@@ -112,11 +112,13 @@ def test_the_index_equals_a_scan_and_spares_readers_one(tmp_path, monkeypatch):
 def test_values_are_encoded_by_extension_and_get_one_if_they_lack_it(tmp_path):
     sound = np.linspace(-1, 1, 50, dtype=np.float32)
     more = {"wav": sound, "wav.rate": 8000, "Emb": np.ones(2), "score": 0.5, "gone": None}
+    more |= {"eeg.npy": sound, "eeg.npy.rate": 256}
     table = pd.DataFrame({"key": ["s00000"], "plate": ["007"], "index": ["A1"]})
     shards = write_shards(tmp_path / "in", [{**numbered(1)[0], "png": image_bytes(PIXELS)}], 1)
     source = wdsray.read(shards).join(table, on="key").decode().map(lambda s: s | more)
     urls = wdsray.write(source, tmp_path / "out")
     names = ["cls", "txt", "png", "plate.txt", "index.txt", "wav", "emb.npy", "score.json"]
+    names += ["eeg.npy", "eeg.npy.rate.json"]
     assert [name for name, _ in members(*urls)] == [f"s00000.{name}" for name in names]
     [back] = wdsray.read(urls).decode()
     assert (back["plate.txt"], back["score.json"], back["wav.rate"]) == ("007", 0.5, 8000)
@@ -130,6 +132,13 @@ def test_channels_and_renamed_fields_keep_their_bytes(tmp_path):
     urls = wdsray.write(source.rename(image="jpg"), tmp_path / "out")
     [back] = wdsray.read(urls, channels=r"_c(\d+)")
     assert (back["png"], back["image.jpg"]) == ([b"two", b"ten"], b"photo")
+
+
+def test_an_alternative_that_was_stored_in_another_form_reads_back(tmp_path):
+    files = [("a.txt", b"plain"), ("b.txt.gz", gzip.compress(b"packed"))]
+    source = wdsray.read(write_tar(tmp_path / "in.tar", files)).select("txt;txt.gz")
+    urls = wdsray.write(source, tmp_path / "out")
+    assert list(wdsray.read(urls).decode().to_tuple("txt;txt.gz")) == [("plain",), ("packed",)]
 
 
 def test_order_and_random_maps_are_those_of_iterating(tmp_path):

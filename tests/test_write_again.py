@@ -115,6 +115,8 @@ def test_another_job_is_refused_until_it_may_overwrite(tmp_path, shards):
 
     with pytest.raises(wdsray.SampleError):
         wdsray.write(tagged("a").map(lambda _: 1 / 0), out, overwrite=True)
+    with pytest.raises(wdsray.WdsrayError, match="no sample to write"):
+        wdsray.write(tagged("a").where("cls", -1), out, overwrite=True)
     assert contents(out) == before
     wdsray.write(tagged("b"), out, overwrite=True)
     names = sorted(path.name for path in out.glob("[!.]*"))
@@ -128,7 +130,7 @@ def test_a_dataset_with_other_or_fewer_rows_is_refused(tmp_path):
     write(numbered(4))
     before = contents(tmp_path)
     with pytest.raises(wdsray.WdsrayError, match="other contents"):
-        write(numbered(4, "t"))
+        write(numbered(8, "t"))
     with pytest.raises(wdsray.WdsrayError, match="makes only 1 shards"):
         write(numbered(2))
     assert contents(tmp_path) == before

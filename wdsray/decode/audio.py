@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsray.decode import mp3
 from wdsray.decode.values import damaged
 from wdsray.errors import require
 from wdsray.limits import Limits
@@ -26,6 +27,7 @@ _ENCODINGS = {
 }
 # A program that writes to a pipe cannot go back to fill in the size, and leaves one of these.
 _UNKNOWN_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x80000000)
+_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's word for the same, as in a FLAC
 
 
 class Audio(NamedTuple):
@@ -43,24 +45,30 @@ class _Wav(NamedTuple):
 
 
 def header(data: bytes) -> tuple[int, int, int]:
-    """Frames, channels and rate, without decoding the samples."""
+    """Frames, channels and rate, without decoding the samples if they can be told otherwise."""
     if wav := _plain_wav(data):
         return len(wav.body) // (wav.channels * wav.encoding[1]), wav.channels, wav.rate
-    with _sound_file(data) as file:
-        return file.frames, file.channels, file.samplerate
+    with _recording(data) as (file, _, frames):
+        frames = sum(map(len, _blocks(file))) if frames is None else frames
+        return frames, file.channels, file.samplerate
 
 
 def decode(data: bytes, limits: Limits) -> Audio:
     """The whole recording. One that is shorter than its container says is an error."""
     if wav := _plain_wav(data):
         return _decode_wav(wav, limits)
-    with _sound_file(data) as file:
-        limits.check("unpacked_bytes", 4 * file.frames * file.channels, "the audio's size in bytes")
-        samples = file.read(file.frames, dtype="float32")
-        # An MP3's length is only an estimate unless it has a Xing or Info header.
-        exact = file.format != "MP3" or b"Xing" in data or b"Info" in data
-        if exact and len(samples) < file.frames:
-            raise damaged("audio", f"it is cut short at {len(samples):,} of {file.frames:,} frames")
+    with _recording(data) as (file, lead, frames):
+        if frames is None:
+            blocks, size = [], 0
+            for block in _blocks(file):
+                blocks.append(block)
+                size += block.nbytes
+                limits.check("unpacked_bytes", size, "the size decoded so far")
+            return Audio(np.concatenate(blocks), file.samplerate)
+        limits.check("unpacked_bytes", 4 * frames * file.channels, "the audio's size in bytes")
+        samples = file.read(lead + frames, dtype="float32")[lead:]
+        if len(samples) < frames:
+            raise damaged("audio", f"it is cut short at {len(samples):,} of {frames:,} frames")
         return Audio(samples, file.samplerate)
 
 
@@ -120,6 +128,25 @@ def ogg_pages(data: bytes) -> Iterator[slice]:
         page = slice(at, body + sum(data[at + 27 : body]))
         yield page
         at = page.stop
+
+
+def _blocks(file: Any) -> Iterator[np.ndarray]:
+    """The samples of a file of unknown length. The last block is empty."""
+    file.seekable = lambda: False  # soundfile seeks after each read, which fails at such an end
+    while len(block := file.read(1 << 16, dtype="float32")):
+        yield block
+    yield block
+
+
+@contextmanager
+def _recording(data: bytes) -> Iterator[tuple[Any, int, int | None]]:
+    """The open file, the frames to drop from its start, and how many follow, if that is known."""
+    with _sound_file(data) as file:
+        if file.subtype.startswith("MPEG") and (stream := mp3.counted(data)):
+            with _sound_file(stream.data) as whole:
+                yield whole, stream.lead, stream.length
+        else:
+            yield file, 0, None if file.frames == _UNKNOWN_FRAMES else file.frames
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from wdsray.decode.transforms import Transform
 from wdsray.errors import SampleError, examples
 from wdsray.limits import Limits
 
-__all__ = ["Audio", "Decode", "Decoder"]
+__all__ = ["Audio", "Decoder"]
 
-Decode = Callable[[bytes, int], Any]
+FieldDecoder = Callable[[bytes, int], Any]
 _IMAGE_MODES = ("native", "rgb", "gray", "pil")
 _DEFAULT_LIMITS = Limits()
 
@@ -49,12 +49,12 @@ class Decoder:
             raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
         self.image, self.allow_pickle, self.limits = image, allow_pickle, limits
         self.codecs = _checked({} if codecs is None else codecs)
-        self._chosen: dict[str, Decode | None] = {}
+        self._chosen: dict[str, FieldDecoder | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits)
 
-    def for_field(self, field: str) -> Decode | None:
+    def for_field(self, field: str) -> FieldDecoder | None:
         """The function from (bytes, seed) to the field's value; None if it stays bytes."""
         try:
             return self._chosen[field]
@@ -91,7 +91,7 @@ class Decoder:
             name = name.partition(".")[2]
         return self.codecs.get(name)
 
-    def _choose(self, name: str) -> Decode | None:
+    def _choose(self, name: str) -> FieldDecoder | None:
         limits, allow_pickle = self.limits, self.allow_pickle
         if custom := self._custom(name):
             return lambda data, _: custom(data)
@@ -99,7 +99,7 @@ class Decoder:
         if extension == "gz":
             inner = self._choose(stem) or (lambda data, _: data)
             return lambda data, seed: inner(values.gunzip(data, limits), seed)
-        decoders: dict[str | None, Decode] = {
+        decoders: dict[str | None, FieldDecoder] = {
             "text": values.text,
             "label": values.label,
             "json": lambda data, _: values.from_json(data, limits),
@@ -114,7 +114,7 @@ class Decoder:
         }
         return decoders.get(_kind(name))
 
-    def _image(self, *, as_channel: bool) -> Decode:
+    def _image(self, *, as_channel: bool) -> FieldDecoder:
         image, limits = self.image, self.limits
         if isinstance(image, Transform):
             return lambda data, seed: image(data, seed, limits=limits, grey=as_channel)

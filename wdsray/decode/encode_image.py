@@ -1,4 +1,4 @@
-"""Image encoders. JPEG is written at quality 95; every other format keeps each value."""
+"""Image encoders. JPEG and AVIF are written at quality 95; every other format keeps each value."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _FORMATS: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     **dict.fromkeys(("ppm", "pgm", "pbm"), ("PPM", {}, ("1", "L", "RGB"))),
     "png": ("PNG", {}, ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")),
     "webp": ("WEBP", {"lossless": True, "exact": True}, ("RGB", "RGBA")),
+    "avif": ("AVIF", {"quality": 95, "max_threads": 1}, ("RGB", "RGBA")),
     "bmp": ("BMP", {}, ("1", "L", "P", "RGB")),
     "gif": ("GIF", {}, ("P", "RGB", "RGBA")),
 }
@@ -33,6 +34,7 @@ _MODES: dict[tuple[Any, ...], str] = {
     ("uint8", 4): "RGBA",
     ("uint16",): "I;16",
 }
+_ANIMATED = ("PNG", "WEBP", "GIF")
 _NO_LIMITS = Limits(pixels=sys.maxsize, unpacked_bytes=sys.maxsize)
 
 
@@ -42,6 +44,8 @@ def encode_image(extension: str, image: Image | np.ndarray) -> bytes:
 
     name, _, modes = _FORMATS[extension]
     if not isinstance(image, np.ndarray):
+        if images.is_animated(image):
+            return _animation(extension, image)
         if image.mode in modes:
             return _save(extension, [image])
         if image.mode not in ("L", "LA", "RGB", "RGBA", "F", "I", "I;16", "I;16B", "I;16L"):
@@ -51,7 +55,7 @@ def encode_image(extension: str, image: Image | np.ndarray) -> bytes:
     array = image[..., 0] if image.ndim == 3 and image.shape[2] == 1 else image
     if array.ndim < 2 or not array.size or array.dtype.kind not in "biuf":
         raise ValueError(f"{array.dtype} of shape {array.shape} is not an image")
-    animated = array.ndim == 4 and name in ("PNG", "WEBP", "GIF")
+    animated = array.ndim == 4 and name in _ANIMATED
     frames = list(array) if animated else [array]
     channels = frames[0].shape[2:]
     mode = _MODES.get((array.dtype.name, *channels))
@@ -72,12 +76,29 @@ def encode_image(extension: str, image: Image | np.ndarray) -> bytes:
     )
 
 
-def _save(extension: str, frames: list[Image]) -> bytes:
+def _animation(extension: str, image: Image) -> bytes:
+    """Every frame of an opened file, with its timing."""
+    from PIL.ImageSequence import Iterator
+
+    name, _, modes = _FORMATS[extension]
+    mode, at, shown = images.native_mode(image), image.tell(), image.convert("RGBA")
+    fix = "image.copy() gives the current frame alone"
+    if name not in _ANIMATED or mode not in modes:
+        raise ValueError(f"the format has no animations of mode {mode}; {fix}")
+    frames = [frame.convert(mode) for frame in Iterator(image)]
+    image.seek(at)
+    if image.convert("RGBA").tobytes() != shown.tobytes():
+        raise ValueError(f"one frame of an animation was changed in place; {fix}")
+    timing = {"loop": image.info["loop"]} if "loop" in image.info else {}
+    return _save(extension, frames, duration=[f.info.get("duration", 0) for f in frames], **timing)
+
+
+def _save(extension: str, frames: list[Image], **timing: Any) -> bytes:
     name, options, _ = _FORMATS[extension]
     first, out = frames[0].copy(), io.BytesIO()
     first.info.pop("compression", None)  # Pillow would reuse the source's, even a lossy one
     if len(frames) > 1:
-        options = {**options, "save_all": True, "append_images": frames[1:]}
+        options = {**options, **timing, "save_all": True, "append_images": frames[1:]}
     try:
         first.save(out, name, **options)
     except OSError as error:  # such as a side that is too long for the format

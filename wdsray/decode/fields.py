@@ -47,12 +47,17 @@ def own_fields(fields: Iterable[str]) -> list[str]:
     return [field for field in fields if field not in PLACE]
 
 
+def dotted(names: Collection[str], fields: Iterable[str]) -> str | None:
+    """A field that would be one of `names` if keys ended at the last dot."""
+    ends = tuple(f".{name}" for name in names)
+    return next((field for field in fields if str(field).endswith(ends)), None)
+
+
 def advice(names: Collection[str], fields: Iterable[str]) -> str:
     """What to do when none of `names` is among `fields`."""
-    for field in fields:
-        if str(field).endswith(tuple(f".{name}" for name in names)):
-            return (
-                f"a key ends at the first dot of a file's name, which left the field {field!r}. "
-                "If the dots belong to the key, pass read(..., key='last_dot')"
-            )
+    if field := dotted(names, fields):
+        return (
+            f"a key ends at the first dot of a file's name, which left the field {field!r}. "
+            "If the dots belong to the key, pass read(..., key='last_dot')"
+        )
     return "name alternatives as 'jpg;png', or use select(), which gives None where one is absent"

@@ -41,7 +41,7 @@ def header(data: bytes) -> tuple[int, int, int]:
     with _open(data) as image:
         from PIL.Image import getmodebands
 
-        return image.width, image.height, _deep_png(data) or getmodebands(_native_mode(image))
+        return image.width, image.height, _deep_png(data) or getmodebands(native_mode(image))
 
 
 def native(data: bytes, limits: Limits) -> np.ndarray:
@@ -58,8 +58,8 @@ def native(data: bytes, limits: Limits) -> np.ndarray:
         if match := _NETPBM.match(data):
             return _netpbm(data, match)
         if count == 1:
-            return _array(image, _native_mode(image))
-        frames, mode = [], _native_mode(image)
+            return _array(image, native_mode(image))
+        frames, mode = [], native_mode(image)
         for number in range(count):
             image.seek(number)
             _check(image, count, limits)  # a GIF's canvas can grow
@@ -140,7 +140,13 @@ def _deep_png(data: bytes) -> int:
     return _PNG_CHANNELS.get(data[25], 0) if data[:4] == b"\x89PNG" and data[24] == 16 else 0
 
 
-def _native_mode(image: Image) -> str:
+def is_animated(image: Image) -> bool:
+    """Whether it has several frames. A camera's JPEG may carry previews, which are none."""
+    return getattr(image, "n_frames", 1) > 1 and image.format != "MPO"
+
+
+def native_mode(image: Image) -> str:
+    """The Pillow mode of `native`'s result."""
     if image.mode in ("P", "PA") or image.format == "GIF":
         return "RGBA" if image.has_transparency_data else "RGB"
     return "L" if image.mode == "1" else image.mode

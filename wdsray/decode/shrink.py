@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from wdsray.decode import images, tiff
+from wdsray.decode.encode import encode
 from wdsray.decode.encode_image import encode_image
 from wdsray.decode.steps import Channels
-from wdsray.decode.values import KINDS
+from wdsray.decode.values import gunzip, kind_of
 from wdsray.errors import blame
 from wdsray.limits import Limits
 
@@ -19,41 +20,54 @@ _FILTER = Image.Resampling.BILINEAR  # Antialiased, and it never leaves the rang
 _KEPT = ("icc_profile", "exif", "transparency")
 
 
-def shrink_images(sample: dict[str, Any], side: int, quality: int) -> dict[str, Any]:
+def shrink_images(
+    sample: dict[str, Any], side: int, quality: int, limits: Limits
+) -> dict[str, Any]:
     """The sample, with no image whose shorter side is over `side`."""
+
+    def shrink(field: str, stored: bytes) -> bytes:
+        data = gunzip(stored, limits) if field.lower().endswith(".gz") else stored
+        small = _shrink(data, side, quality, limits)
+        return stored if small is data else encode(field, small)
+
     shrunk = dict(sample)
     for field, value in sample.items():
-        if KINDS.get(field.lower().rpartition(".")[2]) == "image":
+        if kind_of(field) == "image":
             try:
                 if isinstance(value, Channels):
-                    shrunk[field] = Channels(_shrink(one, side, quality) for one in value)
+                    shrunk[field] = Channels(shrink(field, one) for one in value)
                 elif isinstance(value, bytes):
-                    shrunk[field] = _shrink(value, side, quality)
+                    shrunk[field] = shrink(field, value)
             except Exception as error:
                 raise blame(error, "resizing", field) from None
     return shrunk
 
 
-def _shrink(data: bytes, side: int, quality: int) -> bytes:
+def _shrink(data: bytes, side: int, quality: int, limits: Limits) -> bytes:
     width, height, channels = images.header(data)
     if (shorter := min(width, height)) <= side:
         return data
     size = round(width * side / shorter), round(height * side / shorter)
     if tiff.is_scientific(data):
-        return encode_image("tif", _resized(images.native(data, Limits()), channels, size))
-    image = images.pil(data, Limits())
+        return encode_image("tif", _resized(images.native(data, limits), channels, size))
+    image = images.pil(data, limits)
     name = "JPEG" if image.format == "MPO" else str(image.format)
-    if name not in ("JPEG", "AVIF"):
-        pixels = images.native(data, Limits())
-        frames = pixels.ndim > (3 if channels > 1 else 2)
-        if frames or pixels.dtype != np.uint8:  # More than one Pillow image can hold.
+    if name != "JPEG":
+        pixels = images.native(data, limits)
+        if images.is_animated(image) or pixels.dtype != np.uint8:  # Too much for a Pillow image.
             return encode_image(name.lower(), _resized(pixels, channels, size))
     options = {key: image.info[key] for key in _KEPT if key in image.info}
+    if name == "WEBP":
+        options["exact"] = True  # Keeps the colours of transparent pixels.
     if name == "WEBP" and b"VP8L" in data[:4096]:
-        options |= {"lossless": True, "exact": True}
+        options["lossless"] = True
     elif name in ("JPEG", "WEBP", "AVIF"):
         options["quality"] = quality
-    small, out = image.resize(size, _FILTER), io.BytesIO()  # A palette takes the nearest pixel.
+    if image.mode in ("LA", "RGBA"):  # Pillow would weight by the last band, which may be data.
+        small = Image.merge(image.mode, [band.resize(size, _FILTER) for band in image.split()])
+    else:
+        small = image.resize(size, _FILTER)  # A palette takes the nearest pixel.
+    out = io.BytesIO()
     small.save(out, name, **options)
     return out.getvalue()
 

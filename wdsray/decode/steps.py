@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsray.decode.codecs import Audio, Decoder
-from wdsray.decode.fields import PLACE, Wanted
+from wdsray.decode.fields import PLACE, Wanted, dotted
+from wdsray.decode.values import kind_of
 from wdsray.errors import SampleError, WdsrayError, blame
 from wdsray.seeding import seed_globals
 
@@ -54,6 +55,8 @@ class Decode:
                         value = decode(value, context.seed)
                 except Exception as error:
                     raise blame(error, "decoding", field) from None
+                if field != name and value is not sample[name] and kind_of(str(name)):
+                    context.stored_as.pop(name, None)  # From here on, its own name gives its type.
                 if type(value) is Audio:
                     decoded[name], decoded[f"{name}.rate"] = value.samples, value.rate
                     continue
@@ -80,8 +83,8 @@ class Select:
             kept[name] = None if found is None else fields[found]
             if found is not None:
                 stored_as[name] = context.stored_as.get(found, found)
-        if not stored_as and "last_dot" in str(error := self.wanted[0].absent(fields)):
-            raise error
+        if not stored_as and dotted(self.wanted[0].spellings, fields):
+            raise self.wanted[0].absent(fields)
         context.stored_as = stored_as
         return kept
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from wdsray.decode.encode import encode
 from wdsray.decode.fields import PLACE
 from wdsray.decode.steps import Channels
-from wdsray.decode.values import KINDS
+from wdsray.decode.values import kind_of
 from wdsray.errors import DataError
 
 _BYTES = bytes | bytearray | memoryview
+_NOT_IN_NAMES = re.compile(r"[/\x00-\x1f\x7f]")
 
 
 def files(
@@ -28,28 +33,58 @@ def files(
         columns: Fields that came from a table, where "id" or "class" is a name and not a type.
         verbatim: Whether all bytes are as they were stored, and so need no compressing.
     """
+    named = {}
     for name, value in sample.items():
-        field = str(name)
-        is_rate = field.endswith(".rate") and not isinstance(value, _BYTES)
-        if value is None or name in PLACE or (is_rate and field.removesuffix(".rate") in sample):
+        if value is None or name in PLACE:
             continue
-        rate = sample.get(f"{field}.rate")
-        if not _has_type(field) or (name in columns and field.lower() not in ("cls", "txt")):
-            field += _extension(value, stored_as.get(name, ""), rate)
+        field, was = str(name), stored_as.get(name, "")
+        if name in columns:
+            field, value = _NOT_IN_NAMES.sub("_", field), _cell(value)
+        if not (_is_label_or_text(field, value) if name in columns else _has_type(field)):
+            field += _extension(value, was, sample.get(f"{name}.rate"))
+        elif was and isinstance(value, _BYTES | Channels):
+            field = _typed_like(was, field)
+        named[name] = field, value
+    in_audio = {f"{name}.rate" for name, (field, _) in named.items() if kind_of(field) == "audio"}
+    for name, (field, value) in named.items():
+        if name in in_audio and not isinstance(value, _BYTES):
+            continue
         if isinstance(value, Channels):
             yield from ((f"{key}_c{n}", field, data) for n, data in enumerate(value))
         elif verbatim and type(value) is bytes:
             yield key, field, value
         else:
             try:
-                yield key, field, encode(field, value, rate=rate)
+                yield key, field, encode(field, value, rate=sample.get(f"{name}.rate"))
             except DataError as error:
                 raise error.at(field=str(name)) from None
 
 
 def _has_type(field: str) -> bool:
-    extension = field.lower().rpartition(".")[2]
-    return extension in KINDS or extension == "gz"
+    return bool(kind_of(field)) or field.lower().rpartition(".")[2] == "gz"
+
+
+def _is_label_or_text(column: str, value: Any) -> bool:
+    if column.lower() == "cls":
+        return value.isdecimal() if isinstance(value, str) else not isinstance(value, float)
+    return column.lower() == "txt" and isinstance(value, str | _BYTES)
+
+
+def _cell(value: Any) -> Any:
+    """A table's value, with text for what JSON lacks."""
+    if isinstance(value, dict):
+        return {name: _cell(inner) for name, inner in value.items()}
+    if type(value) in (list, tuple):
+        return list(map(_cell, value))
+    return str(value) if isinstance(value, date | time | timedelta | Decimal | UUID) else value
+
+
+def _typed_like(was: str, field: str) -> str:
+    """The field's name, changed as far as bytes that were stored as `was` need to read back."""
+    name, old = field.lower().removesuffix(".gz"), was.lower().removesuffix(".gz")
+    if kind_of(old) not in (None, kind_of(name)):
+        name = name[: name.rfind(".") + 1] + old.rpartition(".")[2]
+    return name + was[len(old) :]
 
 
 def _extension(value: Any, was: str, rate: Any) -> str:

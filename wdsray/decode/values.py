@@ -28,11 +28,20 @@ KINDS = {
         "npz": "npz",
         "ten": "ten tb tenbin",
         "pth": "pth pt",
-        "image": "jpg jpeg png webp tif tiff ppm pgm pbm bmp gif",
+        "image": "jpg jpeg png webp tif tiff ppm pgm pbm bmp gif avif",
         "audio": "wav flac mp3 ogg opus",
     }.items()
     for extension in extensions.split()
 }
+
+
+class NeedsPickle(SampleError):
+    """A payload was refused unseen, so it may well be sound."""
+
+
+def kind_of(field: str) -> str | None:
+    """The kind of a field's payload once it is unpacked; None if its extension is unknown."""
+    return KINDS.get(field.lower().removesuffix(".gz").rpartition(".")[2])
 
 
 def damaged(what: str, reason: object) -> SampleError:
@@ -45,7 +54,7 @@ def damaged(what: str, reason: object) -> SampleError:
 
 def needs_pickle(what: str) -> SampleError:
     """The error for a payload that only unpickling could load."""
-    return SampleError(
+    return NeedsPickle(
         f"{what}, and unpickling can run any code",
         "if you trust these shards, pass decode(allow_pickle=True)",
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import pickletools
+import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -69,14 +70,17 @@ class Source:
     withheld: int = 0
 
 
-def entry(sample: Any, position: int, stored_as: Mapping[Any, str], **options: Any) -> Entry:
+def entry(
+    sample: Any, position: int, stored_as: Mapping[Any, str], undot: bool = False, **options: Any
+) -> Entry:
     if not isinstance(sample, Mapping):
         raise WdsrayError(
             f"write() needs dicts, whose names become the files' extensions, but got a "
             f"{type(sample).__name__}.\nFix: use select() in place of to_tuple(), and return "
             "dicts from map()"
         )
-    key = writer.check_key(sample.get("__key__"))
+    key = sample.get("__key__")
+    key = writer.check_key(writer.without_dots(key) if undot and isinstance(key, str) else key)
     try:
         return Entry(key, position, writer.entries(files(key, sample, stored_as, **options)))
     except Exception as error:
@@ -117,12 +121,32 @@ def of_dataset(data: ray.data.Dataset) -> Source:
 
 
 def _paths_in(data: ray.data.Dataset) -> Iterator[str]:
-    """`input_files` forgets them at the first map, so take each text in the Dataset's lineage."""
-    yield from data.input_files()
-    if data.has_serializable_lineage():
-        for _, value, _ in pickletools.genops(data.serialize_lineage()):
-            if isinstance(value, str) and len(value) < 4096 and value.isprintable() and value:
-                yield value
+    """`input_files` forgets them at the first map, so look through all that the Dataset holds."""
+    finder = _PathFinder()
+    finder.dump(data)
+    yield from (path for path in [*data.input_files(), *finder.paths] if _may_be_path(path))
+
+
+def _may_be_path(text: Any) -> bool:
+    return isinstance(text, str) and 0 < len(text) < 4096 and text.isprintable()
+
+
+class _PathFinder(cloudpickle.CloudPickler):
+    """Notes the paths in what it pickles. A bare word is one only in a Datasource's attributes."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.paths: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, os.PathLike):
+            self.paths.append(os.fspath(value))
+        elif isinstance(value, str) and ("/" in value or value.endswith(".tar")):
+            self.paths.append(value)
+        elif isinstance(value, ray.data.Datasource):
+            for held in vars(value).values():
+                self.paths += held if isinstance(held, list | tuple) else [held]
+        return 0 if isinstance(value, ray.ObjectRef) else None  # Pickling one would pin its object.
 
 
 def _encode_rows(table: pa.Table) -> Iterator[pa.Table]:
@@ -140,16 +164,19 @@ class _Encode(Map):
         return encode(sample, context.joined[_POSITION], context.stored_as)
 
 
-def _with_encoding(leaf: Leaf) -> Leaf:
+def _with_encoding(leaf: Leaf, undot: bool) -> Leaf:
     recipe = leaf.recipe
     verbatim = not any(isinstance(step, Decode | Map) for step in recipe.steps)
-    step = _Encode(partial(entry, columns=recipe.joined, verbatim=verbatim))
+    step = _Encode(partial(entry, undot=undot, columns=recipe.joined, verbatim=verbatim))
     return replace(leaf, recipe=replace(recipe, steps=(*recipe.steps, step), collate=None))
 
 
-def of_pipeline(pipeline: Pipeline) -> Source:
-    """The samples of the first epoch. Those of batches come one batch after another."""
-    planner = Planner(pipeline.each_leaf(_with_encoding))
+def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> Source:
+    """The samples of the first epoch. Those of batches come one batch after another.
+
+    With `undot`, the dots that would end a key become "_".
+    """
+    planner = Planner(pipeline.each_leaf(partial(_with_encoding, undot=undot)))
     order, readers = planner.order, planner.readers
     flat = Picks(everything(order, 0).ids) if order.traits.batched else None
     length = order.length(0) if flat is None else len(flat.ids)

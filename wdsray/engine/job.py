@@ -45,6 +45,10 @@ class Job:
         # Without positions, a shard that is there counts only once the stream has confirmed it.
         self._kept = {} if source.length is None else self._found
         self._counts = {number: record["samples"] for number, record in self._kept.items()}
+        # Until all of those are confirmed, the folder may be another Dataset's, so new ones wait.
+        unsure = self._resumed and source.length is None
+        self._unconfirmed = set(output.numbers(indexes=False) if unsure else ())
+        self._waiting: list[Cut] = []
 
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
@@ -108,18 +112,28 @@ class Job:
     def _write(self, wave: list[Cut]) -> int:
         """Write the wave and empty it. Old shards go only now that there are new ones."""
         cuts, wave[:] = wave[:], []
-        if not self._claimed:
+        if cuts and not self._claimed:
             self._output.claim(self._id, self._old)
             self._claimed = True
         for cut in cuts:
             cut.written = self._found.get(cut.number, {}).get("sha256")
             self._counts[cut.number] = cut.samples
-        if cuts:
-            write_cuts(self._output, cuts, self._source.readers)
+        self._waiting += [cut for cut in cuts if cut.number not in self._unconfirmed]
+        if present := [cut for cut in cuts if cut.number in self._unconfirmed]:
+            write_cuts(self._output, present, self._source.readers)
+            self._unconfirmed -= {cut.number for cut in present}
+        if self._waiting and not self._unconfirmed:
+            new, self._waiting = self._waiting, []
+            write_cuts(self._output, new, self._source.readers)
         return sum(cut.samples for cut in cuts)
 
     def _report(self) -> dict[str, Any]:
         source, count, samples = self._source, len(self._counts), sum(self._counts.values())
+        if self._old and not count:
+            raise WdsrayError(
+                f"There is no sample to write, so the shards in {redact(self._output.folder)!r} "
+                "stay as they are.\nFix: check the input, its filters and what on_error skips"
+            )
         present = {*self._counts, *(self._old if self._resumed else ())}
         if stale := sorted(number for number in present if number >= count):
             raise self._output.conflict(stale, f"but this job makes only {count:,} shards")
@@ -147,5 +161,5 @@ def _repeated(key: str, url: str) -> WdsrayError:
     return WdsrayError(
         f"Two samples of {redact(url)!r} would have the key {key!r}, and readers could not tell "
         "them apart.\nFix: make '__key__' unique in map(), such as by putting the name of the "
-        "sample's shard, from '__url__', before it"
+        "sample's shard, from '__url__', before it. Or write each input to a pattern of its own"
     )

@@ -56,10 +56,10 @@ class Output:
     def url(self, number: int) -> str:
         return urls.join(self.folder, self.pattern % number)
 
-    def numbers(self) -> list[int]:
-        """Those for which there is a shard or an index now."""
+    def numbers(self, *, indexes: bool = True) -> list[int]:
+        """Those for which there is a shard now or, with `indexes`, just its index."""
         before, after = map(re.escape, _PATTERN.findall(self.pattern)[0])
-        names = {name.removesuffix(".idx") for name in self.storage.names(self.folder)}
+        names = {n.removesuffix(".idx") if indexes else n for n in self.storage.names(self.folder)}
         found = filter(None, (re.fullmatch(f"{before}([0-9]+){after}", name) for name in names))
         return sorted(int(match[1]) for match in found if self.pattern % int(match[1]) == match[0])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wdsray.decode.codecs import Decoder
 from wdsray.decode.steps import Decode, apply
-from wdsray.errors import DataError, printable
+from wdsray.errors import DataError, WdsrayError, printable
 from wdsray.limits import Limits
+from wdsray.tools.problems import Problems
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
 _MOST_CHANNELS = 8
@@ -29,7 +31,7 @@ def choose(ids: np.ndarray) -> np.ndarray:
     return np.array([rng.choice(p) for p in np.array_split(ids, min(_ACROSS * _DOWN, len(ids)))])
 
 
-def draw(tiles: Sequence[Tile], limits: Limits, path: str) -> None:
+def draw(tiles: Sequence[Tile], limits: Limits, path: str, problems: Problems) -> None:
     """Save the sheet in the format that the path's extension names."""
     lines = 1 + max((len(captions) for _, _, captions in tiles), default=0)
     width, height = _SIDE + _GAP, _SIDE + lines * _LINE + _GAP + 4
@@ -44,13 +46,16 @@ def draw(tiles: Sequence[Tile], limits: Limits, path: str) -> None:
             sheet.paste(
                 picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2)
             )
-        except DataError:
+        except WdsrayError as error:
+            if isinstance(error, DataError):  # Otherwise an extra is not installed.
+                problems.add(error.at(shard=sample["__url__"], key=sample["__key__"]))
             pen.text((x + _SIDE / 2, y + _SIDE / 2), "cannot be decoded", "#b42318", font, "mm")
         for line, caption in enumerate([sample["__key__"], *captions]):
             text = printable(caption).encode(alphabet, "backslashreplace").decode(alphabet)[-200:]
             while font.getlength(text) > _SIDE:
                 text = "..." + text[4:]  # Keys differ at their ends.
             pen.text((x, y + _SIDE + 3 + line * _LINE), text, "#667" if line else "#111", font)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     sheet.save(path)
 
 

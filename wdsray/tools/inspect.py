@@ -12,7 +12,7 @@ import pyarrow as pa
 from wdsray import values
 from wdsray.decode.codecs import Decoder
 from wdsray.decode.steps import Decode, apply
-from wdsray.decode.values import KINDS
+from wdsray.decode.values import NeedsPickle, kind_of
 from wdsray.engine.reading import carry_out
 from wdsray.errors import DataError, WdsrayError
 from wdsray.pipeline.facts import OpenLeaf
@@ -57,11 +57,11 @@ def inspect(
     for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
         having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
         lacking = np.setdiff1d(ids, having, assume_unique=True)
-        kind = KINDS.get(name.removesuffix(".gz").rpartition(".")[2], "bytes")
+        kind = kind_of(name) or "bytes"
         first = _stored(planner, having[:1], problems) if number < _DECODED_FIELDS else ()
         fields[name] = {
             "type": kind,
-            "example": next((_example(decode, name, sample) for _, sample in first), None),
+            "example": next((_example(decode, name, s, problems) for _, s in first), None),
             "samples": len(having),
             "missing": len(lacking),
             "missing_from": leaf.values("__key__", lacking[:_EXAMPLES]).to_pylist()
@@ -83,7 +83,7 @@ def inspect(
             )
             for i, sample in _stored(planner, chosen, problems)
         ]
-        contact_sheet.draw(tiles, leaf.leaf.shards.limits, sheet)
+        contact_sheet.draw(tiles, leaf.leaf.shards.limits, sheet, problems)
     counted = {name: _counts(leaf.values(name, ids), top) for name in columns if len(ids)}
     stored = [shard.size for shard in leaf.catalog.shards]
     return {
@@ -127,11 +127,15 @@ def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[i
             yield sample, outcome.batch[0]
 
 
-def _example(decode: Decode, name: str, sample: dict[str, Any]) -> str:
+def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Problems) -> str:
     try:
         decoded = apply([decode], {name: sample[name]}, 0, {})
     except DataError as error:
+        if not isinstance(error, NeedsPickle):
+            problems.add(error.at(shard=sample["__url__"], key=sample["__key__"]))
         return f"not decoded: {error.problem}"
+    except WdsrayError as error:  # An extra is not installed.
+        return f"not decoded: {error}"
     value, rate = decoded[name], decoded.get(f"{name}.rate")
     if hasattr(value, "shape"):
         return f"{value.dtype} {tuple(value.shape)}" + (f" at {rate:,} Hz" if rate else "")

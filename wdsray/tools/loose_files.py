@@ -20,7 +20,7 @@ from wdsray.errors import WdsrayError, examples
 from wdsray.shards.storage.access import Storage
 from wdsray.shards.storage.urls import redact
 from wdsray.shards.tables.read import read_table
-from wdsray.shards.tar.writer import check_key
+from wdsray.shards.tar.writer import check_key, without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
@@ -51,8 +51,7 @@ class Loose:
 
     @property
     def key(self) -> str:
-        folder, slash, name = self.stem.rpartition("/")
-        return folder + slash + name.replace(".", "_")
+        return without_dots(self.stem)
 
     @property
     def nbytes(self) -> int:
@@ -90,6 +89,17 @@ def gather(root: Path, others: list[str], left_out: LeftOut) -> list[Loose]:
     return list(samples.values())
 
 
+def top_folders(root: Path, output: str) -> set[str]:
+    """The folders in `root`, even empty ones, but for hidden ones and the way to `output`."""
+    out = Path(output).resolve()
+    folders = (path for path in root.iterdir() if path.is_dir() and not _is_hidden(path))
+    return {path.name for path in folders if not out.is_relative_to(path.resolve())}
+
+
+def _is_hidden(path: Path) -> bool:
+    return path.name.startswith(".") or path.name.lower() in _CLUTTER
+
+
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut) -> Iterator[str]:
     try:
         paths, above = sorted(folder.iterdir()), (*above, folder.resolve())
@@ -99,7 +109,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
         name = prefix + path.name
         if path.name.startswith(".wdsray-job-"):
             continue
-        if path.name.startswith(".") or path.name.lower() in _CLUTTER:
+        if _is_hidden(path):
             left_out["hidden_files"].append(name)
         elif path.is_file():
             yield name
@@ -111,14 +121,15 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
 
 def with_rows(
     samples: list[Loose], table: str, on: str | None, left_out: LeftOut
-) -> tuple[str, list[Loose]]:
-    """The column that names the files, and the samples that have a row, each with it."""
+) -> tuple[str, list[dict[str, Any]], list[Loose]]:
+    """The column that names the files, all rows, and the samples that have one, each with it."""
     if (data := Storage().read_file(table)) is None:
         raise WdsrayError(f"The table {redact(table)!r} does not exist")
     name, finder = redact(table), _Finder(samples)
     with warnings.catch_warnings(action="ignore"):  # The reading that counts will warn.
         on = on or _guess(data, name, finder, len(samples))
-    for row in read_table(data, on=on, name=name).to_pylist():
+    rows = read_table(data, on=on, name=name).to_pylist()
+    for row in rows:
         found = finder.find(row[on])
         if not found:
             left_out["rows_without_file"].append(row[on])
@@ -136,7 +147,7 @@ def with_rows(
             sample.row = row
     if lacking := [name for sample in samples if not sample.row for name in sample.names]:
         left_out["files_without_row"] = lacking
-    return on, [sample for sample in samples if sample.row]
+    return on, rows, [sample for sample in samples if sample.row]
 
 
 class _Finder:

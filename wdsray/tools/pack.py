@@ -55,16 +55,25 @@ def pack(
     own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
     samples = loose_files.gather(root, [*own, *filter(None, [table])], left_out)
     if table is None:
-        samples, classes = _by_folder(samples, left_out)
+        samples, classes = _by_folder(
+            samples, loose_files.top_folders(root, output.folder), left_out
+        )
     else:
-        on, samples = loose_files.with_rows(samples, table, on, left_out)
-        classes = _by_column(samples)
+        on, rows, samples = loose_files.with_rows(samples, table, on, left_out)
+        classes = _by_column(samples, rows)
+    told = {
+        reason: f"{len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
+        for reason, names in left_out.items()
+    }
     if not samples:
-        raise WdsrayError(f"Found no file to pack in {str(root)!r}. Left out: {dict(left_out)}")
-    for reason, names in left_out.items():
+        lines = [f"Found no file to pack in {str(root)!r}."]
+        lines += [f"Left out {text}" for text in told.values()]
+        if "files_without_row" in told:
+            lines += [f"Fix: name the table's column of file names with on= (--on), not {on!r}"]
+        raise WdsrayError("\n".join(lines))
+    for reason, text in told.items():
         if reason != "hidden_files":
-            text = f"pack() left out {len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
-            warnings.warn(text, stacklevel=2)
+            warnings.warn(f"pack() left out {text}", stacklevel=2)
     if shuffle:
         samples = [samples[place] for place in rng.permutation(len(samples))]
     report = writing.run(partial(_source, samples), out, max_samples, max_bytes, overwrite)
@@ -76,8 +85,12 @@ def pack(
     }
 
 
-def _by_folder(samples: list[Loose], left_out: LeftOut) -> tuple[list[Loose], list[str]]:
-    classes = sorted({sample.stem.partition("/")[0] for sample in samples if "/" in sample.stem})
+def _by_folder(
+    samples: list[Loose], folders: set[str], left_out: LeftOut
+) -> tuple[list[Loose], list[str]]:
+    """Empty folders count, so that a split which lacks a class numbers the others alike."""
+    filled = {sample.stem.partition("/")[0] for sample in samples if "/" in sample.stem}
+    classes = sorted(filled | folders) if filled else []
     numbers = {name: number for number, name in enumerate(classes)}
     for sample in samples if classes else ():
         name, slash, _ = sample.stem.partition("/")
@@ -88,18 +101,19 @@ def _by_folder(samples: list[Loose], left_out: LeftOut) -> tuple[list[Loose], li
     return [sample for sample in samples if sample.row or not classes], classes
 
 
-def _by_column(samples: list[Loose]) -> list[Any]:
-    """Whole numbers are labels as they are; names are numbered in sorted order."""
-    columns = {name.lower(): name for sample in samples[:1] for name in sample.row}
-    column = next((columns[name] for name in _LABELS if name in columns), None)
-    labels = [sample.row[column] for sample in samples] if column else []
+def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
+    """Whole numbers are labels as they are; the names in all rows are numbered in sorted order."""
+    columns = {name.lower(): name for row in rows[:1] for name in row}
+    if (column := next((columns[name] for name in _LABELS if name in columns), None)) is None:
+        return []
+    labels = [row[column] for row in rows]
     kinds = {type(label) for label in labels} - {type(None)}
     if kinds not in ({int}, {str}, {bool}):
         return []  # Such as measurements, which stay in `json`.
     classes = sorted(set(labels) - {None})
     numbers = {label: label if kinds == {int} else n for n, label in enumerate(classes)}
-    for sample, label in zip(samples, labels, strict=True):
-        sample.cls = numbers.get(label)
+    for sample in samples:
+        sample.cls = numbers.get(sample.row[column])
     return classes
 
 

@@ -40,9 +40,10 @@ def reshard(
         raise ValueError(f"quality={quality!r}: give a number from 1 to 100")
     if resize is not None:
         side = checks.whole("resize", resize)
-        samples = samples.map(partial(shrink_images, side=side, quality=quality))
+        limits = samples._pipeline.branches()[0].leaf.shards.limits
+        samples = samples.map(partial(shrink_images, side=side, quality=quality, limits=limits))
     if shuffle:
         samples = samples.shuffle(seed=seed)
     ordered = samples.batch_by(group_by, missing="keep") if group_by else samples
-    source = partial(encoding.of_pipeline, ordered._pipeline)
+    source = partial(encoding.of_pipeline, ordered._pipeline, undot=True)
     return writing.run(source, out, max_samples, max_bytes, overwrite)

@@ -34,8 +34,17 @@ def check_key(key: object) -> str:
         problem = "names a folder that readers pass over"
     else:
         return key
-    fix = "change '__key__' in map(), for example with key.replace('.', '_')"
+    fix = (
+        "rename its files, or change '__key__' in map(), such as with key.replace('.', '_'). To "
+        "leave such samples out, pass on_error='warn' to read()"
+    )
     raise SampleError(f"the key would not read back: it {problem}", fix, key=key)
+
+
+def without_dots(key: str) -> str:
+    """The key with "_" for each dot in its last part, where readers would end it."""
+    folder, slash, name = key.rpartition("/")
+    return folder + slash + name.replace(".", "_")
 
 
 def entries(files: Iterable[tuple[str, str, bytes]]) -> bytes:

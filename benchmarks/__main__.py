@@ -56,7 +56,11 @@ GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
         "window: 100,000 shards of 100": ("scale.first_window", 100_000, 100),
         "window: 100,000 shards of 10,000": ("scale.first_window", 100_000, 10_000),
     },
-    "long": {"20 epochs": ("scale.twenty_epochs",), "8 ranks": ("scale.eight_ranks",)},
+    "long": {
+        "20 epochs": ("scale.twenty_epochs",),
+        "8 ranks in step": ("scale.eight_ranks", True),
+        "8 ranks, free": ("scale.eight_ranks", False),
+    },
 }
 
 

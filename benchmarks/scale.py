@@ -40,8 +40,8 @@ def synthetic(shards: int, samples: int) -> wdsray.Samples:
     return read
 
 
-def _memory(name: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
+def _memory(name: str, process: int | str = "self") -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(name))
 
 
@@ -98,19 +98,21 @@ def first_window(shards: int, samples: int) -> Figures:
 
 
 def twenty_epochs() -> Figures:
-    """The memory of this process and all of Ray's, in megabytes, as the epochs go by."""
+    """Megabytes in this process and all of Ray's: in all, and in their heaps alone."""
     epoch, own, found = sides.wdsray_text(), psutil.Process(), {}
     for number in range(1, 21):
         check(list(epoch()), data.TEXTS)
         if number in (5, 10, 20):
             processes = [own, *own.children(recursive=True)]
             found[f"epoch {number}"] = sum(p.memory_full_info().pss for p in processes) / 1e6
+            found[f"heaps {number}"] = sum(_memory("RssAnon", p.pid) for p in processes) / 1e6
     return found
 
 
-def eight_ranks() -> Figures:
-    """Eight Ray Train workers and one spare CPU. No barrier holds a fast rank back."""
+def eight_ranks(in_step: bool) -> Figures:
+    """Eight Ray Train workers and one spare CPU, with a barrier at each step or with none."""
     import ray.train
+    import torch.distributed
     from ray.train.torch import TorchTrainer
 
     ray.init(num_cpus=2, include_dashboard=False)
@@ -122,8 +124,10 @@ def eight_ranks() -> Figures:
         times = [time.perf_counter()]
         for _, batch in loader:
             labels += batch.tolist()
+            if in_step:
+                torch.distributed.barrier()
             times.append(time.perf_counter())
-        found = {"labels": labels, "seconds": times[-1] - times[0]}
+        found = {"labels": labels, "times": times}
         Path(folder, f"{ray.train.get_context().get_world_rank()}.json").write_text(
             json.dumps(found)
         )
@@ -136,5 +140,7 @@ def eight_ranks() -> Figures:
         ).fit()
         ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(8)]
     check([rank["labels"] for rank in ranks], data.IMAGES)
-    seconds = [rank["seconds"] for rank in ranks]
-    return {"fastest": min(seconds), "slowest": max(seconds)}
+    seconds = [rank["times"][-1] - rank["times"][0] for rank in ranks]
+    gap = max(np.diff(rank["times"][1:]).max() for rank in ranks)
+    first = max(rank["times"][1] - rank["times"][0] for rank in ranks)
+    return {"fastest": min(seconds), "slowest": max(seconds), "first": first, "longest gap": gap}

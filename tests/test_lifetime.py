@@ -16,6 +16,7 @@ import ray
 from datasets_made import numbered, write_shards
 
 import wdsray
+from wdsray.engine.datasource import ShardDatasource
 from wdsray.engine.worker import prepare_worker
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -105,6 +106,24 @@ print("running" if ray.is_initialized() else "down")
     assert (out.split(), process.returncode) == (["down" if ending == "shutdown" else "running"], 0)
     assert "Traceback" not in err
     eventually(idle)
+
+
+def test_ended_executions_are_freed_though_the_collector_is_off(samples, monkeypatch):
+    monkeypatch.setattr("wdsray.engine.execution._MOST_GARBAGE", 1)
+
+    def sources():
+        return [found for found in gc.get_objects() if type(found) is ShardDatasource]
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(sources())
+        with samples.take(4).batch(2).loader(format="numpy") as loader:
+            for _ in range(8):
+                list(loader)
+        assert len(sources()) - before <= 3
+    finally:
+        gc.enable()
 
 
 def test_validation_runs_in_the_middle_of_training(samples):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +17,10 @@ from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome, carry_out
 from wdsray.engine.rows import pack, unpack
 from wdsray.engine.work import Work
+
+_MOST_GARBAGE = 32 << 20
+_EXECUTION_BYTES = 1 << 18  # About what one holds beside its tasks.
+_garbage = 0
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,27 @@ def execute(
     # tasks queue in Ray's scheduler; the size of the execution bounds their memory.
     context.op_resource_reservation_enabled = False
     context.downstream_capacity_backpressure_ratio = None
+    # If a block is freed before its task has ended, Ray keeps the task's arguments for good.
+    recent = deque[ray.ObjectRef](maxlen=max(len(task.blocks) for task in tasks))
     with background.running(data):
         for bundle in data.iter_internal_ref_bundles():
+            recent.extend(bundle.block_refs)
             for ref in bundle.block_refs:
                 yield ref, bundle.size_bytes() // len(bundle.block_refs)
+    _sweep(_EXECUTION_BYTES + sum(task.work.samples.nbytes for task in tasks))
+
+
+def _sweep(nbytes: int) -> None:
+    """Free the tasks of ended executions, once they are worth a pause.
+
+    Ray's operators hold them in cycles, here and in the object store. Python seldom looks for old
+    cycles in a process as large as a trainer's, and some trainers tell it never to.
+    """
+    global _garbage
+    _garbage += nbytes
+    if _garbage > _MOST_GARBAGE:
+        _garbage = 0
+        gc.collect()
 
 
 def outcomes(work: Work, readers: Readers) -> list[Outcome]:

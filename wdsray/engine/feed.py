@@ -158,7 +158,7 @@ class Feed(Generic[Item]):
                     outcomes = list(unpack(ray.get(ref), copy=not self._course.copies))
                     for outcome in outcomes:
                         self._pace.observe(outcome, nbytes / len(outcomes))
-                del found, ref  # Frees the block.
+                del found, ref  # Lets Ray free the block.
                 for outcome in outcomes:
                     if outcome.fatal:
                         raise outcome.fatal

@@ -21,6 +21,9 @@ _BLOCK_SECONDS = 0.12
 _TASK_SECONDS = 1.0
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
+# Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before it
+# have stopped reading ahead. Where ranks outnumber CPUs, an execution of each fits in this time.
+_ROUND_SECONDS = 4.0
 
 _FIRST_BATCHES = 6  # Made before anyone knows how large a batch is.
 _PREFETCH_BYTES = 2 << 30
@@ -39,7 +42,7 @@ class Pace:
         self._budget = prefetch_bytes or share
         self._seconds = self._bytes = self._samples = 0.0
         self._observed = self._planned = 0
-        self.slots, self._looked = 1, -math.inf
+        self.slots, self._share, self._looked = 1, 1.0, -math.inf
 
     @property
     def measured(self) -> bool:
@@ -52,8 +55,9 @@ class Pace:
 
     def look_at_cluster(self) -> None:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
-            share = math.ceil(cluster.slots(self._readers) / self._ranks)
-            self.slots, self._looked = self._readers.concurrency or max(share, 1), time.monotonic()
+            self._share = max(cluster.slots(self._readers), 1) / self._ranks
+            self.slots = self._readers.concurrency or math.ceil(self._share)
+            self._looked = time.monotonic()
 
     def observe(self, outcome: Outcome, nbytes: float) -> None:
         self._observed += 1
@@ -65,18 +69,16 @@ class Pace:
 
     def batches(self) -> int:
         """How many batches the next execution makes. Two executions' worth fit the budget."""
+        crowded = self._share < 1
         if not self.measured:
-            return min(2 * self.concurrency, _FIRST_BATCHES)
-        return max(
-            int(
-                min(
-                    self._budget / 2 / self._bytes,
-                    _EXECUTION_SECONDS * self.slots / self._seconds,
-                    _EXECUTION_SAMPLES / self._samples,
-                )
-            ),
-            2,
+            return 2 if crowded else min(2 * self.concurrency, _FIRST_BATCHES)
+        seconds = _ROUND_SECONDS * self._share if crowded else _EXECUTION_SECONDS * self.slots
+        bounds = (
+            self._budget / 2 / self._bytes,
+            seconds / self._seconds,
+            _EXECUTION_SAMPLES / self._samples,
         )
+        return max(int(min(bounds)), 2)
 
     def tasks(self, work: Work) -> list[Task]:
         """Small tasks first, so that batches come steadily from the start; then larger ones."""

@@ -21,8 +21,8 @@ _BLOCK_SECONDS = 0.12
 _TASK_SECONDS = 1.0
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
-# Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before it
-# have stopped reading ahead. Where ranks outnumber CPUs, an execution of each fits in this time.
+# Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
+# it have stopped reading ahead. Where ranks outnumber CPUs, an execution of each fits in this time.
 _ROUND_SECONDS = 4.0
 
 _FIRST_BATCHES = 6  # Made before anyone knows how large a batch is.

@@ -115,7 +115,7 @@ def test_another_job_is_refused_until_it_may_overwrite(tmp_path, shards):
 
     with pytest.raises(wdsray.SampleError):
         wdsray.write(tagged("a").map(lambda _: 1 / 0), out, overwrite=True)
-    with pytest.raises(wdsray.WdsrayError, match="no sample to write"):
+    with pytest.warns(match="keeps no"), pytest.raises(wdsray.WdsrayError, match="no sample to"):
         wdsray.write(tagged("a").where("cls", -1), out, overwrite=True)
     assert contents(out) == before
     wdsray.write(tagged("b"), out, overwrite=True)

@@ -68,7 +68,7 @@ def pack(console: Console, result: Result) -> None:
     _say(console, f"Wrote {_amount({**result, 'shards': len(urls)})}", "bold")
     for url in urls if len(urls) < 5 else [*urls[:2], "...", urls[-1]]:
         _say(console, f"  {url}")
-    if renamed := result["renamed_keys"]:
+    if renamed := result.get("renamed_keys"):
         _say(console, f"Dots became '_' in {count(renamed, 'key')}", "yellow")
     if classes := result.get("classes"):
         _say(console, f"Classes, in the order of cls: {examples(classes, 20)}")

@@ -38,13 +38,21 @@ def epochs(side: str, count: int) -> Figures:
     delivered = [[next(batches).tolist()]]
     first_batch = time.perf_counter() - began
     delivered[0] += [labels.tolist() for labels in batches]
-    warm = time.perf_counter()
-    while time.perf_counter() - warm < _TIMED_SECONDS:
-        delivered.append([labels.tolist() for labels in epoch()])
-    rate = (len(delivered) - 1) * count / (time.perf_counter() - warm)
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _TIMED_SECONDS:
+        delivered.append([])
+        for labels in epoch():
+            delivered[-1].append(labels.tolist())
+            times.append(time.perf_counter())
+    rate = (len(delivered) - 1) * count / (time.perf_counter() - times[0])
     for labels in delivered:
         check(labels, count)
-    return {"rate": rate, "first batch": first_batch, "first epoch": warm - began}
+    return {
+        "rate": rate,
+        "longest wait": max(np.diff(times).tolist()),
+        "first batch": first_batch,
+        "first epoch": times[0] - began,
+    }
 
 
 def groups(side: str) -> Figures:

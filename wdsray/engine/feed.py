@@ -134,12 +134,13 @@ class Feed(Generic[Item]):
             self._changed.notify_all()
 
     def _collect(self, execution: _Execution, work: Work) -> None:
-        tasks, concurrency = self._pace.tasks(work), self._pace.concurrency
+        tasks, slots = self._pace.tasks(work), self._pace.slots
         left = sum(len(task.blocks) for task in tasks)
-        # The next execution starts once this one's last tasks have all been submitted, unless
-        # that would pass a concurrency that the user has set.
-        last = 0 if self._readers.concurrency else sum(len(t.blocks) for t in tasks[-concurrency:])
-        for block in execute(tasks, self._readers, concurrency):
+        # The next execution starts once this one's last tasks all have a CPU, since Ray may serve
+        # all of its tasks before one that is still queued. It waits for their end where it would
+        # otherwise pass a concurrency that the user has set.
+        last = 0 if self._readers.concurrency else sum(len(t.blocks) for t in tasks[-slots:])
+        for block in execute(tasks, self._readers, self._pace.concurrency):
             with self._changed:
                 execution.blocks.append(block)
                 left -= 1

@@ -88,7 +88,9 @@ class Pace:
         most = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
         tasks, start = [], 0
         while start < len(work):
-            size = min(max(self._planned // (2 * self.slots), group), most)
+            size, left = min(max(self._planned // (2 * self.slots), group), most), len(work) - start
+            # No short task at the end: the next execution starts while the last ones run.
+            size = math.ceil(left / math.ceil(left / size))
             tasks.append(Task(work.part(start, start + size), group))
             start += size
             self._planned += size

@@ -12,6 +12,7 @@ import psutil
 
 import wdsray
 from benchmarks import data, sides
+from benchmarks.measure import measure
 from benchmarks.throughput import Figures, check
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.deal import Position, Seat
@@ -24,20 +25,33 @@ GROUP = "group.txt"
 
 def synthetic(shards: int, samples: int) -> wdsray.Samples:
     """`shards` shards of `samples` each, with their index in place."""
-    name = f"synthetic-{shards}x{samples}"
-    index = data.ROOT / f"{name}-index"
-    read = wdsray.read(data.linked(name, [data.template(samples)] * shards), index_dir=index)
-    if not (index / "done").exists():
-        shardset = read._pipeline.root.shards
-        folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
-        for file, content in build(shardset, Job(first, (GROUP,))).items():
-            folder.keep(file, content)
-        for shard in rest:
-            (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
-            (index / folder.column_name(shard, GROUP)).symlink_to(folder.column_name(first, GROUP))
-        Planner(read._pipeline, [GROUP])
-        (index / "done").touch()
-    return read
+    if not (_index(shards, samples) / "done").exists():
+        # In another process: this one would reuse the freed memory, and seem to need none.
+        measure("scale.generate", shards, samples)
+    return _read(shards, samples)
+
+
+def generate(shards: int, samples: int) -> Figures:
+    read, index = _read(shards, samples), _index(shards, samples)
+    shardset = read._pipeline.root.shards
+    folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
+    for file, content in build(shardset, Job(first, (GROUP,))).items():
+        folder.keep(file, content)
+    for shard in rest:
+        (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
+        (index / folder.column_name(shard, GROUP)).symlink_to(folder.column_name(first, GROUP))
+    Planner(read._pipeline, [GROUP])
+    (index / "done").touch()
+    return {}
+
+
+def _index(shards: int, samples: int) -> Path:
+    return data.ROOT / f"synthetic-{shards}x{samples}-index"
+
+
+def _read(shards: int, samples: int) -> wdsray.Samples:
+    folder = data.linked(f"synthetic-{shards}x{samples}", [data.template(samples)] * shards)
+    return wdsray.read(folder, index_dir=_index(shards, samples))
 
 
 def _memory(name: str, process: int | str = "self") -> int:

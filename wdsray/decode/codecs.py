@@ -61,6 +61,11 @@ class Decoder:
         except KeyError:
             return self._chosen.setdefault(field, self._choose(field.lower()))
 
+    def transforms(self, field: str) -> bool:
+        """Whether the field's bytes go straight to the fused transform."""
+        name, plain = field.lower(), type(self.image).__call__ is Transform.__call__
+        return plain and _kind(name) == "image" and not self._custom(name)
+
     def stack(self, field: str, parts: list[bytes], seed: int) -> Any:
         """Decode one file per channel and stack them on a new last axis, in order.
 

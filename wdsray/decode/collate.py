@@ -23,8 +23,13 @@ def collate(samples: list[Any]) -> Any:
     arrays or tensors of one shape and dtype. Otherwise it is a list of the values as they were,
     with None where a sample lacks the field.
     """
-    form, columns = _columns(samples)
-    batch = {name: _column(name, column) for name, column in columns.items()}
+    return collate_onto(samples, ())
+
+
+def collate_onto(samples: list[Any], stacks: Sequence[np.ndarray]) -> Any:
+    """Like `collate`, but a column that is the rows of one of `stacks` is not copied."""
+    (form, columns), unused = _columns(samples), list(stacks)
+    batch = {name: _column(name, column, unused) for name, column in columns.items()}
     return batch if form is dict else tuple(batch.values()) if form is tuple else batch[0]
 
 
@@ -41,7 +46,7 @@ def pad(samples: list[Any], *, value: float = 0) -> Any:
     for name, column in columns.items():
         arrays = _as_arrays([item for item in column if item is not None])
         if not arrays or not any(array.ndim for array in arrays):
-            batch[name] = _column(name, column)
+            batch[name] = _column(name, column, [])
             continue
         sizes = [len(array) if array.ndim == 1 else array.shape for array in arrays]
         if len(arrays) < len(column):
@@ -79,10 +84,13 @@ def _columns(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
     return None, {0: list(samples)}
 
 
-def _column(name: Any, column: list[Any]) -> Any:
+def _column(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
     if name in _ALWAYS_LISTS or isinstance(column[0], str | bytes | dict | list | None):
         return column
     if arrays := _as_arrays(column):
+        for place, stack in enumerate(stacks):
+            if len(stack) == len(arrays) and all(map(_same_view, stack, arrays)):
+                return stacks.pop(place)  # No two columns may share memory.
         alike = len({(array.shape, array.dtype) for array in arrays}) == 1
         return np.stack(arrays) if alike else column
     types = set(map(type, column))
@@ -95,6 +103,10 @@ def _column(name: Any, column: list[Any]) -> Any:
         except OverflowError:
             return column
     return np.array(column) if families in ({float}, {bool}) else column
+
+
+def _same_view(row: np.ndarray, array: np.ndarray) -> bool:
+    return type(array) is np.ndarray and row.__array_interface__ == array.__array_interface__
 
 
 def _as_arrays(column: list[Any]) -> list[np.ndarray] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from cykooz_resizer import (
@@ -18,8 +18,10 @@ from cykooz_resizer import (
 )
 
 from wdsray.decode import images, jpeg
-from wdsray.decode.transforms import Region
+from wdsray.decode.transforms import Region, Transform
 from wdsray.limits import Limits
+
+_BILINEAR = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear), use_alpha=False)
 
 
 class _Scratch(threading.local):
@@ -27,7 +29,6 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.resizer = Resizer()
-        self.options = ResizeOptions(ResizeAlg.convolution(FilterType.bilinear), use_alpha=False)
         self.pixels = np.empty(16 << 20, np.uint8)  # pages that are never written cost nothing
 
     def buffer(self, size: int) -> np.ndarray:
@@ -37,36 +38,83 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def render(
-    data: bytes,
-    choose: Callable[[int, int], Region],
-    size: tuple[int, int],
-    *,
-    grey: bool,
-    draft: bool,
-    limits: Limits,
-) -> np.ndarray:
-    """The region `choose(width, height)` at `size`, as uint8 (H, W, 3), or (H, W, 1) if `grey`."""
-    pixels = None
-    if (frame := jpeg.frame(data)) and (not grey or frame.channels == 1):
-        images.check_size(frame.width, frame.height, 3, limits)
-        region = choose(frame.width, frame.height)
-        # Reversing the bytes of a BGR row gives the mirrored RGB row, at a fraction of the cost.
-        colorspace = "GRAY" if grey else "BGR" if region.flip else "RGB"
-        if draft and (shrink := _shrink(region, size)) > 1:
-            pixels = jpeg.decode(data, colorspace, shrink)
-            if pixels is not None:
-                region = _scaled(region, shrink)
+class Job(NamedTuple):
+    """An image, and its cut if the header tells enough."""
+
+    data: bytes
+    seed: int
+    frame: jpeg.Frame | None = None
+    cut: _Cut | None = None
+
+
+class _Cut(NamedTuple):
+    """A region, the whole pixels that the filter reads for it, and its place among those."""
+
+    region: Region
+    window: tuple[int, int, int, int]
+    options: ResizeOptions
+
+
+class Renderer:
+    """Applies a transform in two steps: `prepare` reads the header and `render` the pixels."""
+
+    def __init__(self, transform: Transform, channels: int, limits: Limits) -> None:
+        self._transform, self._size, self._limits = transform, transform.shape, limits
+        self._grey, self._kind = channels == 1, PixelType.U8 if channels == 1 else PixelType.U8x3
+        height, width = self._size
+        self._target = ImageData(width, height, self._kind)
+        self._word = math.gcd(width * channels, 8)
+
+    def prepare(self, data: bytes, seed: int) -> Job:
+        frame = jpeg.frame(data)
+        if not frame or (self._grey and frame.channels != 1):
+            return Job(data, seed)
+        images.check_size(frame.width, frame.height, 3, self._limits)
+        region = self._transform.region(frame.width, frame.height, seed)
+        return Job(data, seed, frame, self._cut(region, frame.width, frame.height))
+
+    def render(self, job: Job, out: np.ndarray) -> None:
+        """Fill `out`, which is contiguous uint8 (H, W, channels)."""
+        pixels, (region, window, options) = self._from_jpeg(job) or self._from_any(job)
+        left, top, right, bottom = window
+        part = pixels[top:bottom, left:right].tobytes()
+        source = ImageData(right - left, bottom - top, self._kind, part)
+        _scratch.resizer.resize(source, self._target, options)
+        if not region.flip:
+            out.data.cast("B")[:] = self._target.get_buffer()
+            return
+        # The pixels are BGR, so a row's bytes in reverse are the mirrored RGB row. NumPy is slow
+        # at reversing single bytes, so this reverses words and swaps the bytes in each.
+        rows = out.reshape(len(out), -1).view(f"<u{self._word}")
+        rows[:, ::-1] = np.ndarray(rows.shape, f">u{self._word}", self._target.get_buffer())
+
+    def _from_jpeg(self, job: Job) -> tuple[np.ndarray, _Cut] | None:
+        data, _, frame, cut = job
+        if not (frame and cut):
+            return None
+        colorspace = "GRAY" if self._grey else "BGR" if cut.region.flip else "RGB"
+        if self._transform.draft and (shrink := _shrink(cut.region, self._size)) > 1:
+            if (pixels := jpeg.decode(data, colorspace, shrink)) is not None:
+                cut = self._cut(_scaled(cut.region, shrink), pixels.shape[1], pixels.shape[0])
         else:
-            rows = _window(region, size, frame.width, frame.height)[3]
             buffer = _scratch.buffer(frame.width * frame.height * 3)
-            pixels = jpeg.decode_top(data, frame, rows, colorspace, buffer)
-    if pixels is None:
-        pixels = np.atleast_3d(images.eight_bit(data, "L" if grey else "RGB", limits))
-        region = choose(pixels.shape[1], pixels.shape[0])
-        if region.flip:
-            pixels = pixels[..., ::-1]
-    return _resize(pixels, region, size)
+            pixels = jpeg.decode_top(data, frame, cut.window[3], colorspace, buffer)
+        return None if pixels is None else (pixels, cut)
+
+    def _from_any(self, job: Job) -> tuple[np.ndarray, _Cut]:
+        mode = "L" if self._grey else "RGB"
+        pixels = np.atleast_3d(images.eight_bit(job.data, mode, self._limits))
+        height, width, _ = pixels.shape
+        region = self._transform.region(width, height, job.seed)
+        return pixels[..., ::-1] if region.flip else pixels, self._cut(region, width, height)
+
+    def _cut(self, region: Region, width: int, height: int) -> _Cut:
+        left, top, right, bottom = window = _window(region, self._size, width, height)
+        x, y, options = region.left - left, region.top - top, _BILINEAR.copy()
+        options.crop_box = CropBox(
+            x, y, min(region.right, right) - left - x, min(region.bottom, bottom) - top - y
+        )
+        return _Cut(region, window, options)
 
 
 def _shrink(region: Region, size: tuple[int, int]) -> int:
@@ -93,22 +141,3 @@ def _window(
         min(math.ceil(right + across), width),
         min(math.ceil(bottom + down), height),
     )
-
-
-def _resize(pixels: np.ndarray, region: Region, size: tuple[int, int]) -> np.ndarray:
-    (height, width), channels = size, pixels.shape[2]
-    left, top, right, bottom = _window(region, size, pixels.shape[1], pixels.shape[0])
-    kind = PixelType.U8x3 if channels == 3 else PixelType.U8
-    source = ImageData(right - left, bottom - top, kind, pixels[top:bottom, left:right].tobytes())
-    target = ImageData(width, height, kind)
-    x, y = region.left - left, region.top - top
-    _scratch.options.crop_box = CropBox(
-        x, y, min(region.right, right) - left - x, min(region.bottom, bottom) - top - y
-    )
-    _scratch.resizer.resize(source, target, _scratch.options)
-    if not region.flip:
-        return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, -1).copy()
-    # Words in reverse order, each with its bytes swapped: NumPy is slow at reversing single bytes.
-    word = math.gcd(width * channels, 8)
-    rows = np.frombuffer(target.get_buffer(), f">u{word}").reshape(height, -1)
-    return rows[:, ::-1].astype(f"<u{word}", order="C").view(np.uint8).reshape(height, width, -1)

@@ -26,12 +26,14 @@ class Context:
         seed: 64 bits that depend on the sample's place in the plan.
         joined: Its values from joined tables.
         stored_as: For a renamed field, the name whose extension gives its type.
+        transformed: What the first `decode` will make of some fields, where that is known.
         seeded: Whether the global generators have been seeded for it.
     """
 
     seed: int
     joined: Mapping[str, Any]
     stored_as: dict[Any, str]
+    transformed: dict[Any, Any] | None = None
     seeded: bool = False
 
 
@@ -51,6 +53,8 @@ class Decode:
                 try:
                     if kind is Channels:
                         value = self.decoder.stack(field, value, context.seed)
+                    elif context.transformed and name in context.transformed:
+                        value = context.transformed.pop(name)
                     elif decode := self.decoder.for_field(field):
                         value = decode(value, context.seed)
                 except Exception as error:
@@ -175,10 +179,16 @@ def _fields(sample: Any, step: str) -> Mapping[Any, Any]:
     return sample
 
 
-def apply(steps: Sequence[ContentStep], sample: Any, seed: int, joined: Mapping[str, Any]) -> Any:
+def apply(
+    steps: Sequence[ContentStep],
+    sample: Any,
+    seed: int,
+    joined: Mapping[str, Any],
+    transformed: dict[Any, Any] | None = None,
+) -> Any:
     """Run the steps on one sample, which is left as it was."""
     had_torch = "torch" in sys.modules
-    context, result = Context(seed, joined, {}), dict(sample)
+    context, result = Context(seed, joined, {}, transformed), dict(sample)
     for step in steps:
         result = step(result, context)
     if not had_torch and "torch" in sys.modules:

@@ -63,16 +63,11 @@ class Transform(ABC):
         self, data: bytes, seed: int = 0, *, limits: Limits = _DEFAULT_LIMITS, grey: bool = False
     ) -> np.ndarray:
         """An encoded image as uint8 RGB (H, W, 3), or as (H, W) if `grey`."""
-        from wdsray.decode.resample import render  # the resizer imports Pillow
+        from wdsray.decode.resample import Renderer  # the resizer imports Pillow
 
-        pixels = render(
-            data,
-            lambda width, height: self.region(width, height, seed),
-            self.shape,
-            grey=grey,
-            draft=self.draft,
-            limits=limits,
-        )
+        pixels = np.empty((*self.shape, 1 if grey else 3), np.uint8)
+        renderer = Renderer(self, pixels.shape[2], limits)
+        renderer.render(renderer.prepare(data, seed), pixels)
         return pixels[..., 0] if grey else pixels
 
     def _refuse(self, name: str, wanted: str) -> ValueError:

@@ -14,7 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray import values
-from wdsray.decode.steps import Channels, apply
+from wdsray.decode.collate import collate, collate_onto
+from wdsray.decode.steps import Channels, ContentStep, apply
+from wdsray.decode.together import Together, fuses
 from wdsray.engine.work import Origin, Work, unpickled
 from wdsray.errors import DataError, ShardError, WdsrayError, blame
 from wdsray.failures import Failures, Policy
@@ -165,29 +167,41 @@ def _batches(origins: list[Origin], stored: _Stored) -> Iterator[Outcome]:
     for (owner, name), column in work.joined.items():
         for leaf in joined.keys() if owner is None else joined.keys() & {owner}:
             joined[leaf][name] = values.to_python(column)
+    fused = {leaf for leaf in joined if fuses(origins[leaf].recipe.steps)}
+
+    def inputs(row: int) -> tuple[Sequence[ContentStep], Any, int, dict[str, Any]]:
+        origin, sample, columns = origins[leaves[row]], stored.samples[row], joined[leaves[row]]
+        if isinstance(sample, ShardError):
+            raise sample
+        if origin.source is not None:
+            sample["__source__"] = origin.source
+        extra = {name: column[row] for name, column in columns.items()} if columns else columns
+        return origin.recipe.steps, sample, seeds[row], extra
+
     for start, stop in pairwise(work.bounds):
-        began, made = time.perf_counter(), []
+        began, made, together, pixels = time.perf_counter(), [], Together(), {}
         outcome = Outcome(planned=dict(Counter(leaves[start:stop])))
+        for row in range(start, stop) if fused else ():
+            if leaves[row] in fused and not isinstance(stored.samples[row], ShardError):
+                pixels[row] = together.add(*inputs(row))
+        stacks = together.run()
         for row in range(start, stop):
-            origin, sample, columns = origins[leaves[row]], stored.samples[row], joined[leaves[row]]
-            extra = {name: column[row] for name, column in columns.items()} if columns else columns
             try:
-                if isinstance(sample, ShardError):
-                    raise sample
-                if origin.source is not None:
-                    sample["__source__"] = origin.source
-                made.append(apply(origin.recipe.steps, sample, seeds[row], extra))
+                made.append(apply(*inputs(row), pixels.get(row)))
                 outcome.keys.append(keys[row])
             except DataError as error:
                 url = work.shards[work.samples["shard"][row].as_py()].name
                 outcome.errors.append((leaves[row], error.at(shard=url, key=keys[row])))
         if made:
-            outcome.batch = _collate(origins[leaves[start]], made, outcome.keys, seeds[start])
+            origin = origins[leaves[start]]
+            outcome.batch = _collate(origin, made, stacks, outcome.keys, seeds[start])
         outcome.decode_seconds = time.perf_counter() - began
         yield outcome
 
 
-def _collate(origin: Origin, samples: list[Any], keys: list[str], seed: int) -> Any:
+def _collate(
+    origin: Origin, samples: list[Any], stacks: list[np.ndarray], keys: list[str], seed: int
+) -> Any:
     if origin.recipe.collate is None:
         return samples
     if type(samples[0]) is dict:
@@ -198,6 +212,8 @@ def _collate(origin: Origin, samples: list[Any], keys: list[str], seed: int) -> 
                         sample.setdefault(name, None)
     seed_globals(~seed % (1 << 64))  # For collate functions that mix samples at random.
     try:
+        if origin.recipe.collate is collate:  # Another function may expect the two to be apart.
+            return collate_onto(samples, stacks)
         return origin.recipe.collate(samples)
     except Exception as error:
         stage = f"collate, on the batch that begins with key {keys[0]!r},"

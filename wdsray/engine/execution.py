@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 
 import pyarrow as pa
 import ray
@@ -18,6 +19,7 @@ from wdsray.engine.reading import Outcome, carry_out
 from wdsray.engine.rows import pack, unpack
 from wdsray.engine.work import Work
 
+_MOST_COLUMNS = 24
 _MOST_GARBAGE = 32 << 20
 _EXECUTION_BYTES = 1 << 18  # About what one holds beside its tasks.
 _garbage = 0
@@ -25,9 +27,10 @@ _garbage = 0
 
 @dataclass(frozen=True)
 class Task:
-    """A read task, which hands its batches over `group` at a time."""
+    """A read task, which fetches its batches `stride` at a time and hands them over by `group`."""
 
     work: Work
+    stride: int
     group: int
 
     @property
@@ -36,15 +39,17 @@ class Task:
         return [min(self.group, len(self.work) - n) for n in range(0, len(self.work), self.group)]
 
 
-def _blocks(task: Task) -> Iterator[pa.Table]:
-    return map(pack, carry_out(task.work, task.group))
+def _blocks(task: Task, columns: int) -> Iterator[pa.Table]:
+    made = chain.from_iterable(carry_out(task.work, task.stride))
+    return map(partial(pack, columns=columns), iter(lambda: list(islice(made, task.group)), []))
 
 
 def execute(
     tasks: Sequence[Task], readers: Readers, concurrency: int
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
     """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
-    data = dataset([partial(_blocks, task) for task in tasks], readers, concurrency)
+    columns = min(2 + 2 * max(task.group for task in tasks), _MOST_COLUMNS)
+    data = dataset([partial(_blocks, task, columns) for task in tasks], readers, concurrency)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
     # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
@@ -77,5 +82,5 @@ def _sweep(nbytes: int) -> None:
 
 def outcomes(work: Work, readers: Readers) -> list[Outcome]:
     """Make a few batches, now."""
-    refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
+    refs = [ref for ref, _ in execute([Task(work, len(work), len(work))], readers, 1)]
     return [outcome for block in ray.get(refs) for outcome in unpack(block)]

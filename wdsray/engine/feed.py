@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+import pyarrow as pa
 import ray
 
-from wdsray.engine import background, cluster
+from wdsray.engine import background, cluster, rows
 from wdsray.engine.execution import execute
 from wdsray.engine.pace import Pace
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome
-from wdsray.engine.rows import unpack
+from wdsray.engine.recycler import Recycler
 from wdsray.engine.work import Work
 from wdsray.errors import WdsrayError
 
@@ -62,6 +63,7 @@ class Feed(Generic[Item]):
         cluster.connect()
         self._course, self._readers = course, readers
         self._pace = Pace(readers, ranks, prefetch_bytes)
+        self._copy = None if course.copies else Recycler().copy
         self._changed = threading.Condition()
         self._executions: deque[_Execution] = deque()
         self._ready: deque[Item | BaseException] = deque()
@@ -151,24 +153,32 @@ class Feed(Generic[Item]):
     def _stage(self) -> None:
         """Fetch blocks from the object store and finish their batches, off the trainer's thread."""
         try:
-            while found := self._next_block():
-                execution, ref, nbytes = found
-                if ref is None:
-                    outcomes = [Outcome()]
-                else:
-                    outcomes = list(unpack(ray.get(ref), copy=not self._course.copies))
-                    for outcome in outcomes:
-                        self._pace.observe(outcome, nbytes / len(outcomes))
-                del found, ref  # Lets Ray free the block.
-                for outcome in outcomes:
-                    if outcome.fatal:
-                        raise outcome.fatal
-                    with self._changed:
-                        tag = execution.tags.popleft()
-                        self._advance()
-                    self._put(self._course.finish(tag, outcome))
+            while self._stage_block():
+                pass
         except BaseException as error:
             self._put(error)
+
+    def _stage_block(self) -> bool:
+        """Its references end with this call, which lets Ray free the block."""
+        if not (found := self._next_block()):
+            return False
+        execution, ref, nbytes = found
+        for outcome in [Outcome()] if ref is None else self._unpacked(ray.get(ref), nbytes):
+            if outcome.fatal:
+                raise outcome.fatal
+            with self._changed:
+                if self.stopped:
+                    break
+                tag = execution.tags.popleft()
+                self._advance()
+            self._put(self._course.finish(tag, outcome))
+        return True
+
+    def _unpacked(self, block: pa.Table, nbytes: int) -> Iterator[Outcome]:
+        each = nbytes / rows.count(block)
+        for outcome in rows.unpack(block, self._copy):
+            self._pace.observe(outcome, each)
+            yield outcome
 
     def _next_block(self) -> tuple[_Execution, ray.ObjectRef | None, int] | None:
         with self._changed:

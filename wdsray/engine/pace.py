@@ -17,8 +17,11 @@ from wdsray.engine.reading import Outcome
 from wdsray.engine.work import Work
 
 # Ray Data collects blocks ten times a second, and a task with two uncollected ones stalls.
-_BLOCK_SECONDS = 0.12
-_TASK_SECONDS = 1.0
+_STRIDE_SECONDS = 0.12
+# Each task and each block costs Ray several milliseconds of CPU, in four processes.
+_TASK_SECONDS = 2.0
+_TASK_BLOCKS = 4
+_BLOCK_BYTES = 48 << 20
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
@@ -83,15 +86,21 @@ class Pace:
     def tasks(self, work: Work) -> list[Task]:
         """Small tasks first, so that batches come steadily from the start; then larger ones."""
         if not self.measured:
-            return [Task(work.part(n, n + 1), 1) for n in range(len(work))]
-        group = math.ceil(_BLOCK_SECONDS / self._seconds)
+            return [Task(work.part(n, n + 1), 1, 1) for n in range(len(work))]
+        stride = math.ceil(_STRIDE_SECONDS / self._seconds)
         most = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
         tasks, start = [], 0
         while start < len(work):
-            size, left = min(max(self._planned // (2 * self.slots), group), most), len(work) - start
+            size, left = (
+                min(max(self._planned // (2 * self.slots), stride), most),
+                len(work) - start,
+            )
             # No short task at the end: the next execution starts while the last ones run.
             size = math.ceil(left / math.ceil(left / size))
-            tasks.append(Task(work.part(start, start + size), group))
+            group = max(
+                min(math.ceil(size / _TASK_BLOCKS), int(_BLOCK_BYTES / self._bytes)), stride
+            )
+            tasks.append(Task(work.part(start, start + size), stride, group))
             start += size
             self._planned += size
         return tasks

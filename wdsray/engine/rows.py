@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,8 +13,6 @@ import pyarrow as pa
 
 from wdsray.engine.reading import Outcome
 
-# Large arrays get a column each, which the object store takes without a copy of ours.
-_ARRAYS = ("array0", "array1", "array2", "array3")
 _LARGE = 256 << 10
 _SCALARS = {
     bytes: pa.large_binary(),
@@ -24,21 +23,27 @@ _SCALARS = {
 }
 
 
-def pack(outcomes: list[Outcome]) -> pa.Table:
-    """One row, since Ray Data merges and slices blocks but never rows."""
+def pack(outcomes: list[Outcome], columns: int = 4) -> pa.Table:
+    """One row, since Ray Data merges and slices blocks but never rows.
+
+    The first large arrays get one of the `columns` each, from which the object store takes them
+    without a copy of ours. All rows of a Dataset must have the same number.
+    """
     from ray import cloudpickle
 
-    large: list[Any] = []
+    file, large = io.BytesIO(), list[Any]()
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE or len(large) == len(_ARRAYS):
+        if buffer.raw().nbytes < _LARGE or len(large) == columns:
             return True
         large.append(buffer.raw())
         return False
 
-    head = cloudpickle.dumps(outcomes, protocol=5, buffer_callback=in_band)
-    cells = [head, *large, *[b""] * (len(_ARRAYS) - len(large))]
-    return pa.table(list(map(_cell, cells)), names=["batches", *_ARRAYS])
+    for outcome in outcomes:
+        cloudpickle.dump(outcome, file, protocol=5, buffer_callback=in_band)
+    large += [b""] * (columns - len(large))
+    arrays = {f"array{number}": _cell(data) for number, data in enumerate(large)}
+    return pa.table({"count": [len(outcomes)], "batches": _cell(file.getvalue()), **arrays})
 
 
 def _cell(data: Any) -> pa.Array:
@@ -46,12 +51,22 @@ def _cell(data: Any) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
 
 
-def unpack(block: pa.Table, *, copy: bool = True) -> Iterator[Outcome]:
+def count(block: pa.Table) -> int:
+    """How many batches packed rows hold."""
+    return sum(block["count"].to_pylist())
+
+
+def unpack(
+    block: pa.Table, copy: Callable[[np.ndarray], Any] | None = np.copy
+) -> Iterator[Outcome]:
     """The batches in packed rows. Without `copy`, large arrays are read-only views of them."""
-    for row in range(len(block)):
-        buffers = [np.frombuffer(block[name][row].as_buffer(), np.uint8) for name in _ARRAYS]
-        buffers = [buffer.copy() for buffer in buffers] if copy else buffers
-        yield from pickle.loads(block["batches"][row].as_buffer(), buffers=buffers)
+    columns = [block[name] for name in block.column_names if name.startswith("array")]
+    for row, batches in enumerate(block["count"].to_pylist()):
+        views = (np.frombuffer(column[row].as_buffer(), np.uint8) for column in columns)
+        buffers = map(copy, views) if copy else views
+        file = pa.BufferReader(block["batches"][row].as_buffer())
+        for _ in range(batches):
+            yield pickle.load(file, buffers=buffers)
 
 
 def sample_rows(samples: Sequence[Any]) -> pa.Table:

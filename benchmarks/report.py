@@ -8,12 +8,14 @@ from statistics import median
 Results = dict[str, dict[str, list[float]]]
 
 FUSED, TEXT, WEBDATASET = "images: wdsray, fused", "text: wdsray", "images: webdataset"
+BARE = "images: bare transform"
 
 # What is compared, the (measurement, figure) above and below the line, and the bound on the ratio.
 TARGETS = [
     ("fused / webdataset", (FUSED, "rate"), (WEBDATASET, "rate"), ">=", 1.8),
     ("fused / read_webdataset", (FUSED, "rate"), ("images: read_webdataset", "rate"), ">=", 3),
-    ("fused / bare transform", (FUSED, "rate"), ("images: bare transform", "rate"), ">=", 0.8),
+    ("fused / bare transform", (FUSED, "rate"), (BARE, "rate"), ">=", 0.8),
+    ("fused / bare transform in batches", (FUSED, "rate"), (BARE, "batched rate"), ">=", 0.8),
     ("Pillow / webdataset", ("images: wdsray, Pillow", "rate"), (WEBDATASET, "rate"), ">=", 1.1),
     ("text / webdataset", (TEXT, "rate"), ("text: webdataset", "rate"), ">=", 10),
     ("text / read_webdataset", (TEXT, "rate"), ("text: read_webdataset", "rate"), ">=", 1),

@@ -15,6 +15,8 @@ import numpy as np
 
 import wdsray
 from benchmarks import data, sides
+from wdsray.decode.together import transform_all
+from wdsray.engine.worker import prepare_worker
 
 Figures = dict[str, float]
 
@@ -64,24 +66,36 @@ def groups(side: str) -> Figures:
     return epochs(side, data.IMAGES)
 
 
-def _decode(shards: list[str]) -> float:
+def _decode(shards: list[str]) -> tuple[float, float]:
+    """Images a second, one at a time and a batch at a time. The two take turns."""
     jpegs = []
     for shard in shards:
         with tarfile.open(shard) as tar:
             jpegs += [tar.extractfile(m).read() for m in tar if m.name.endswith(".jpg")]
     transform = wdsray.image.RandomResizedCrop(sides.SIZE, flip=True)
     seeds = np.random.default_rng(0).integers(1 << 63, size=2 * len(jpegs)).tolist()
-    began = time.perf_counter()
-    for jpeg, seed in zip(2 * jpegs, seeds, strict=True):
-        transform(jpeg, seed)
-    return len(seeds) / (time.perf_counter() - began)
+    jpegs, limits, singly, batched = 2 * jpegs, wdsray.Limits(), 0.0, 0.0
+    prepare_worker()
+    for start in range(0, len(jpegs), 2 * sides.IMAGE_BATCH):
+        one = slice(start, start + sides.IMAGE_BATCH)
+        other = slice(one.stop, one.stop + sides.IMAGE_BATCH)
+        began = time.perf_counter()
+        for jpeg, seed in zip(jpegs[one], seeds[one], strict=True):
+            transform(jpeg, seed)
+        middle = time.perf_counter()
+        filled = transform_all(transform, jpegs[other], seeds[other], limits)[1]
+        singly, batched = singly + middle - began, batched + time.perf_counter() - middle
+        if len(filled) < sides.IMAGE_BATCH:
+            raise AssertionError("an image did not decode")
+    return len(jpegs) / 2 / singly, len(jpegs) / 2 / batched
 
 
 def bare() -> Figures:
     """The fused transform alone, on JPEGs in memory, in one process for each core."""
     cores, shards = len(os.sched_getaffinity(0)), data.shards(data.images())
     with multiprocessing.Pool(cores) as pool:
-        return {"rate": sum(pool.map(_decode, [shards[core::cores] for core in range(cores)]))}
+        rates = pool.map(_decode, [shards[core::cores] for core in range(cores)])
+    return dict(zip(("rate", "batched rate"), np.sum(rates, axis=0).tolist(), strict=True))
 
 
 def image_copies() -> Path:

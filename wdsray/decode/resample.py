@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self.resizer = Resizer()
         self.pixels = np.empty(16 << 20, np.uint8)  # pages that are never written cost nothing
+        self.target = lru_cache(4)(ImageData)
 
     def buffer(self, size: int) -> np.ndarray:
         return self.pixels if size <= len(self.pixels) else np.empty(size, np.uint8)
@@ -56,13 +58,13 @@ class _Cut(NamedTuple):
 
 
 class Renderer:
-    """Applies a transform in two steps: `prepare` reads the header and `render` the pixels."""
+    """Applies a transform on one thread: `prepare` reads a header, and `render` the pixels."""
 
     def __init__(self, transform: Transform, channels: int, limits: Limits) -> None:
         self._transform, self._size, self._limits = transform, transform.shape, limits
         self._grey, self._kind = channels == 1, PixelType.U8 if channels == 1 else PixelType.U8x3
         height, width = self._size
-        self._target = ImageData(width, height, self._kind)
+        self._target = _scratch.target(width, height, self._kind)
         self._word = math.gcd(width * channels, 8)
 
     def prepare(self, data: bytes, seed: int) -> Job:

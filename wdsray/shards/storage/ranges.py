@@ -92,7 +92,11 @@ def _plan(cache: Cache, wanted: Wanted) -> Iterator[Callable[[], None]]:
         return
     if max(stops) > wanted.shard.size:
         raise past_the_end(wanted.shard)
-    missing = _from_extents(cache, wanted, members, cache.extents(wanted.shard.id))
+    missing = members
+    if wanted.reach:  # A reach is usually cached under its own name, which saves a search.
+        missing = _take(cache, wanted, missing, [wanted.reach[i] for i in missing])
+    if missing:
+        missing = _from_extents(cache, wanted, missing, cache.extents(wanted.shard.id))
     widest = min(_WIDEST_REACH, cache.limit // 4) if missing and cache.keeps_ranges else 0
     runs: dict[tuple[int, int], list[int]] = {}
     merged: list[list[int]] = []
@@ -123,9 +127,14 @@ def _from_extents(cache: Cache, wanted: Wanted, members: list[int], have: np.nda
     furthest = np.maximum.accumulate(have[:, 1])
     best = np.maximum.accumulate(np.where(have[:, 1] == furthest, np.arange(len(have)), 0))
     before = np.searchsorted(have[:, 0], [wanted.starts[i] for i in members], "right") - 1
+    return _take(cache, wanted, members, have[best[before]].tolist())
+
+
+def _take(cache: Cache, wanted: Wanted, members: list[int], extents: list[list[int]]) -> list[int]:
+    """Take each member from its extent, if that is cached and holds it. Return the others."""
     inside: dict[tuple[int, int], list[int]] = {}
     missing = []
-    for i, (low, high) in zip(members, have[best[before]].tolist(), strict=True):
+    for i, (low, high) in zip(members, extents, strict=True):
         if low <= wanted.starts[i] and wanted.stops[i] <= high:
             inside.setdefault((low, high), []).append(i)
         else:

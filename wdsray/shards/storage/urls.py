@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -50,6 +51,7 @@ class Parts(NamedTuple):
         )
 
 
+@lru_cache(4096)
 def split(url: str) -> Parts:
     """The parts of a URL. A plain path or a command is all `path`."""
     match = (_S3_URL if url.startswith("s3") else _URL).fullmatch(url) if "://" in url else None

@@ -19,15 +19,18 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
+    # A worker takes seconds to import what it needs, so keep those that have.
+    RAY_idle_worker_killing_time_threshold_ms="900000",
 )
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Ray's workers import the test modules whose functions they are sent.
 _TESTS = str(Path(__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster():
     """The Ray that tests share. Its address is also in RAY_ADDRESS, for programs they start."""
     import ray

@@ -1,11 +1,11 @@
-"""The examples run as their users run them, with small settings."""
+"""The examples run, with small settings."""
 
 import importlib
 import io
 import json
 import os
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -20,20 +20,21 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
-def run(cluster, tmp_path_factory):
-    """Run an example on the shared Ray, and give what it printed."""
-    cache = tmp_path_factory.getbasetemp() / "example-cache"
+def examples(cluster, monkeypatch):
+    """Lets this process, whose workers are up, import the examples and undo their settings."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    os.environ.pop("XDG_CACHE_HOME", None)
+
+
+@pytest.fixture
+def run(examples, monkeypatch, capsys):
+    """Run an example as the main program, and give what it printed."""
 
     def run(name, *arguments):
-        done = subprocess.run(
-            [sys.executable, EXAMPLES / f"{name}.py", *map(str, arguments)],
-            env=os.environ | {"XDG_CACHE_HOME": str(cache)},
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
 
     return run
 
@@ -51,10 +52,8 @@ def test_the_demo_learns_to_classify_unseen_experiments(run, tmp_path):
 
 
 @pytest.fixture
-def demo_batches(cluster, monkeypatch):
+def demo_batches(examples, monkeypatch):
     """Give the demo some options, and get the batches it would train and test on."""
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
     demo, found = importlib.import_module("train_experiments"), []
     ray.cloudpickle.register_pickle_by_value(demo)
 

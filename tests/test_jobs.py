@@ -19,7 +19,7 @@ def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
     # As on a node that cluster.yaml has set up, `python` is the one that has the dependencies.
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     head = ray.init(
-        num_cpus=4,
+        num_cpus=2,
         include_dashboard=True,
         dashboard_host="127.0.0.1",
         dashboard_port=0,

@@ -81,9 +81,11 @@ def test_nothing_is_left_behind(samples, tmp_path, ending):
 @pytest.mark.parametrize("ending", ["interrupt", "shutdown"])
 def test_a_program_that_is_reading_ahead_ends_cleanly(samples, ending):
     program = f"""
-import ray, time, wdsray
+import ray, signal, time, wdsray
+signal.signal(signal.SIGINT, signal.default_int_handler)
 slow = lambda sample: time.sleep(0.01) or sample
-loader = wdsray.read({samples.metadata()["__url__"][0]!r}).map(slow).batch(4).loader(format="numpy")
+samples = wdsray.read({samples.metadata()["__url__"][0]!r}, readers=wdsray.Readers(num_cpus=4))
+loader = samples.map(slow).batch(4).loader(format="numpy")
 try:
     while True:
         for batch in loader:
@@ -161,3 +163,19 @@ def test_a_worker_that_was_cancelled_inside_logging_can_still_log_from_threads()
     thread.start()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_worker_that_inherited_an_ignored_interrupt_can_be_cancelled(tmp_path):
+    @ray.remote(max_calls=1)
+    def task():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        prepare_worker()
+        (tmp_path / "began").touch()
+        for _ in range(600):
+            time.sleep(0.05)
+
+    ref = task.remote()
+    eventually((tmp_path / "began").exists)
+    ray.cancel(ref)
+    with pytest.raises(ray.exceptions.TaskCancelledError):
+        ray.get(ref)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -38,33 +39,52 @@ def fit(loop, folder, workers=2, cpus=0.25, failures=0, **options):
     return TorchTrainer(loop, scaling_config=scaling, run_config=run, **options).fit()
 
 
-def training(batches, folder, die_at=None):
-    """A loop that saves a checkpoint every third step, and whose rank 1 dies once at `die_at`."""
+def train(batches, folder, checkpoints=True, before_step=lambda info: None):
+    """Train from the last checkpoint if there is one, and save one every third step."""
+    rank = ray.train.get_context().get_world_rank()
+    torch.manual_seed(0)
+    model = ray.train.torch.prepare_model(torch.nn.Linear(192, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    loader = wdsray.train.get_loader(batches)
+    restored = wdsray.train.restore(loader, model=model, optimizer=optimizer)
+    folder.mkdir(exist_ok=True)
+    for _ in range(loader.epoch, EPOCHS):
+        for batch in loader:
+            info = loader.info
+            before_step(info)
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+            optimizer.step()
+            with open(folder / f"seen-{restored}-{rank}", "a") as log:
+                print(json.dumps([info.epoch, info.step, info.padding, info.keys]), file=log)
+            if checkpoints and info.step % 3 == 2:
+                wdsray.train.report({}, loader, model=model, optimizer=optimizer)
+                ray.train.get_all_reported_checkpoints()  # Waits until it is registered.
+    torch.save(list(model.parameters()), folder / f"weights-{rank}")
+
+
+@pytest.fixture(scope="module")
+def runs(batches, tmp_path_factory):
+    """One Ray Train run, since starting one takes half a minute. Its workers read a Dataset, train
+    calmly, and train again until rank 1 dies. `left` is the run's storage at that moment."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    def die(info):
+        if ray.train.get_context().get_world_rank() == 1 and info.step == 4:
+            shutil.copytree(folder / "run", folder / "left" / "run")
+            os._exit(1)
 
     def loop():
-        rank = ray.train.get_context().get_world_rank()
-        torch.manual_seed(0)
-        model = ray.train.torch.prepare_model(torch.nn.Linear(192, 3))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        loader = wdsray.train.get_loader(batches)
-        restored = wdsray.train.restore(loader, model=model, optimizer=optimizer)
-        for _ in range(loader.epoch, EPOCHS):
-            for batch in loader:
-                info = loader.info
-                optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
-                optimizer.step()
-                if not restored and rank == 1 and (info.epoch, info.step) == die_at:
-                    os._exit(1)
-                with open(folder / f"seen-{restored}-{rank}", "a") as log:
-                    print(json.dumps([info.epoch, info.step, info.padding, info.keys]), file=log)
-                if info.step % 3 == 2:
-                    wdsray.train.report({}, loader, model=model, optimizer=optimizer)
-                    ray.train.get_all_reported_checkpoints()  # Waits until it is registered.
-        torch.save(list(model.parameters()), folder / f"weights-{rank}")
+        if ray.train.get_checkpoint():
+            return train(batches, folder / "killed")
+        shard, rank = ray.train.get_dataset_shard("train"), ray.train.get_context().get_world_rank()
+        keys = [batch["__key__"] for batch in wdsray.train.iter_batches(shard)]
+        (folder / f"stock-{rank}.json").write_text(json.dumps(keys))
+        train(batches, folder / "calm", checkpoints=False)
+        train(batches, folder / "killed", before_step=die)
 
-    folder.mkdir(exist_ok=True)
-    return loop
+    fit(loop, folder, failures=1, datasets={"train": batches.take(12).to_ray()})
+    return folder
 
 
 def seen(folder, restored):
@@ -84,33 +104,23 @@ def planned(batches):
     return [keys for plan in plans for keys in plan]
 
 
-def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(batches, tmp_path):
-    calm, killed = tmp_path / "calm", tmp_path / "killed"
-    fit(training(batches, calm), calm)
+def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(batches, runs):
+    calm, killed = runs / "calm", runs / "killed"
     assert in_order(seen(calm, False)) == planned(batches)
-    fit(training(batches, killed, die_at=(0, 4)), killed, failures=1)
     assert seen(killed, True)[0][0][:2] == [0, 3]
     for ours, theirs in zip(*(torch.load(f / "weights-0") for f in (killed, calm)), strict=True):
         assert torch.equal(ours, theirs)
 
 
-def test_three_workers_finish_what_two_began(batches, tmp_path):
-    with pytest.raises(ray.train.TrainingFailedError):
-        fit(training(batches, tmp_path, die_at=(0, 4)), tmp_path)
-    fit(training(batches, tmp_path), tmp_path, workers=3)
-    hands = seen(tmp_path, True)
+def test_three_workers_finish_what_two_began(batches, runs):
+    fit(lambda: train(batches, runs / "left"), runs / "left", workers=3)
+    hands = seen(runs / "left", True)
     assert len(hands) == 3
     assert in_order(hands) == planned(batches)[6:]
 
 
-def test_the_stock_dataset_route_cuts_no_batch(batches, tmp_path):
-    def loop():
-        shard = ray.train.get_dataset_shard("train")
-        keys = [batch["__key__"] for batch in wdsray.train.iter_batches(shard)]
-        (tmp_path / f"{ray.train.get_context().get_world_rank()}.json").write_text(json.dumps(keys))
-
-    fit(loop, tmp_path, datasets={"train": batches.take(12).to_ray()})
-    hands = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+def test_the_stock_dataset_route_cuts_no_batch(batches, runs):
+    hands = [json.loads((runs / f"stock-{rank}.json").read_text()) for rank in range(2)]
     assert [len(hand) for hand in hands] == [6, 6]
     assert sorted(hands[0] + hands[1]) == sorted(planned(batches)[:12])
 

@@ -12,7 +12,12 @@ import wdsray
 
 
 def experiments(shards):
-    return wdsray.read(shards).shuffle().decode().batch_by("json.experiment")
+    return (
+        wdsray.read(shards, readers=wdsray.Readers(concurrency=1))
+        .shuffle()
+        .decode()
+        .batch_by("json.experiment")
+    )
 
 
 def program(folder):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import signal
 from contextlib import suppress
 from functools import cache
 
@@ -13,6 +14,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def prepare_worker() -> None:
     _keep_freed_memory()
     _release_logging()
+    _allow_cancelling()
 
 
 @cache
@@ -33,3 +35,10 @@ def _release_logging() -> None:
     with suppress(RuntimeError, AttributeError):  # Raised once this thread does not hold it.
         while True:
             logging._lock.release()  # type: ignore[attr-defined]
+
+
+def _allow_cancelling() -> None:
+    """A script's `command &` ignores SIGINT, and so does its Ray, which then cancels no task."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        with suppress(ValueError):  # Not the main thread.
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -36,12 +36,12 @@ def cluster():
     import ray
 
     if not ray.is_initialized():
-        context = ray.init(num_cpus=4, include_dashboard=False, object_store_memory=2 << 30)
+        context = ray.init(num_cpus=2, include_dashboard=False, object_store_memory=2 << 30)
         os.environ["RAY_ADDRESS"] = context.address_info["gcs_address"]
     return os.environ["RAY_ADDRESS"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def no_cluster():
     """For a test that starts a Ray of its own. These tests run last."""
     import ray

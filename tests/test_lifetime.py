@@ -84,7 +84,7 @@ def test_a_program_that_is_reading_ahead_ends_cleanly(samples, ending):
 import ray, signal, time, wdsray
 signal.signal(signal.SIGINT, signal.default_int_handler)
 slow = lambda sample: time.sleep(0.01) or sample
-samples = wdsray.read({samples.metadata()["__url__"][0]!r}, readers=wdsray.Readers(num_cpus=4))
+samples = wdsray.read({samples.metadata()["__url__"][0]!r}, readers=wdsray.Readers(num_cpus=2))
 loader = samples.map(slow).batch(4).loader(format="numpy")
 try:
     while True:
@@ -139,7 +139,7 @@ def test_validation_runs_in_the_middle_of_training(samples):
 
 
 def test_eight_ranks_share_one_cpu(samples):
-    readers = wdsray.Readers(num_cpus=4)
+    readers = wdsray.Readers(num_cpus=2)
     batches = wdsray.read(samples.metadata()["__url__"].unique().tolist(), readers=readers).batch(
         10
     )

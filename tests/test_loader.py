@@ -203,7 +203,7 @@ def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers):
         "print(sum(int(b['cls'].sum()) for b in batches.loader(format='numpy')))\n"
         "print('torch' in sys.modules)"
     )
-    batches = wdsray.read(numbers, readers=wdsray.Readers(num_cpus=4)).shuffle().decode().batch(4)
+    batches = wdsray.read(numbers, readers=wdsray.Readers(num_cpus=2)).shuffle().decode().batch(4)
     len(batches)
     run = [sys.executable, "-c", program]
     done = subprocess.run(run, input=pickle.dumps(batches), capture_output=True, timeout=120)

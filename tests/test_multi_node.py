@@ -19,8 +19,9 @@ READERS = wdsray.Readers(label_selector={"role": "reader"})
 STORE = {"object_store_memory": 300 << 20}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def nodes(no_cluster):
+    """Shared, so the test that kills a node comes last."""
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **STORE}
     )
@@ -39,27 +40,6 @@ def traced(sample):
     node = ray.get_runtime_context().get_node_id()
     # Large enough to lie in the node's object store, and so to be lost with it.
     return {"noise": np.random.rand(20_000), "node": node, "process": os.getpid()}
-
-
-def test_killing_a_reader_and_then_its_node_changes_no_batch(nodes, tmp_path):
-    samples = wdsray.read(write_shards(tmp_path, numbered(480), 4), readers=READERS)
-    batches = samples.shuffle().map(traced).batch(4)
-
-    def summary(batch):
-        return batch["__key__"], batch["noise"].sum()
-
-    with batches.loader(format="numpy") as loader:
-        calm = [summary(batch) for batch in loader]
-    disturbed, dead = [], None
-    with batches.loader(format="numpy") as loader:
-        for step, batch in enumerate(loader):
-            disturbed.append(summary(batch))
-            if step == 15:
-                os.kill(int(batch["process"][0]), signal.SIGKILL)
-            if step == 40:
-                dead = next(n for n in nodes.worker_nodes if n.node_id == batch["node"][0])
-                nodes.remove_node(dead, allow_graceful=False)
-    assert dead and disturbed == calm
 
 
 def test_readers_decode_and_trainers_train(nodes, tmp_path):
@@ -83,3 +63,24 @@ def test_readers_decode_and_trainers_train(nodes, tmp_path):
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert {rank["trained"] for rank in ranks} == {trainer}
     assert {node for rank in ranks for node in rank["decoded"]} == readers
+
+
+def test_killing_a_reader_and_then_its_node_changes_no_batch(nodes, tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(480), 4), readers=READERS)
+    batches = samples.shuffle().map(traced).batch(4)
+
+    def summary(batch):
+        return batch["__key__"], batch["noise"].sum()
+
+    with batches.loader(format="numpy") as loader:
+        calm = [summary(batch) for batch in loader]
+    disturbed, dead = [], None
+    with batches.loader(format="numpy") as loader:
+        for step, batch in enumerate(loader):
+            disturbed.append(summary(batch))
+            if step == 15:
+                os.kill(int(batch["process"][0]), signal.SIGKILL)
+            if step == 40:
+                dead = next(n for n in nodes.worker_nodes if n.node_id == batch["node"][0])
+                nodes.remove_node(dead, allow_graceful=False)
+    assert dead and disturbed == calm

@@ -139,7 +139,7 @@ def test_set_ups_that_would_hang_or_overlap_are_errors(batches, tmp_path):
                 (tmp_path / f"{name}-{rank}").write_text(str(error))
 
     len(batches)
-    fit(loop, tmp_path, cpus=2)
+    fit(loop, tmp_path, cpus=1)
     assert "rank 1 has take(6) where rank 0 has take(5)" in (tmp_path / "overlap-1").read_text()
     for rank in range(2):
         assert "resources_per_worker={'CPU': 0.5}" in (tmp_path / f"hang-{rank}").read_text()

@@ -72,7 +72,7 @@ def test_we_read_what_the_others_write(tmp_path):
 def test_shards_are_full_and_do_not_depend_on_blocks_or_tasks(tmp_path):
     samples = [{"__key__": f"k{n:03d}", "bin": bytes(n * 37 % 1500)} for n in range(90)]
     samples[40]["bin"] = bytes(30_000)
-    readers = wdsray.Readers(num_cpus=4)
+    readers = wdsray.Readers(num_cpus=2)
     sources = [
         wdsray.read(write_shards(tmp_path / "a", samples, 4)),
         wdsray.read(write_shards(tmp_path / "b", samples, 1), readers=readers),

@@ -1,22 +1,18 @@
 """The preprocessing example, on a Ray of two CPUs."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import ray
 import webdataset
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "preprocess_embeddings.py"
 
 
-def test_the_example_writes_an_embedding_for_each_image(no_cluster, tmp_path):
-    address = ray.init(num_cpus=2, include_dashboard=False).address_info["gcs_address"]
+def test_the_example_writes_an_embedding_for_each_image(cluster, tmp_path):
     done = subprocess.run(
         [sys.executable, EXAMPLE, "--out", tmp_path],
-        env=os.environ | {"RAY_ADDRESS": address},
         capture_output=True,
         text=True,
         timeout=200,

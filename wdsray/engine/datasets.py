@@ -26,7 +26,7 @@ from wdsray.shards.storage.access import Shard
 
 _TASK_BYTES = 64 << 20
 _TASK_SAMPLES = 8192
-_GROUP_BYTES = 8 << 20
+_STRIDE_BYTES = 8 << 20
 
 Blocks = Callable[[Iterable[Outcome]], Iterator[pa.Table]]
 
@@ -74,7 +74,7 @@ def _batches_in(work: Work, nbytes: int) -> int:
 
 def _read(work: Work, policies: Sequence[Policy], blocks: Blocks) -> Iterator[pa.Table]:
     failures, left = Failures(), len(work)
-    for outcomes in carry_out(work, _batches_in(work, _GROUP_BYTES)):
+    for outcomes in carry_out(work, _batches_in(work, _STRIDE_BYTES)):
         for outcome in outcomes:
             left -= 1
             outcome.settle(failures, policies, at_end=not left)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 
 import pyarrow as pa
 import ray
@@ -27,28 +27,25 @@ _garbage = 0
 
 @dataclass(frozen=True)
 class Task:
-    """A read task, which fetches its batches `stride` at a time and hands them over by `group`."""
+    """A read task, which fetches and hands over its batches `stride` at a time, as one block."""
 
     work: Work
     stride: int
-    group: int
 
     @property
-    def blocks(self) -> list[int]:
-        """The number of batches in each of its blocks."""
-        return [min(self.group, len(self.work) - n) for n in range(0, len(self.work), self.group)]
+    def blocks(self) -> int:
+        return math.ceil(len(self.work) / self.stride)
 
 
 def _blocks(task: Task, columns: int) -> Iterator[pa.Table]:
-    made = chain.from_iterable(carry_out(task.work, task.stride))
-    return map(partial(pack, columns=columns), iter(lambda: list(islice(made, task.group)), []))
+    return map(partial(pack, columns=columns), carry_out(task.work, task.stride))
 
 
 def execute(
     tasks: Sequence[Task], readers: Readers, concurrency: int
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
     """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
-    columns = min(2 + 2 * max(task.group for task in tasks), _MOST_COLUMNS)
+    columns = min(2 + 2 * max(task.stride for task in tasks), _MOST_COLUMNS)
     data = dataset([partial(_blocks, task, columns) for task in tasks], readers, concurrency)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
@@ -58,7 +55,7 @@ def execute(
     context.op_resource_reservation_enabled = False
     context.downstream_capacity_backpressure_ratio = None
     # If a block is freed before its task has ended, Ray keeps the task's arguments for good.
-    recent = deque[ray.ObjectRef](maxlen=max(len(task.blocks) for task in tasks))
+    recent = deque[ray.ObjectRef](maxlen=max(task.blocks for task in tasks))
     with background.running(data):
         for bundle in data.iter_internal_ref_bundles():
             recent.extend(bundle.block_refs)
@@ -82,5 +79,5 @@ def _sweep(nbytes: int) -> None:
 
 def outcomes(work: Work, readers: Readers) -> list[Outcome]:
     """Make a few batches, now."""
-    refs = [ref for ref, _ in execute([Task(work, len(work), len(work))], readers, 1)]
+    refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
     return [outcome for block in ray.get(refs) for outcome in unpack(block)]

@@ -137,11 +137,11 @@ class Feed(Generic[Item]):
 
     def _collect(self, execution: _Execution, work: Work) -> None:
         tasks, slots = self._pace.tasks(work), self._pace.slots
-        left = sum(len(task.blocks) for task in tasks)
+        left = sum(task.blocks for task in tasks)
         # The next execution starts once this one's last tasks all have a CPU, since Ray may serve
         # all of its tasks before one that is still queued. It waits for their end where it would
         # otherwise pass a concurrency that the user has set.
-        last = 0 if self._readers.concurrency else sum(len(t.blocks) for t in tasks[-slots:])
+        last = 0 if self._readers.concurrency else sum(task.blocks for task in tasks[-slots:])
         for block in execute(tasks, self._readers, self._pace.concurrency):
             with self._changed:
                 execution.blocks.append(block)

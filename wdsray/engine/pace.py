@@ -17,11 +17,10 @@ from wdsray.engine.reading import Outcome
 from wdsray.engine.work import Work
 
 # Ray Data collects blocks ten times a second, and a task with two uncollected ones stalls.
-_STRIDE_SECONDS = 0.12
-# Each task and each block costs Ray several milliseconds of CPU, in four processes.
-_TASK_SECONDS = 2.0
-_TASK_BLOCKS = 4
-_BLOCK_BYTES = 48 << 20
+_BLOCK_SECONDS = 0.2
+# Each task costs Ray some CPU in four processes. But while one runs, the output of those behind it
+# piles up in the object store.
+_TASK_SECONDS = 1.5
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
@@ -63,12 +62,12 @@ class Pace:
             self._looked = time.monotonic()
 
     def observe(self, outcome: Outcome, nbytes: float) -> None:
-        self._observed += 1
-        weight = 1 / min(self._observed, _MEMORY)
+        weight = 1 / min(self._observed + 1, _MEMORY)
         seconds = outcome.fetch_seconds + outcome.decode_seconds
         self._seconds += weight * (max(seconds, 1e-5) - self._seconds)
         self._bytes += weight * (max(nbytes, 1) - self._bytes)
         self._samples += weight * (max(sum(outcome.planned.values()), 1) - self._samples)
+        self._observed += 1  # Last, since other threads divide by the averages once it is above 0.
 
     def batches(self) -> int:
         """How many batches the next execution makes. Two executions' worth fit the budget."""
@@ -86,21 +85,16 @@ class Pace:
     def tasks(self, work: Work) -> list[Task]:
         """Small tasks first, so that batches come steadily from the start; then larger ones."""
         if not self.measured:
-            return [Task(work.part(n, n + 1), 1, 1) for n in range(len(work))]
-        stride = math.ceil(_STRIDE_SECONDS / self._seconds)
-        most = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
+            return [Task(work.part(n, n + 1), 1) for n in range(len(work))]
+        stride = math.ceil(_BLOCK_SECONDS / self._seconds)
+        largest = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
         tasks, start = [], 0
-        while start < len(work):
-            size, left = (
-                min(max(self._planned // (2 * self.slots), stride), most),
-                len(work) - start,
-            )
+        while left := len(work) - start:
+            grown = self._planned // (2 * self.slots)
+            size = min(max(grown, stride), largest)
             # No short task at the end: the next execution starts while the last ones run.
             size = math.ceil(left / math.ceil(left / size))
-            group = max(
-                min(math.ceil(size / _TASK_BLOCKS), int(_BLOCK_BYTES / self._bytes)), stride
-            )
-            tasks.append(Task(work.part(start, start + size), stride, group))
+            tasks.append(Task(work.part(start, start + size), stride))
             start += size
             self._planned += size
         return tasks

@@ -54,11 +54,11 @@ class Outcome:
             failures.watch(leaf, policies[leaf], bad, self.planned.get(leaf, 0), at_end=at_end)
 
 
-def carry_out(work: Work, group: int) -> Iterator[list[Outcome]]:
-    """Yield the work's batches, `group` at a time. Errors come as values."""
+def carry_out(work: Work, stride: int) -> Iterator[list[Outcome]]:
+    """Yield the work's batches, `stride` at a time. Errors come as values."""
     try:
         origins = unpickled(work.origins)
-        parts = [work.part(start, start + group) for start in range(0, len(work), group)]
+        parts = [work.part(start, start + stride) for start in range(0, len(work), stride)]
         began = time.perf_counter()
         for stored in fetched(origins, parts):
             waited, count = time.perf_counter() - began, len(stored.work)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import logging
+import mmap
 import random
 import re
 import threading
@@ -20,7 +21,7 @@ from xml.sax.saxutils import escape
 
 KEY, SECRET, REGION = "testing", "dummy-secret-key", "us-east-1"
 
-Reply = tuple[int, dict[str, str], bytes]
+Reply = tuple[int, dict[str, str], bytes | memoryview]
 
 
 def _s3_url(endpoint: str, bucket: str, key: str) -> str:
@@ -122,6 +123,9 @@ class FileServer(Server):
         if method == "HEAD":
             return code, reply | {"Content-Length": str(stop - start)}, b""
         with file.open("rb") as stream:
+            if stop - start > 1 << 20:  # Benchmarks share their cores with this server.
+                mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+                return code, reply, memoryview(mapped)[start:stop]
             stream.seek(start)
             return code, reply, stream.read(stop - start)
 

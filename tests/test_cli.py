@@ -177,6 +177,17 @@ def test_a_folder_and_a_table_become_verified_shards_and_a_plan(tmp_path):
     assert data("plan", out, "--group", "json.plate")["series"]["size"] == [4, 4, 4]
 
 
+def test_pack_names_the_flag_that_settles_a_decimal_comma(tmp_path):
+    folder, out, table = tmp_path / "images", tmp_path / "shards", tmp_path / "t.csv"
+    folder.mkdir()
+    (folder / "a.png").write_bytes(image_bytes(np.zeros((4, 4), np.uint8)))
+    table.write_text('file,dose\na.png,"1,250"\n')
+    command = ("pack", folder, out, "--table", table)
+    assert "--decimal" in text(*command, "--on", "file", code=3).stderr
+    text(*command, "--decimal", ",")
+    assert wdsray.read(out).metadata("json.dose")["json.dose"].tolist() == [1.25]
+
+
 def test_reshard_filters_groups_and_resizes(wells, tmp_path):
     options = ("--where", "cls=0", "--group", "json.experiment", "--resize", 4, "--shuffle")
     found = data("reshard", wells, tmp_path, *options, "--max-bytes", "1MB")

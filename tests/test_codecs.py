@@ -312,10 +312,18 @@ def test_a_wrong_column_lists_the_right_ones():
         fact("jpg", b"")
 
 
+@pytest.mark.parametrize("column, data", [("cls", b"cat"), ("txt", b"caf\xe9")])
+def test_a_columns_error_does_not_advise_a_codec(column, data):
+    with pytest.raises(SampleError, match="join") as caught:
+        fact(column, data)
+    assert "codecs" not in str(caught.value)
+
+
 def test_importing_loads_no_heavy_package():
     code = (
         "import sys, wdsray.image\n"
-        "from wdsray.decode import codecs, collate, encode, facts\n"
+        "from wdsray.decode import codecs, collate, facts\n"
+        "from wdsray.encode import fields\n"
         "collate.collate([{'cls': codecs.Decoder().for_field('cls')(b'1', 0)}])\n"
         "print(*{'torch', 'PIL', 'soundfile', 'tifffile', 'imagecodecs'} & set(sys.modules))"
     )

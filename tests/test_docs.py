@@ -11,7 +11,7 @@ import pytest
 from datasets_made import image_bytes, screen, write_shards
 
 import wdsray
-from wdsray.decode.encode import encode
+from wdsray.encode.fields import encode
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]

@@ -12,7 +12,7 @@ from payloads import assert_same, decode, noise, picture, saved, tone
 from PIL import Image
 
 from wdsray.decode.codecs import Audio
-from wdsray.decode.encode import encode
+from wdsray.encode.fields import encode
 from wdsray.errors import SampleError
 
 RGB, DEEP = noise(6, 7, 3), noise(6, 7, 5, dtype="uint16")

@@ -6,7 +6,8 @@ import random
 import shutil
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, UserDict
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -209,3 +210,20 @@ def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers):
     done = subprocess.run(run, input=pickle.dumps(batches), capture_output=True, timeout=120)
     assert (done.stdout.decode().split(), done.returncode) == (["780", "False"], 0)
     assert len(done.stderr.splitlines()) <= 1, done.stderr.decode()
+
+
+def test_arrays_become_tensors_inside_a_collates_own_containers(numbers):
+    @dataclass(frozen=True)
+    class Pair:
+        labels: np.ndarray
+        more: UserDict
+
+    def collate(samples):
+        labels = wdsray.collate(samples)["cls"]
+        return Pair(labels, UserDict(twice=2 * labels, keys=[s["__key__"] for s in samples]))
+
+    [batch] = wdsray.read(numbers).take(3).decode().batch(3, collate=collate).loader()
+    assert type(batch) is Pair and type(batch.more) is UserDict
+    assert torch.equal(batch.labels, torch.tensor([0, 1, 2]))
+    assert torch.equal(batch.more["twice"], torch.tensor([0, 2, 4]))
+    assert batch.more["keys"] == ["s00000", "s00001", "s00002"]

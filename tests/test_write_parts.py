@@ -54,7 +54,7 @@ SCRIPT = """
 import functools, threading
 import numpy as np
 import helper
-from wdsray.pipeline.identity import identify
+from wdsray.engine.write.identity import identify
 
 LIMIT, TABLE, LOCK = 1, np.arange(2000), threading.Lock()
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from wdsray.pipeline import checks
+from wdsray import checks
 from wdsray.pipeline.chain import Chain
 from wdsray.plan.deal import Seat, Tail
 from wdsray.plan.order import everything
@@ -58,7 +58,7 @@ class Batches(Chain):
             format: "torch" turns arrays into tensors. "numpy" never imports torch.
             device: Where to move the tensors, ahead of the step that needs them.
             pin_memory: Whether to pin them. By default, only on the way to a CUDA device.
-            prefetch_bytes: About how much to read ahead, into Ray's object store. By default
+            prefetch_bytes: About the most to read ahead, into Ray's object store. By default
                 2 GiB, or less where the store is small.
         """
         from wdsray.train import agreement
@@ -68,7 +68,7 @@ class Batches(Chain):
         rank, world_size = checks.whole("rank", rank, 0), checks.whole("world_size", world_size)
         if rank >= world_size:
             raise ValueError(f"rank={rank}: give one below world_size={world_size}")
-        seat = Seat(rank, world_size, checks.one_of("tail", tail, ("pad", "drop", "uneven")))
+        seat = Seat(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
         loader = Loader(self._pipeline, seat, Converter(format, device, pin_memory), prefetch_bytes)
         # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wdsray import checks
 from wdsray.batches import Batches
 from wdsray.decode import steps as content
 from wdsray.decode.codecs import Decoder
@@ -18,7 +19,7 @@ from wdsray.decode.fields import Wanted
 from wdsray.decode.recipe import Collate
 from wdsray.engine.work import CHUNK, Origin, pickled
 from wdsray.errors import examples
-from wdsray.pipeline import checks, join
+from wdsray.pipeline import join
 from wdsray.pipeline.chain import Chain
 from wdsray.pipeline.description import Leaf, call
 from wdsray.plan import batch, batch_by, batch_by_length, batch_with, resample, shuffle, window
@@ -143,7 +144,7 @@ class Samples(Chain):
         """Let later steps see this many samples at a time, as runs spread evenly over all shards.
 
         A later `shuffle` draws the runs and permutes each window. A run is `run` neighbouring
-        samples, 32 by default, and is fetched in one request.
+        samples, and is fetched in one request. By default it is 32, or less in a window under 256.
         """
         samples, run = checks.whole("samples", samples), checks.whole_or_none("run", run)
         return self._then(call("window", samples, run=run), window.window, samples=samples, run=run)

@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
+from wdsray import checks
 from wdsray.batches import Batches
 from wdsray.engine.readers import Readers
 from wdsray.errors import examples
 from wdsray.failures import OnError, Policy
 from wdsray.limits import Limits
-from wdsray.pipeline import checks
 from wdsray.pipeline.description import Leaf, Mixture, Pipeline
 from wdsray.plan.mix import Stop
 from wdsray.samples import Samples
@@ -96,7 +96,7 @@ def mix(
             ("all_exhausted_without_replacement"), or "never".
         max_passes: Caps, at which sources drop out; the epoch ends with the last. A source
             without one makes one pass, or keeps going under "all_exhausted" and "never".
-        seed: Changes the order within every source.
+        seed: Changes the order within every source, but for an unshuffled one's first pass.
     """
     if not isinstance(sources, Mapping) or not sources:
         raise TypeError("mix(): give a dict from names to Samples or Batches, such as {'a': a}")

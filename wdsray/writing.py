@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from wdsray.pipeline import checks
+from wdsray import checks
 from wdsray.samples import Samples
 from wdsray.shards.output import Output
 
 if TYPE_CHECKING:
     import ray.data
 
-    from wdsray.engine.encoding import Source
+    from wdsray.engine.write.sources import Source
 
 _DEFAULT_BYTES = 256 << 20
 
@@ -45,7 +45,8 @@ def write(
     """
     import ray.data
 
-    from wdsray.engine import encoding
+    from wdsray.engine.write.sources import of_dataset
+    from wdsray.pipeline.encoded import of_pipeline
 
     if not isinstance(data, Samples | ray.data.Dataset):
         raise TypeError(f"write() takes Samples or a Ray Dataset, not {type(data).__name__}")
@@ -54,9 +55,7 @@ def write(
         raise ValueError("write() needs an end, and this has none: add with_epoch(n) or take(n)")
 
     def source() -> Source:
-        if isinstance(data, Samples):
-            return encoding.of_pipeline(data._pipeline)
-        return encoding.of_dataset(data)
+        return of_pipeline(data._pipeline) if isinstance(data, Samples) else of_dataset(data)
 
     return run(source, out, max_samples, max_bytes, overwrite, filesystem)["shards"]
 
@@ -70,7 +69,7 @@ def run(
     filesystem: Any = None,
 ) -> dict[str, Any]:
     """Check the arguments, then open the source and write it. Returns the job's report."""
-    from wdsray.engine.job import Job
+    from wdsray.engine.write.job import Job
 
     samples = checks.whole_or_none("max_samples", max_samples)
     nbytes = checks.whole_or_none("max_bytes", max_bytes) or (samples and math.inf)

@@ -30,6 +30,8 @@ _FLAGS = {
     "on_error=": "--skip-bad",
     "missing='drop'": "--missing drop",
     "duplicates=": "--duplicates",
+    "separator=": "--separator",
+    "decimal=": "--decimal",
     "Limits(": "--limit NAME=NUMBER",
 }
 

@@ -22,11 +22,17 @@ def pack(
     on: Annotated[
         str | None, option(None, "Its column of file names, if that cannot be told.", "COLUMN")
     ] = None,
+    separator: Annotated[
+        str | None, option(None, "What divides its cells, likewise.", "CHARACTER")
+    ] = None,
+    decimal: Annotated[str | None, option(None, "Its decimal mark, likewise.", ".|,")] = None,
 ) -> Result:
     """Pack a folder of files into shards: class folders, or files and a table."""
     from wdsray.tools.pack import pack
 
-    return pack(folder, out, table=table, on=on, **writing.arguments())
+    return pack(
+        folder, out, table=table, on=on, separator=separator, decimal=decimal, **writing.arguments()
+    )
 
 
 def reshard(

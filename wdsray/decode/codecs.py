@@ -61,10 +61,14 @@ class Decoder:
         except KeyError:
             return self._chosen.setdefault(field, self._choose(field.lower()))
 
+    @property
+    def fuses(self) -> bool:
+        """Whether `image` is a transform that a `Renderer` can stand in for."""
+        return type(self.image).__call__ is Transform.__call__
+
     def transforms(self, field: str) -> bool:
         """Whether the field's bytes go straight to the fused transform."""
-        name, plain = field.lower(), type(self.image).__call__ is Transform.__call__
-        return plain and _kind(name) == "image" and not self._custom(name)
+        return self.fuses and self._is_image(field.lower())
 
     def stack(self, field: str, parts: list[bytes], seed: int) -> Any:
         """Decode one file per channel and stack them on a new last axis, in order.
@@ -76,7 +80,7 @@ class Decoder:
         while name.endswith(".gz") and not self._custom(name):
             name, parts = name[:-3], [values.gunzip(part, self.limits) for part in parts]
         decode = self.for_field(name)
-        if _kind(name) == "image" and not self._custom(name):
+        if self._is_image(name):
             if isinstance(self.image, Transform):
                 _alike("width and height", [images.header(part)[:2] for part in parts])
             decode = self._image(as_channel=True)
@@ -90,6 +94,9 @@ class Decoder:
             _alike("rate", [one.rate for one in decoded])
             return Audio(_stack([one.samples for one in decoded]), decoded[0].rate)
         return _stack([np.asarray(one) for one in decoded])
+
+    def _is_image(self, name: str) -> bool:
+        return _kind(name) == "image" and not self._custom(name)
 
     def _custom(self, name: str) -> Callable[[bytes], Any] | None:
         while name and name not in self.codecs:

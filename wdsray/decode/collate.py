@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.decode.fields import PLACE
 from wdsray.errors import WdsrayError, examples
 
-_ALWAYS_LISTS = ("__key__", "__url__", "__source__")
 # Booleans come first, because bool is a subclass of int.
 _NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float))
 
@@ -85,7 +85,7 @@ def _columns(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
 
 
 def _column(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
-    if name in _ALWAYS_LISTS or isinstance(column[0], str | bytes | dict | list | None):
+    if name in PLACE or isinstance(column[0], str | bytes | dict | list | None):
         return column
     if arrays := _as_arrays(column):
         for place, stack in enumerate(stacks):

@@ -31,7 +31,11 @@ def extract(field: str, data: bytes, path: tuple[str, ...], limits: Limits) -> A
         found = _follow(parse(data, limits), path)
         return None if found is _ABSENT else found
     if not path and kind in ("text", "label"):
-        return values.text(data) if kind == "text" else values.label(data)
+        try:
+            return values.text(data) if kind == "text" else values.label(data)
+        except SampleError as error:  # Its advice is a codec, which columns do not use.
+            fix = "mend the file, or put the values in a table and join() that"
+            raise SampleError(error.problem, fix) from None
     facts = _FACTS.get(kind, ())
     if len(path) == 1 and path[0] in facts:
         return _header(kind, data)[facts.index(path[0])]

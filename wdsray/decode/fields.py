@@ -1,4 +1,4 @@
-"""Finds a field by the name that a user gave: in any case, and among `;` alternatives."""
+"""Finds a field by a user's name for it: as typed or in lower case, and among `;` alternatives."""
 
 from __future__ import annotations
 

@@ -25,23 +25,23 @@ from wdsray.limits import Limits
 def fuses(steps: Sequence[ContentStep]) -> bool:
     """Whether a fused transform comes before any function of the user's."""
     first = next((step for step in steps if isinstance(step, Decode | Map)), None)
-    return isinstance(first, Decode) and isinstance(first.decoder.image, Transform)
+    return isinstance(first, Decode) and first.decoder.fuses
 
 
 def transform_all(
     transform: Transform, files: Sequence[bytes], seeds: Sequence[int], limits: Limits
 ) -> tuple[np.ndarray, list[int]]:
     """An array with a row for each file, and the numbers of the rows that could be filled."""
-    from wdsray.decode.resample import Renderer  # The resizer imports Pillow.
+    from wdsray.decode.render import Renderer  # The resizer imports Pillow.
 
-    renderer, jobs, filled = Renderer(transform, 3, limits), {}, []
+    renderer, prepared, filled = Renderer(transform, 3, limits), {}, []
     stack = np.empty((len(files), *transform.shape, 3), np.uint8)
     for row, (data, seed) in enumerate(zip(files, seeds, strict=True)):
         with suppress(Exception):
-            jobs[row] = renderer.prepare(data, seed)
-    for row, job in jobs.items():
+            prepared[row] = renderer.prepare(data, seed)
+    for row, image in prepared.items():
         try:
-            renderer.render(job, stack[row])
+            renderer.render(image, stack[row])
         except Exception:
             continue
         filled.append(row)

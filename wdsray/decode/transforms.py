@@ -63,7 +63,7 @@ class Transform(ABC):
         self, data: bytes, seed: int = 0, *, limits: Limits = _DEFAULT_LIMITS, grey: bool = False
     ) -> np.ndarray:
         """An encoded image as uint8 RGB (H, W, 3), or as (H, W) if `grey`."""
-        from wdsray.decode.resample import Renderer  # the resizer imports Pillow
+        from wdsray.decode.render import Renderer  # the resizer imports Pillow
 
         pixels = np.empty((*self.shape, 1 if grey else 3), np.uint8)
         renderer = Renderer(self, pixels.shape[2], limits)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import threading
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
 import ray
 import ray.data
@@ -90,35 +88,3 @@ def join(threads: Iterable[threading.Thread]) -> None:
     deadline = time.monotonic() + _STOP_SECONDS
     for thread in () if _is_ours() else threads:
         thread.join(max(deadline - time.monotonic(), 0))
-
-
-class Stoppable(Protocol):
-    def stop(self) -> None: ...
-
-
-_RUNNING: weakref.WeakSet[Stoppable] = weakref.WeakSet()
-
-
-def stop_with_ray(reader: Stoppable) -> None:
-    """Call `reader.stop` before Ray shuts down, if it is still alive then."""
-    _hook_shutdown()
-    _RUNNING.add(reader)
-
-
-@cache
-def _hook_shutdown() -> None:
-    # An executor that outlives `ray.shutdown()` starts a new Ray with its next call, and programs
-    # often shut down while a loader is reading into the next epoch. Ray offers no hook for this.
-    shutdown = ray.shutdown
-
-    def stop_all() -> None:
-        for reader in list(_RUNNING):
-            reader.stop()
-
-    @wraps(shutdown)
-    def stop_and_shutdown(*args: Any, **kwargs: Any) -> Any:
-        stop_all()
-        return shutdown(*args, **kwargs)
-
-    ray.shutdown = stop_and_shutdown
-    atexit.register(stop_all)  # After Ray's own handler, so that this one runs first.

@@ -15,9 +15,9 @@ from wdsray.engine import cluster
 from wdsray.engine.datasource import dataset
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome, carry_out
-from wdsray.engine.rows import pack, sample_rows
+from wdsray.engine.rows import pack, sample_rows, unpack
 from wdsray.engine.work import CHUNK, Work
-from wdsray.errors import ShardError
+from wdsray.errors import ShardError, WdsrayError
 from wdsray.failures import FEWEST, Failures, Policy
 from wdsray.plan.chance import derive, hashed
 from wdsray.shards.catalog.build import scan_shard, sidecar_index
@@ -40,6 +40,22 @@ def sample_blocks(outcomes: Iterable[Outcome]) -> Iterator[pa.Table]:
     """One row for each sample."""
     if samples := [sample for outcome in outcomes if outcome.keys for sample in outcome.batch]:
         yield sample_rows(samples)
+
+
+def outcomes_in(data: ray.data.Dataset | ray.data.DataIterator) -> Iterator[Outcome]:
+    """The batches in the rows that `batch_blocks` made."""
+    try:
+        for block in data.iter_batches(batch_size=None, batch_format="pyarrow"):
+            if len(block) and "batches" not in block.column_names:
+                raise WdsrayError("iter_batches() needs a Dataset from Batches.to_ray()")
+            yield from unpack(block)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:  # Ray wraps what a task raised, more than once.
+            if isinstance(cause, WdsrayError) and not hasattr(cause, "cause"):
+                raise cause from None
+            cause = getattr(cause, "cause", None) or cause.__cause__
+        raise
 
 
 def planned(

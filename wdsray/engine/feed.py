@@ -21,6 +21,7 @@ from wdsray.engine.pace import Pace
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome
 from wdsray.engine.recycler import Recycler
+from wdsray.engine.shutdown import stop_with_ray
 from wdsray.engine.work import Work
 from wdsray.errors import WdsrayError
 
@@ -69,7 +70,7 @@ class Feed(Generic[Item]):
         self._ready: deque[Item | BaseException] = deque()
         self._threads: list[threading.Thread] = []
         self._cancelled = threading.Event()
-        background.stop_with_ray(self)
+        stop_with_ray(self)
         with self._changed:
             self._spawn(self._stage)
             self._advance()

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from wdsray.decode.steps import Channels
 from wdsray.engine.work import Origin, Work
@@ -17,11 +16,9 @@ from wdsray.errors import ShardError
 from wdsray.plan.picks import by_label
 from wdsray.shards.storage.fetch import fetch
 
-_WIDEST_REACH = 64 << 20
-
 
 @dataclass
-class Stored:
+class Fetched:
     """The samples of some work as they lie in the shards, or the error in place of each."""
 
     work: Work
@@ -29,10 +26,10 @@ class Stored:
     nbytes: int
 
 
-def fetched(origins: list[Origin], parts: list[Work]) -> Iterator[Stored]:
+def fetched(origins: list[Origin], parts: list[Work]) -> Iterator[Fetched]:
     """Each part's samples. Remote ones are fetched while the part before is being decoded."""
-    shards = [shard for part in parts for shard in part.shards[:1]]
-    if all(origin.storage.is_local(shard.url) for origin in origins for shard in shards):
+    urls = {shard.url for part in parts for shard in part.shards}
+    if all(origin.storage.is_local(url) for origin in origins for url in urls):
         yield from (_fetch(origins, part) for part in parts)
         return
     with ThreadPoolExecutor(1) as pool:
@@ -43,7 +40,7 @@ def fetched(origins: list[Origin], parts: list[Work]) -> Iterator[Stored]:
         yield ahead.result()
 
 
-def _fetch(origins: list[Origin], work: Work) -> Stored:
+def _fetch(origins: list[Origin], work: Work) -> Fetched:
     lists = work.samples["members"]
     bounds = lists.offsets.to_numpy()
     coded, offsets, sizes, channels = lists.values.flatten()
@@ -51,6 +48,7 @@ def _fetch(origins: list[Origin], work: Work) -> Stored:
     names, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
     owner = np.repeat(np.arange(len(lists)), np.diff(bounds))
     shard, leaf = (work.samples[name].to_numpy() for name in ("shard", "leaf"))
+    runs = np.column_stack([work.samples[name].to_numpy() for name in ("start", "stop")])
 
     # A field that no step needs is not fetched; None stands in for it until it is dropped.
     data, nbytes = np.full(len(codes), None, object), 0
@@ -61,9 +59,7 @@ def _fetch(origins: list[Origin], work: Work) -> Stored:
             chosen = chosen[np.array([n in origin.recipe.needed for n in names])[codes[chosen]]]
         wanted = offsets[chosen], sizes[chosen]
         # Fetching the neighbours whole pays only if most of their bytes are wanted.
-        reach = (
-            _reach(work.samples, owner[chosen], *wanted) if 2 * wanted[1].sum() > stored else None
-        )
+        reach = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None
         data[chosen] = fetch(origin.storage, work.shards, shard[owner[chosen]], *wanted, reach)
         nbytes += int(wanted[1].sum())
 
@@ -85,16 +81,4 @@ def _fetch(origins: list[Origin], work: Work) -> Stored:
         for member, payload in enumerate(payloads):
             if isinstance(payload, ShardError):
                 samples[owner[member]] = payload
-    return Stored(work, samples, nbytes)
-
-
-def _reach(
-    samples: pa.RecordBatch, owner: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
-) -> np.ndarray | None:
-    start, stop = (samples[name].to_numpy()[owner] for name in ("start", "stop"))
-    sound = (start <= offsets) & (offsets + sizes <= stop) & (stop - start <= _WIDEST_REACH)
-    if not sound.any():
-        return None
-    return np.column_stack(
-        [np.where(sound, start, offsets), np.where(sound, stop, offsets + sizes)]
-    )
+    return Fetched(work, samples, nbytes)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wdsray.pipeline import checks
+from wdsray import checks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,8 @@ class Readers:
         memory: Bytes of memory to reserve for each task.
         resources: Custom resources for each task, such as `{"reader": 1}`.
         label_selector: The labels of the nodes to run on, such as `{"role": "reader"}`.
-        concurrency: The most tasks at a time for each loader. By default, its share of the CPUs.
+        concurrency: The most tasks at a time for each loader. By default, half as many
+            again as its share of the CPUs, so that one is always waiting.
         patience: Seconds to wait while no node could ever run a task, before giving up. By
             default 5, or 1,200 on a cluster that has an autoscaler.
     """

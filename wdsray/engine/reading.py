@@ -15,7 +15,7 @@ from wdsray import values
 from wdsray.decode.collate import collate, collate_onto
 from wdsray.decode.steps import ContentStep, apply
 from wdsray.decode.together import Together, fuses
-from wdsray.engine.fetching import Stored, fetched
+from wdsray.engine.fetching import Fetched, fetched
 from wdsray.engine.work import Origin, Work, unpickled
 from wdsray.errors import DataError, ShardError, WdsrayError, blame
 from wdsray.failures import Failures, Policy
@@ -74,7 +74,7 @@ def carry_out(work: Work, stride: int) -> Iterator[list[Outcome]]:
         yield [Outcome(fatal=blame(error, "a read task", skippable=False))]
 
 
-def _batches(origins: list[Origin], stored: Stored) -> Iterator[Outcome]:
+def _batches(origins: list[Origin], stored: Fetched) -> Iterator[Outcome]:
     work = stored.work
     keys = work.samples["key"].to_pylist()
     leaves, seeds = (work.samples[name].to_numpy().tolist() for name in ("leaf", "seed"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from wdsray.pipeline import checks
+from wdsray import checks
 from wdsray.pipeline.description import OrderStep, Pipeline, call
 from wdsray.pipeline.planner import Planner
 from wdsray.plan import epochs

@@ -7,9 +7,10 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from wdsray.shards.tar.writer import check_key, without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+_Read = Callable[..., pa.Table]  # Reads the table, with its keys in the column `on`.
 
 
 class LeftOut(defaultdict[str, list[str]]):
@@ -120,15 +123,16 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
 
 
 def with_rows(
-    samples: list[Loose], table: str, on: str | None, left_out: LeftOut
+    samples: list[Loose], table: str, on: str | None, left_out: LeftOut, **dialect: Any
 ) -> tuple[str, list[dict[str, Any]], list[Loose]]:
     """The column that names the files, all rows, and the samples that have one, each with it."""
     if (data := Storage().read_file(table)) is None:
         raise WdsrayError(f"The table {redact(table)!r} does not exist")
     name, finder = redact(table), _Finder(samples)
+    read = partial(read_table, data, name=name, **dialect)
     with warnings.catch_warnings(action="ignore"):  # The reading that counts will warn.
-        on = on or _guess(data, name, finder, len(samples))
-    rows = read_table(data, on=on, name=name).to_pylist()
+        on = on or _guess(read, _columns(read, data, name), name, finder, len(samples))
+    rows = read(on=on).to_pylist()
     for row in rows:
         found = finder.find(row[on])
         if not found:
@@ -174,7 +178,7 @@ def _ends(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _columns(data: bytes, name: str) -> list[str]:
+def _columns(read: _Read, data: bytes, name: str) -> list[str]:
     """A text table's header is found by a cell of it, so try those of its first lines."""
     with suppress(OSError, EOFError):
         data = gzip.decompress(data)
@@ -184,7 +188,7 @@ def _columns(data: bytes, name: str) -> list[str]:
     lines = [re.findall(r'[^,;\t|"]+', line) for line in text.splitlines()[:10]]
     for cell in (cell.strip() for cells in lines for cell in cells[:3] if cell.strip()):
         with suppress(WdsrayError):
-            header = read_table(data, on=cell, name=name).column_names
+            header = read(on=cell).column_names
             if not any(label.startswith("column_") for label in header[1:]):  # Not a title row.
                 return header
     raise WdsrayError(
@@ -192,11 +196,11 @@ def _columns(data: bytes, name: str) -> list[str]:
     )
 
 
-def _guess(data: bytes, name: str, finder: _Finder, count: int) -> str:
-    columns, matching = _columns(data, name), []
+def _guess(read: _Read, columns: list[str], name: str, finder: _Finder, count: int) -> str:
+    matching = []
     for column in columns:
         with suppress(WdsrayError):
-            cells = read_table(data, on=column, name=name)[column].to_pylist()
+            cells = read(on=column)[column].to_pylist()
             found = sum(bool(finder.find(cell)) for cell in set(cells))
             if 2 * found > min(len(cells), count):
                 matching.append(column)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from wdsray.errors import SampleError, WdsrayError, examples
 
 if TYPE_CHECKING:
-    from wdsray.engine.encoding import Source
+    from wdsray.engine.write.sources import Source
     from wdsray.tools.loose_files import LeftOut, Loose
 
 _LABELS = ("cls", "label", "class")
@@ -25,6 +24,8 @@ def pack(
     *,
     table: str | None = None,
     on: str | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
     max_samples: int | None = None,
     max_bytes: int | None = None,
     shuffle: bool = False,
@@ -40,16 +41,19 @@ def pack(
             class also gives `cls`.
         on: Its column of file names, with or without extension or folder. By default, the only
             column that names the files.
+        separator: A text table's separator, where it cannot be told.
+        decimal: Its decimal mark, likewise.
     """
     import numpy as np
 
-    from wdsray import writing
-    from wdsray.pipeline import checks
+    from wdsray import checks, writing
     from wdsray.shards.output import Output
     from wdsray.tools import loose_files
 
-    if on is not None and table is None:
-        raise ValueError(f"on={on!r} names a column, so it needs table=")
+    dialect = {"separator": separator, "decimal": decimal}
+    for name, value in {"on": on, **dialect}.items():
+        if value is not None and table is None:
+            raise ValueError(f"{name}={value!r} describes a table, so it needs table=")
     rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
     root, output = Path(folder).expanduser().absolute(), Output.parse(out)
     own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
@@ -59,7 +63,7 @@ def pack(
             samples, loose_files.top_folders(root, output.folder), left_out
         )
     else:
-        on, rows, samples = loose_files.with_rows(samples, table, on, left_out)
+        on, rows, samples = loose_files.with_rows(samples, table, on, left_out, **dialect)
         classes = _by_column(samples, rows)
     told = {
         reason: f"{len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
@@ -120,28 +124,11 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
 def _source(samples: list[Loose]) -> Source:
     import numpy as np
 
-    from wdsray.engine import cluster, datasink, datasource, encoding
-    from wdsray.engine.readers import Readers
+    from wdsray.engine.write.sources import of_files
     from wdsray.shards.storage.store import digest
 
-    cluster.connect()
-    readers = Readers(num_cpus=0, label_selector=datasink.this_node(), concurrency=4)
-
-    def stretch(start: int, stop: int) -> Iterator[Any]:
-        chosen = samples[start:stop]
-        cuts = encoding.cuts(np.array([sample.nbytes for sample in chosen]), readers)
-        reads = [partial(_read, chosen[first:last], start + first) for first, last in cuts]
-        yield datasource.dataset(reads, readers, readers.concurrency)
-
     identity = "".join(digest(json.dumps(vars(sample), default=str), 8) for sample in samples)
-    return encoding.Source(stretch, len(samples), identity, readers=readers)
-
-
-def _read(samples: list[Loose], start: int) -> Iterator[Any]:
-    from wdsray.engine.encoding import attempt, entry
-
-    numbered = enumerate(samples, start)
-    yield attempt(entry(_fields(sample), at, {}, verbatim=True) for at, sample in numbered)
+    return of_files(samples, np.array([sample.nbytes for sample in samples]), _fields, identity)
 
 
 def _fields(sample: Loose) -> dict[str, Any]:

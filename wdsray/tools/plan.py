@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
 
-from wdsray import values
+from wdsray import checks, values
 from wdsray.batches import Batches
 from wdsray.errors import WdsrayError
-from wdsray.pipeline import checks
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.deal import Position, Seat, Tail
 from wdsray.plan.groups import encode, group_codes
@@ -47,7 +46,7 @@ def plan(
         The figures, and under "series" the values of up to 400 batches, for plots.
     """
     checks.whole("ranks", ranks)
-    checks.one_of("tail", tail, ("pad", "drop", "uneven"))
+    checks.one_of("tail", tail, get_args(Tail))
     group = list(group or _batched_by(batches, "batch_by"))
     length = length or next(iter(_batched_by(batches, "batch_by_length")), None)
     planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])

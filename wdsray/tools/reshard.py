@@ -31,10 +31,9 @@ def reshard(
         resize: Shrink each image whose shorter side is longer than this.
         quality: For shrunk images in a lossy format, from 1 to 100.
     """
-    from wdsray import writing
-    from wdsray.decode.shrink import shrink_images
-    from wdsray.engine import encoding
-    from wdsray.pipeline import checks
+    from wdsray import checks, writing
+    from wdsray.encode.shrink import shrink_images
+    from wdsray.pipeline.encoded import of_pipeline
 
     if checks.whole("quality", quality) > 100:
         raise ValueError(f"quality={quality!r}: give a number from 1 to 100")
@@ -45,5 +44,5 @@ def reshard(
     if shuffle:
         samples = samples.shuffle(seed=seed)
     ordered = samples.batch_by(group_by, missing="keep") if group_by else samples
-    source = partial(encoding.of_pipeline, ordered._pipeline, undot=True)
+    source = partial(of_pipeline, ordered._pipeline, undot=True)
     return writing.run(source, out, max_samples, max_bytes, overwrite)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
+from wdsray import checks
 from wdsray.decode.collate import collate, pad
 from wdsray.engine import cluster
 from wdsray.engine.feed import Feed
 from wdsray.errors import WdsrayError
-from wdsray.pipeline import checks
 from wdsray.pipeline.description import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.deal import Position, Seat

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wdsray.engine.rows import unpack
+from wdsray.engine.datasets import outcomes_in
 from wdsray.errors import WdsrayError
 from wdsray.train import agreement
 from wdsray.train.loader import Loader
@@ -84,20 +84,8 @@ def get_loader(
 def iter_batches(shard: Any, *, format: Format = "torch", device: Any = None) -> Iterator[Any]:
     """The batches in a Dataset from `Batches.to_ray`, or in a worker's shard of one."""
     converter = Converter(format, _device(device, format), None)
-    try:
-        for block in shard.iter_batches(batch_size=None, batch_format="pyarrow"):
-            if len(block) and "batches" not in block.column_names:
-                raise WdsrayError("iter_batches() needs a Dataset from Batches.to_ray()")
-            for outcome in unpack(block):
-                yield converter.hand_over(converter.prepare(outcome.batch))
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None:  # Ray wraps what a task raised, more than once.
-            inner = getattr(cause, "cause", None) or cause.__cause__
-            if isinstance(cause, WdsrayError) and not hasattr(cause, "cause"):
-                raise cause from None
-            cause = inner
-        raise
+    for outcome in outcomes_in(shard):
+        yield converter.hand_over(converter.prepare(outcome.batch))
 
 
 def report(metrics: Mapping[str, Any], loader: Loader, **stateful: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsray.pipeline import checks
+from wdsray import checks
 
 Format = Literal["torch", "numpy"]
 

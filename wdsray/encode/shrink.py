@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from wdsray.decode import images, tiff
-from wdsray.decode.encode import encode
-from wdsray.decode.encode_image import encode_image
 from wdsray.decode.steps import Channels
 from wdsray.decode.values import gunzip, kind_of
+from wdsray.encode.fields import encode
+from wdsray.encode.images import encode_image
 from wdsray.errors import blame
 from wdsray.limits import Limits
 

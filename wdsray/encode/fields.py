@@ -16,8 +16,8 @@ import numpy as np
 
 from wdsray.decode import arrays, values
 from wdsray.decode.audio import Audio
-from wdsray.decode.encode_audio import encode_audio
-from wdsray.decode.encode_image import encode_image
+from wdsray.encode.audio import encode_audio
+from wdsray.encode.images import encode_image
 from wdsray.errors import SampleError
 from wdsray.limits import Limits
 

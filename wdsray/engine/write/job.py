@@ -11,12 +11,13 @@ from typing import Any
 import ray
 
 from wdsray.engine import cluster
-from wdsray.engine.datasink import Cut, stream, write_cuts
-from wdsray.engine.encoding import Source
 from wdsray.engine.progress import progress
 from wdsray.engine.reading import Outcome
+from wdsray.engine.write.datasink import Cut, write_cuts
+from wdsray.engine.write.identity import identify
+from wdsray.engine.write.sources import Source
+from wdsray.engine.write.stream import stream
 from wdsray.errors import WdsrayError
-from wdsray.pipeline.identity import identify
 from wdsray.shards.output import Output
 from wdsray.shards.storage.urls import redact
 

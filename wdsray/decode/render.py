@@ -40,7 +40,7 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-class Job(NamedTuple):
+class Prepared(NamedTuple):
     """An image, and its cut if the header tells enough."""
 
     data: bytes
@@ -67,17 +67,17 @@ class Renderer:
         self._target = _scratch.target(width, height, self._kind)
         self._word = math.gcd(width * channels, 8)
 
-    def prepare(self, data: bytes, seed: int) -> Job:
+    def prepare(self, data: bytes, seed: int) -> Prepared:
         frame = jpeg.frame(data)
         if not frame or (self._grey and frame.channels != 1):
-            return Job(data, seed)
+            return Prepared(data, seed)
         images.check_size(frame.width, frame.height, 3, self._limits)
         region = self._transform.region(frame.width, frame.height, seed)
-        return Job(data, seed, frame, self._cut(region, frame.width, frame.height))
+        return Prepared(data, seed, frame, self._cut(region, frame.width, frame.height))
 
-    def render(self, job: Job, out: np.ndarray) -> None:
+    def render(self, image: Prepared, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous uint8 (H, W, channels)."""
-        pixels, (region, window, options) = self._from_jpeg(job) or self._from_any(job)
+        pixels, (region, window, options) = self._from_jpeg(image) or self._from_any(image)
         left, top, right, bottom = window
         part = pixels[top:bottom, left:right].tobytes()
         source = ImageData(right - left, bottom - top, self._kind, part)
@@ -90,8 +90,8 @@ class Renderer:
         rows = out.reshape(len(out), -1).view(f"<u{self._word}")
         rows[:, ::-1] = np.ndarray(rows.shape, f">u{self._word}", self._target.get_buffer())
 
-    def _from_jpeg(self, job: Job) -> tuple[np.ndarray, _Cut] | None:
-        data, _, frame, cut = job
+    def _from_jpeg(self, image: Prepared) -> tuple[np.ndarray, _Cut] | None:
+        data, _, frame, cut = image
         if not (frame and cut):
             return None
         colorspace = "GRAY" if self._grey else "BGR" if cut.region.flip else "RGB"
@@ -103,11 +103,11 @@ class Renderer:
             pixels = jpeg.decode_top(data, frame, cut.window[3], colorspace, buffer)
         return None if pixels is None else (pixels, cut)
 
-    def _from_any(self, job: Job) -> tuple[np.ndarray, _Cut]:
+    def _from_any(self, image: Prepared) -> tuple[np.ndarray, _Cut]:
         mode = "L" if self._grey else "RGB"
-        pixels = np.atleast_3d(images.eight_bit(job.data, mode, self._limits))
+        pixels = np.atleast_3d(images.eight_bit(image.data, mode, self._limits))
         height, width, _ = pixels.shape
-        region = self._transform.region(width, height, job.seed)
+        region = self._transform.region(width, height, image.seed)
         return pixels[..., ::-1] if region.flip else pixels, self._cut(region, width, height)
 
     def _cut(self, region: Region, width: int, height: int) -> _Cut:

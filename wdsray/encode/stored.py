@@ -9,10 +9,10 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from wdsray.decode.encode import encode
 from wdsray.decode.fields import PLACE
 from wdsray.decode.steps import Channels
 from wdsray.decode.values import kind_of
+from wdsray.encode.fields import encode
 from wdsray.errors import DataError
 
 _BYTES = bytes | bytearray | memoryview

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,12 @@ class Background(threading.Thread):
         super().__init__(target=target, args=args, name=NAME, daemon=True)
         self.cancelled = cancelled
         self.start()
+
+
+def give_way() -> None:
+    """Keep this thread from taking the core of the thread that wakes it. Its share stays."""
+    with suppress(OSError, AttributeError):  # Only Linux has this.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class _Canceller:

@@ -153,6 +153,7 @@ class Feed(Generic[Item]):
 
     def _stage(self) -> None:
         """Fetch blocks from the object store and finish their batches, off the trainer's thread."""
+        background.give_way()
         try:
             while self._stage_block():
                 pass

@@ -20,7 +20,7 @@ from wdsray.engine.work import Work
 _BLOCK_SECONDS = 0.2
 # Each task costs Ray some CPU in four processes. But while one runs, the output of those behind it
 # piles up in the object store.
-_TASK_SECONDS = 1.5
+_TASK_SECONDS = 1.2
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 
 import pyarrow as pa
 import ray
@@ -16,10 +17,9 @@ from wdsray.engine import background
 from wdsray.engine.datasource import dataset
 from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome, carry_out
-from wdsray.engine.rows import pack, unpack
+from wdsray.engine.rows import columns_for, pack, unpack
 from wdsray.engine.work import Work
 
-_MOST_COLUMNS = 24
 _MOST_GARBAGE = 32 << 20
 _EXECUTION_BYTES = 1 << 18  # About what one holds beside its tasks.
 _garbage = 0
@@ -27,25 +27,36 @@ _garbage = 0
 
 @dataclass(frozen=True)
 class Task:
-    """A read task, which fetches and hands over its batches `stride` at a time, as one block."""
+    """A read task.
+
+    Attributes:
+        work: The batches to make.
+        stride: How many to fetch at a time.
+        per_block: How many to hand over at a time.
+        batch_bytes: The size to expect of one, if that is known.
+    """
 
     work: Work
     stride: int
+    per_block: int
+    batch_bytes: float = 0
 
     @property
     def blocks(self) -> int:
-        return math.ceil(len(self.work) / self.stride)
+        return math.ceil(len(self.work) / self.per_block)
 
 
 def _blocks(task: Task, columns: int) -> Iterator[pa.Table]:
-    return map(partial(pack, columns=columns), carry_out(task.work, task.stride))
+    made = chain.from_iterable(carry_out(task.work, task.stride))
+    groups = iter(lambda: list(islice(made, task.per_block)), [])
+    return map(partial(pack, columns=columns), groups)
 
 
 def execute(
     tasks: Sequence[Task], readers: Readers, concurrency: int
 ) -> Iterator[tuple[ray.ObjectRef, int]]:
     """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
-    columns = min(2 + 2 * max(task.stride for task in tasks), _MOST_COLUMNS)
+    columns = max(columns_for(task.per_block, task.batch_bytes) for task in tasks)
     data = dataset([partial(_blocks, task, columns) for task in tasks], readers, concurrency)
     context = data.context
     context.target_max_block_size = 1  # Hand each block over at once.
@@ -79,5 +90,5 @@ def _sweep(nbytes: int) -> None:
 
 def outcomes(work: Work, readers: Readers) -> list[Outcome]:
     """Make a few batches, now."""
-    refs = [ref for ref, _ in execute([Task(work, len(work))], readers, 1)]
+    refs = [ref for ref, _ in execute([Task(work, len(work), len(work))], readers, 1)]
     return [outcome for block in ray.get(refs) for outcome in unpack(block)]

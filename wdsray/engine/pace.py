@@ -16,11 +16,13 @@ from wdsray.engine.readers import Readers
 from wdsray.engine.reading import Outcome
 from wdsray.engine.work import Work
 
-# Ray Data collects blocks ten times a second, and a task with two uncollected ones stalls.
-_BLOCK_SECONDS = 0.2
-# Each task costs Ray some CPU in four processes. But while one runs, the output of those behind it
-# piles up in the object store.
-_TASK_SECONDS = 1.2
+# A task fetches this much work at a time, and no block is shorter: Ray Data collects blocks ten
+# times a second, and a task with two uncollected ones stalls.
+_STRIDE_SECONDS = 0.2
+# Each task and each block costs Ray several milliseconds of CPU, in four processes. So a task
+# gives one block, unless that would be too large. A trainer that runs dry can wait this long.
+_TASK_SECONDS = 0.9
+_BLOCK_BYTES = 128 << 20
 _EXECUTION_SECONDS = 10.0
 _EXECUTION_SAMPLES = 1 << 18
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
@@ -85,16 +87,19 @@ class Pace:
     def tasks(self, work: Work) -> list[Task]:
         """Small tasks first, so that batches come steadily from the start; then larger ones."""
         if not self.measured:
-            return [Task(work.part(n, n + 1), 1) for n in range(len(work))]
-        stride = math.ceil(_BLOCK_SECONDS / self._seconds)
+            return [Task(work.part(n, n + 1), 1, 1) for n in range(len(work))]
+        stride = math.ceil(_STRIDE_SECONDS / self._seconds)
         largest = min(math.ceil(_TASK_SECONDS / self._seconds), math.ceil(len(work) / self.slots))
-        tasks, start = [], 0
+        whole = max(min(int(_BLOCK_BYTES / self._bytes), largest), stride)
+        tasks, start = list[Task](), 0
         while left := len(work) - start:
             grown = self._planned // (2 * self.slots)
             size = min(max(grown, stride), largest)
             # No short task at the end: the next execution starts while the last ones run.
             size = math.ceil(left / math.ceil(left / size))
-            tasks.append(Task(work.part(start, start + size), stride))
+            # A trainer is likeliest to be waiting for the first task, such as at an epoch's start.
+            per_block = whole if tasks else stride
+            tasks.append(Task(work.part(start, start + size), stride, per_block, self._bytes))
             start += size
             self._planned += size
         return tasks

@@ -14,6 +14,7 @@ import pyarrow as pa
 from wdsray.engine.reading import Outcome
 
 _LARGE = 256 << 10
+_FEWEST_COLUMNS, _MOST_COLUMNS = 4, 96
 _SCALARS = {
     bytes: pa.large_binary(),
     str: pa.string(),
@@ -23,7 +24,12 @@ _SCALARS = {
 }
 
 
-def pack(outcomes: list[Outcome], columns: int = 4) -> pa.Table:
+def columns_for(batches: int, batch_bytes: float) -> int:
+    """Room in a row for two large arrays of each batch. Even an empty column costs Ray time."""
+    return min(_FEWEST_COLUMNS + (2 * batches if batch_bytes >= _LARGE else 0), _MOST_COLUMNS)
+
+
+def pack(outcomes: list[Outcome], columns: int = _FEWEST_COLUMNS) -> pa.Table:
     """One row, since Ray Data merges and slices blocks but never rows.
 
     The first large arrays get one of the `columns` each, from which the object store takes them

@@ -28,6 +28,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Ray's workers import the test modules whose functions they are sent.
 _TESTS = str(Path(__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
+os.environ["WDSRAY_TEST_STORED"] = os.path.join(_TESTS, "stored")
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import data, report
 from benchmarks.measure import measure
 from benchmarks.throughput import image_copies
-from tests.servers import http_server
+from tests.support.servers import http_server
 
 S3_URL = "the server's URL"
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from wdsray.engine import loopback
+from wdsray import loopback
 
 
 def measure(function: str, *args: Any) -> dict[str, float]:

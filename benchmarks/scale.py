@@ -14,11 +14,11 @@ import wdsray
 from benchmarks import data, sides
 from benchmarks.measure import measure
 from benchmarks.throughput import Figures, check
+from wdsray.index.build import IndexJob, build
+from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.deal import Position, Seat
 from wdsray.plan.order import everything
-from wdsray.shards.catalog.build import Job, build
-from wdsray.shards.catalog.folder import IndexFolder
+from wdsray.plan.ranks import Position, RankSpec
 
 GROUP = "group.txt"
 
@@ -35,7 +35,7 @@ def generate(shards: int, samples: int) -> Figures:
     read, index = _read(shards, samples), _index(shards, samples)
     shardset = read._pipeline.root.shards
     folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
-    for file, content in build(shardset, Job(first, (GROUP,))).items():
+    for file, content in build(shardset, IndexJob(first, (GROUP,))).items():
         folder.keep(file, content)
     for shard in rest:
         (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
@@ -88,9 +88,9 @@ def one_rank(ranks: int) -> Figures:
     """All that rank 0 computes for an epoch of 10 million: the plan, and its samples' ranges."""
     batches = _pipeline("shuffled", 1000)
     began = time.perf_counter()
-    planner, seat, position = Planner(batches._pipeline), Seat(0, ranks, "pad"), Position()
+    planner, rank_spec, position = Planner(batches._pipeline), RankSpec(0, ranks, "pad"), Position()
     while True:
-        hand = seat.deal(planner.order, position, 1024)
+        hand = rank_spec.deal(planner.order, position, 1024)
         planner.work(0, hand.numbers)
         if hand.final:
             return {"seconds": time.perf_counter() - began}

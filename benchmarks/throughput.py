@@ -15,8 +15,8 @@ import numpy as np
 
 import wdsray
 from benchmarks import data, sides
-from wdsray.decode.together import transform_all
-from wdsray.engine.worker import prepare_worker
+from wdsray.ray_data.worker import prepare_worker
+from wdsray.transforms.fused import transform_all
 
 Figures = dict[str, float]
 
@@ -159,14 +159,14 @@ def trainer() -> Figures:
 
 def indexing(workload: str) -> Figures:
     """Samples a second on one core: building index files, and listing members with `tarfile`."""
-    from wdsray.shards.catalog.build import Job, build
+    from wdsray.index.build import IndexJob, build
 
     folder = getattr(data, workload)()
     shardset = wdsray.read(folder)._pipeline.root.shards
     shards, ours, theirs = shardset.storage.list(shardset.urls), [], []
     for shard in shards:
         began = time.perf_counter()
-        files = build(shardset, Job(shard, ()))
+        files = build(shardset, IndexJob(shard, ()))
         middle = time.perf_counter()
         with tarfile.open(shard.url) as tar:
             members = [(member.name, member.offset_data, member.size) for member in tar]

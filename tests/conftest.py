@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from wdsray.engine import loopback
+from wdsray import loopback
 
 _HOME = loopback.private_home(Path(tempfile.mkdtemp(prefix="wdsray-tests-")))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
@@ -26,9 +26,10 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Ray's workers import the test modules whose functions they are sent.
-_TESTS = str(Path(__file__).parent)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
-os.environ["WDSRAY_TEST_STORED"] = os.path.join(_TESTS, "stored")
+_TESTS = Path(__file__).parent
+_PATH = [str(_TESTS.parent), str(_TESTS / "support" / "site"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
+os.environ["WDSRAY_TEST_STORED"] = str(_TESTS / "stored")
 
 
 @pytest.fixture(scope="module")

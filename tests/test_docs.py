@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets_made import image_bytes, screen, write_shards
 
 import wdsray
-from wdsray.encode.fields import encode
+from tests.support.datasets import image_bytes, screen, write_shards
+from wdsray.codecs.encoder import encode
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]

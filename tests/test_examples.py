@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 import ray.cloudpickle
 import tifffile
-from datasets_made import SHARED, image_bytes, needs_shared, write_shards
 from PIL import Image
+
+from tests.support.datasets import SHARED, image_bytes, needs_shared, write_shards
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 import yaml
-from datasets_made import screen, write_shards
+
+from tests.support.datasets import screen, write_shards
 
 ROOT = Path(__file__).parents[1]
 

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from test_docs import PAGES, ROOT, blocks
+from tests.test_docs import PAGES, ROOT, blocks
 
 
 def run(*command, **options):

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-import released
+
+from tests.support import released
 
 PINNED = json.loads(released.PINNED.read_text())
 PIPELINES, WRITES = released.pipelines(), released.writes()

@@ -8,9 +8,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from datasets_made import SHARED, image_bytes, needs_shared, numbered, write_shards, write_tar
 
 import wdsray
+from tests.support.datasets import (
+    SHARED,
+    image_bytes,
+    needs_shared,
+    numbered,
+    write_shards,
+    write_tar,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

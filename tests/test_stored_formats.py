@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from datasets_made import numbered, write_shards
 
 import wdsray
-from wdsray.shards.catalog.columns import ColumnPart
-from wdsray.shards.catalog.summary import Summary
-from wdsray.shards.tar.index import ShardIndex
+from tests.support.datasets import numbered, write_shards
+from wdsray.index.columns import ColumnPart
+from wdsray.index.summary import Summary
+from wdsray.index.tar.index import ShardIndex
 
 STORED = Path(__file__).parent / "stored"
 
@@ -62,7 +62,7 @@ def test_index_files_of_format_1_open():
 
 @pytest.mark.usefixtures("cluster")
 def test_a_written_shard_of_format_1_is_read_through_its_sidecar(tmp_path):
-    from wdsray.shards.catalog.build import sidecar_index
+    from wdsray.index.build import sidecar_index
 
     for name in ("part-000.tar", "part-000.tar.idx"):
         shutil.copy(STORED / name, tmp_path)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wdsray import image, train
     from wdsray.batches import Batches
-    from wdsray.decode.collate import collate, pad
-    from wdsray.engine.readers import Readers
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
     from wdsray.limits import Limits
+    from wdsray.readers import Readers
     from wdsray.samples import Samples
     from wdsray.sources import mix, read
     from wdsray.train import Loader
+    from wdsray.transforms.collate import collate, pad
     from wdsray.writing import write
 
 __all__ = [
@@ -37,8 +37,8 @@ __all__ = [
 # Names load on first use, so that the command line and Ray's workers import only what they need.
 _HOMES = {
     "batches": ("Batches",),
-    "decode.collate": ("collate", "pad"),
-    "engine.readers": ("Readers",),
+    "transforms.collate": ("collate", "pad"),
+    "readers": ("Readers",),
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
     "limits": ("Limits",),
     "samples": ("Samples",),

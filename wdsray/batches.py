@@ -9,15 +9,15 @@ import numpy as np
 
 from wdsray import checks
 from wdsray.pipeline.chain import Chain
-from wdsray.plan.deal import Seat, Tail
 from wdsray.plan.order import everything
+from wdsray.plan.ranks import RankSpec, Tail
 
 if TYPE_CHECKING:
     import pandas as pd
     import ray.data
 
-    from wdsray.train.loader import Loader
-    from wdsray.train.tensors import Format
+    from wdsray.loader.loader import Loader
+    from wdsray.loader.tensors import Format
 
 
 class Batches(Chain):
@@ -61,16 +61,18 @@ class Batches(Chain):
             prefetch_bytes: About the most to read ahead, into Ray's object store. By default
                 2 GiB, or less where the store is small.
         """
-        from wdsray.train import agreement
-        from wdsray.train.loader import Loader
-        from wdsray.train.tensors import Converter
+        from wdsray.loader import agreement
+        from wdsray.loader.loader import Loader
+        from wdsray.loader.tensors import Converter
 
         rank, world_size = checks.whole("rank", rank, 0), checks.whole("world_size", world_size)
         if rank >= world_size:
             raise ValueError(f"rank={rank}: give one below world_size={world_size}")
-        seat = Seat(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
+        rank_spec = RankSpec(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
-        loader = Loader(self._pipeline, seat, Converter(format, device, pin_memory), prefetch_bytes)
+        loader = Loader(
+            self._pipeline, rank_spec, Converter(format, device, pin_memory), prefetch_bytes
+        )
         # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.
         may_differ = world_size > 1 and any(
             branch.leaf.policy.on_error != "raise" or "batch_with" in [s.name for s in branch.steps]
@@ -82,7 +84,7 @@ class Batches(Chain):
 
     def to_ray(self, epoch: int = 0) -> ray.data.Dataset:
         """One epoch with one row for each batch, which `wdsray.train.iter_batches` unpacks."""
-        from wdsray.engine import datasets
+        from wdsray.ray_data import datasets
 
         return self._dataset(epoch, datasets.batch_blocks)
 

@@ -59,7 +59,7 @@ class SampleError(DataError):
     """A sample cannot be decoded, lacks a field or made a `map` function fail."""
 
 
-def blame(
+def wrap_error(
     error: Exception, stage: str, field: str | None = None, *, skippable: bool = True
 ) -> WdsrayError:
     """Turn what a codec or the user's code raised into an error that names the stage.
@@ -70,14 +70,14 @@ def blame(
         return error.at(field=field) if isinstance(error, DataError) else error
     problem = f"{stage} raised {type(error).__name__}: {error}"
     fix = "mend the sample or the code, or pass on_error='warn' to read() to skip such samples"
-    blamed = (
+    wrapped = (
         SampleError(problem, fix, field=field) if skippable else WdsrayError(printable(problem))
     )
     frames = traceback.extract_tb(error.__traceback__)
     ours = os.path.dirname(__file__) + os.sep
     if lines := traceback.format_list([f for f in frames if not f.filename.startswith(ours)]):
-        blamed.add_note("".join(["It was raised here:\n", *lines]).rstrip())
-    return blamed
+        wrapped.add_note("".join(["It was raised here:\n", *lines]).rstrip())
+    return wrapped
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,5 @@
 """Image transforms that run fused with decoding: pass one as `decode(image=...)`."""
 
-from wdsray.decode.transforms import CenterCrop, RandomResizedCrop
+from wdsray.transforms.crops import CenterCrop, RandomResizedCrop
 
 __all__ = ["CenterCrop", "RandomResizedCrop"]

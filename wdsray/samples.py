@@ -12,27 +12,27 @@ import numpy as np
 
 from wdsray import checks
 from wdsray.batches import Batches
-from wdsray.decode import steps as content
-from wdsray.decode.codecs import Decoder
-from wdsray.decode.collate import collate as default_collate
-from wdsray.decode.fields import Wanted
-from wdsray.decode.recipe import Collate
-from wdsray.engine.work import CHUNK, Origin, pickled
+from wdsray.codecs.decoder import Decoder
 from wdsray.errors import examples
 from wdsray.pipeline import join
 from wdsray.pipeline.chain import Chain
-from wdsray.pipeline.description import Leaf, call
+from wdsray.pipeline.description import ShardSource, call
 from wdsray.plan import batch, batch_by, batch_by_length, batch_with, resample, shuffle, window
-from wdsray.plan.deal import Seat
 from wdsray.plan.groups import Missing
 from wdsray.plan.order import everything
+from wdsray.plan.ranks import RankSpec
 from wdsray.plan.subset import HasRow, Matches, Share, Subset
+from wdsray.reader.request import CHUNK, SourceSpec, pickled
+from wdsray.transforms import steps as content
+from wdsray.transforms.collate import collate as default_collate
+from wdsray.transforms.fields import FieldName
+from wdsray.transforms.recipe import Collate
 
 if TYPE_CHECKING:
     import pandas as pd
     import ray.data
 
-    from wdsray.decode.transforms import Transform
+    from wdsray.transforms.crops import Transform
 
 Columns = str | Sequence[str]
 _CHOICES = ("error", "drop", "keep")
@@ -179,7 +179,7 @@ class Samples(Chain):
             allow_pickle: Whether to load pickles, which can run any code.
         """
 
-        def step(leaf: Leaf) -> content.Decode:
+        def step(leaf: ShardSource) -> content.Decode:
             return content.Decode(Decoder(image, codecs, allow_pickle, leaf.shards.limits))
 
         return Samples(self._pipeline.with_content("decode", step))
@@ -294,22 +294,22 @@ class Samples(Chain):
 
     def to_ray(self, epoch: int = 0) -> ray.data.Dataset:
         """One epoch with one row for each sample. With no order step it streams, with no index."""
-        from wdsray.engine import datasets
+        from wdsray.ray_data import datasets
 
         leaf = self._pipeline.root
-        if self._pipeline.steps or not isinstance(leaf, Leaf):
+        if self._pipeline.steps or not isinstance(leaf, ShardSource):
             return self._chunks()._dataset(epoch, datasets.sample_blocks)
-        origins = pickled([Origin(leaf.shards.storage, leaf.recipe, None)])
+        origins = pickled([SourceSpec(leaf.shards.storage, leaf.recipe, None)])
         epoch = checks.whole("epoch", epoch, 0)
         return datasets.streamed(leaf.shards, origins, leaf.policy, leaf.readers, epoch)
 
     def __iter__(self) -> Iterator[Any]:
         """The samples of the first epoch, in order."""
-        from wdsray.train.loader import Loader
-        from wdsray.train.tensors import Converter
+        from wdsray.loader.loader import Loader
+        from wdsray.loader.tensors import Converter
 
-        seat, converter = Seat(0, 1, "uneven"), Converter("numpy", None, None)
-        with Loader(self._chunks()._pipeline, seat, converter, None, epochs_ahead=0) as loader:
+        rank_spec, converter = RankSpec(0, 1, "uneven"), Converter("numpy", None, None)
+        with Loader(self._chunks()._pipeline, rank_spec, converter, None, epochs_ahead=0) as loader:
             for chunk in loader:
                 yield from chunk
 
@@ -318,5 +318,5 @@ class Samples(Chain):
         return Batches(self._pipeline)._then(call("batch", CHUNK), batch.Batch, size=CHUNK)
 
 
-def _wanted(fields: Sequence[str]) -> tuple[Wanted, ...]:
-    return tuple(map(Wanted, checks.names("fields", fields)))
+def _wanted(fields: Sequence[str]) -> tuple[FieldName, ...]:
+    return tuple(map(FieldName, checks.names("fields", fields)))

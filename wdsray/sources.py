@@ -8,17 +8,17 @@ from typing import Any, TypeVar, get_args
 
 from wdsray import checks
 from wdsray.batches import Batches
-from wdsray.engine.readers import Readers
 from wdsray.errors import examples
 from wdsray.failures import OnError, Policy
+from wdsray.index.shardset import ShardSet
+from wdsray.index.tar.keys import KeyRule
 from wdsray.limits import Limits
-from wdsray.pipeline.description import Leaf, Mixture, Pipeline
+from wdsray.pipeline.description import Mixture, Pipeline, ShardSource
 from wdsray.plan.mix import Stop
+from wdsray.readers import Readers
 from wdsray.samples import Samples
-from wdsray.shards.catalog.shardset import ShardSet
-from wdsray.shards.storage import urls as url_rules
-from wdsray.shards.storage.access import Storage
-from wdsray.shards.tar.keys import KeyRule
+from wdsray.storage import urls as url_rules
+from wdsray.storage.access import Storage
 
 Mixable = TypeVar("Mixable", Samples, Batches)
 
@@ -73,7 +73,9 @@ def read(
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
     )
-    return Samples(Pipeline(Leaf(shards, Policy(on_error, failure_budget), readers or Readers())))
+    return Samples(
+        Pipeline(ShardSource(shards, Policy(on_error, failure_budget), readers or Readers()))
+    )
 
 
 def mix(

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from wdsray import checks
 from wdsray.samples import Samples
-from wdsray.shards.output import Output
+from wdsray.writer.output import Output
 
 if TYPE_CHECKING:
     import ray.data
 
-    from wdsray.engine.write.sources import Source
+    from wdsray.writer.sources import WriteInput
 
 _DEFAULT_BYTES = 256 << 20
 
@@ -45,8 +45,8 @@ def write(
     """
     import ray.data
 
-    from wdsray.engine.write.sources import of_dataset
-    from wdsray.pipeline.encoded import of_pipeline
+    from wdsray.writer.encoded import of_pipeline
+    from wdsray.writer.sources import of_dataset
 
     if not isinstance(data, Samples | ray.data.Dataset):
         raise TypeError(f"write() takes Samples or a Ray Dataset, not {type(data).__name__}")
@@ -54,14 +54,14 @@ def write(
     if isinstance(data, Samples) and data._pipeline.traits.endless:
         raise ValueError("write() needs an end, and this has none: add with_epoch(n) or take(n)")
 
-    def source() -> Source:
+    def source() -> WriteInput:
         return of_pipeline(data._pipeline) if isinstance(data, Samples) else of_dataset(data)
 
     return run(source, out, max_samples, max_bytes, overwrite, filesystem)["shards"]
 
 
 def run(
-    source: Callable[[], Source],
+    source: Callable[[], WriteInput],
     out: str | os.PathLike[str],
     max_samples: int | None,
     max_bytes: int | None,
@@ -69,10 +69,12 @@ def run(
     filesystem: Any = None,
 ) -> dict[str, Any]:
     """Check the arguments, then open the source and write it. Returns the job's report."""
-    from wdsray.engine.write.job import Job
+    from wdsray.writer.job import WriteJob
 
     samples = checks.whole_or_none("max_samples", max_samples)
     nbytes = checks.whole_or_none("max_bytes", max_bytes) or (samples and math.inf)
     checks.one_of("overwrite", overwrite, (True, False))
     output = Output.parse(out, filesystem)
-    return Job(source(), output, samples or math.inf, nbytes or _DEFAULT_BYTES, overwrite).run()
+    return WriteJob(
+        source(), output, samples or math.inf, nbytes or _DEFAULT_BYTES, overwrite
+    ).run()

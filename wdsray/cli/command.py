@@ -15,8 +15,8 @@ from typing import Annotated, Any, TextIO
 import typer
 from rich.console import Console
 
+from wdsray import loopback
 from wdsray.cli import show
-from wdsray.engine import loopback
 from wdsray.errors import DataError, WdsrayError, printable
 
 Result = dict[str, Any]

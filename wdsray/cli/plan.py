@@ -13,7 +13,7 @@ import typer
 
 from wdsray.cli.command import Result
 from wdsray.cli.options import Choice, Reading, SkipBad, option
-from wdsray.errors import blame
+from wdsray.errors import wrap_error
 
 if TYPE_CHECKING:
     from wdsray import Batches, Samples
@@ -106,7 +106,7 @@ def _load(module: str, name: str) -> "Batches":
         names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
         found = names[name]() if callable(names.get(name)) else names.get(name)
     except Exception as error:
-        raise blame(error, f"{module}:{name}", skippable=False) from None
+        raise wrap_error(error, f"{module}:{name}", skippable=False) from None
     if not isinstance(found, Batches):
         what = f"is a {type(found).__name__}" if name in names else "does not exist"
         raise ValueError(

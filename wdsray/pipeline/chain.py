@@ -16,7 +16,7 @@ from wdsray.plan.order import Order
 if TYPE_CHECKING:
     import ray.data
 
-    from wdsray.engine.datasets import Blocks
+    from wdsray.ray_data.datasets import Blocks
 
 
 class Chain:
@@ -68,7 +68,7 @@ class Chain:
         return Planner(self._pipeline, columns)
 
     def _dataset(self, epoch: int, blocks: Blocks) -> ray.data.Dataset:
-        from wdsray.engine import datasets
+        from wdsray.ray_data import datasets
 
         planner = self._open("to_ray()", epoch)
         count = planner.order.length(epoch)

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
-from wdsray.decode.recipe import Recipe
-from wdsray.decode.steps import ContentStep, ToTuple
-from wdsray.engine.readers import Readers
 from wdsray.failures import Policy
+from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.join import Join
-from wdsray.plan.chance import derive
 from wdsray.plan.mix import Mix, Stop
 from wdsray.plan.order import Facts, Order, Stored, Traits
+from wdsray.plan.rng import derive
 from wdsray.plan.shuffle import Shuffle
-from wdsray.shards.catalog.shardset import ShardSet
+from wdsray.readers import Readers
+from wdsray.transforms.recipe import Recipe
+from wdsray.transforms.steps import ContentStep, ToTuple
 
 # Filters go before these steps, where one look at the index serves every pass.
 _FILTERS = {"where", "split", "join"}
@@ -55,7 +55,7 @@ class OrderStep:
 
 
 @dataclass(frozen=True)
-class Leaf:
+class ShardSource:
     """One `read`, with all that happens to its samples inside Ray tasks."""
 
     shards: ShardSet
@@ -82,7 +82,7 @@ class Mixture:
 class Branch:
     """A leaf as the planner needs it: with its source's name and the steps above it."""
 
-    leaf: Leaf
+    leaf: ShardSource
     source: str | None
     steps: tuple[OrderStep, ...]
 
@@ -91,7 +91,7 @@ class Branch:
 class Pipeline:
     """A read or a mix, then order steps. Content steps live in the leaves."""
 
-    root: Leaf | Mixture
+    root: ShardSource | Mixture
     steps: tuple[OrderStep, ...] = ()
 
     @cached_property
@@ -113,8 +113,8 @@ class Pipeline:
         _ = longer.traits
         return longer
 
-    def each_leaf(self, change: Callable[[Leaf], Leaf]) -> Pipeline:
-        if isinstance(self.root, Leaf):
+    def each_leaf(self, change: Callable[[ShardSource], ShardSource]) -> Pipeline:
+        if isinstance(self.root, ShardSource):
             return replace(self, root=change(self.root))
         return self._each_source(self.root, lambda source: source.each_leaf(change))
 
@@ -122,10 +122,10 @@ class Pipeline:
         sources = {name: change(source) for name, source in root.sources.items()}
         return replace(self, root=replace(root, sources=sources))
 
-    def with_content(self, name: str, make: Callable[[Leaf], ContentStep]) -> Pipeline:
+    def with_content(self, name: str, make: Callable[[ShardSource], ContentStep]) -> Pipeline:
         """This pipeline with one more content step in every leaf."""
 
-        def add(leaf: Leaf) -> Leaf:
+        def add(leaf: ShardSource) -> ShardSource:
             steps = leaf.recipe.steps
             if name not in ("map", "decode") and steps and isinstance(steps[-1], ToTuple):
                 raise ValueError(f"{name}() needs field names: put it before to_tuple()")
@@ -135,7 +135,7 @@ class Pipeline:
 
     def branches(self) -> list[Branch]:
         """The leaves, in the order that numbers them."""
-        if isinstance(self.root, Leaf):
+        if isinstance(self.root, ShardSource):
             return [Branch(self.root, None, self.steps)]
         return [
             Branch(b.leaf, f"{name}/{b.source}" if b.source else name, b.steps + self.steps)
@@ -151,7 +151,7 @@ class Pipeline:
     ) -> Order:
         """`outer` are the steps that follow the mixes that this pipeline is a source of."""
         root, steps, order = self.root, self.steps + outer, cast(Order, None)
-        if isinstance(root, Leaf):
+        if isinstance(root, ShardSource):
             order = Stored(facts, next(leaves), entropy)
         else:
             orders = {}
@@ -166,7 +166,7 @@ class Pipeline:
 
     def describe(self) -> list[str]:
         """One line for each step."""
-        if isinstance(self.root, Leaf):
+        if isinstance(self.root, ShardSource):
             lines = [step.text for step in self.root.recipe.steps]
         else:
             sources = self.root.sources.items()

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.decode.fields import PLACE
 from wdsray.errors import WdsrayError, examples
-from wdsray.shards.storage.access import Storage
-from wdsray.shards.storage.urls import redact
-from wdsray.shards.tables.read import read_table
+from wdsray.storage.access import Storage
+from wdsray.storage.urls import redact
+from wdsray.tables.read import read_table
+from wdsray.transforms.fields import PLACE
 
 Duplicates = Literal["error", "drop", "keep"]
 

@@ -10,15 +10,15 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 import pyarrow as pa
 
-from wdsray.engine.readers import Readers
-from wdsray.engine.work import Origin, Work, pickled
 from wdsray.errors import SampleError, WdsrayError
 from wdsray.failures import Failures
 from wdsray.pipeline.description import Pipeline
-from wdsray.pipeline.facts import IndexFacts, OpenLeaf
-from wdsray.plan.chance import derive, hashed
+from wdsray.pipeline.indexed import IndexedSource, IndexFacts
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse, ranges
-from wdsray.shards.storage.access import Shard
+from wdsray.plan.rng import derive, hashed
+from wdsray.reader.request import ReadRequest, SourceSpec, pickled
+from wdsray.readers import Readers
+from wdsray.storage.access import Shard
 
 _PROBED_BATCHES = 16
 _MOST_EXPECTED_FIELDS = 256
@@ -54,7 +54,7 @@ class Planner:
             picks = self.order.at(epoch, np.arange(count))
         return fingerprint(picks)
 
-    def work(self, epoch: int, numbers: Ints) -> Work:
+    def work(self, epoch: int, numbers: Ints) -> ReadRequest:
         """All that tasks need to make these batches of an epoch."""
         picks = self.order.at(epoch, numbers)
         assert picks.sizes is not None
@@ -62,7 +62,7 @@ class Planner:
         slots = ranges(np.zeros_like(picks.sizes), picks.sizes)
         return self.work_for(picks, picks.sizes, hashed(batch_seeds, slots))
 
-    def work_for(self, picks: Picks, sizes: Ints, seeds: np.ndarray) -> Work:
+    def work_for(self, picks: Picks, sizes: Ints, seeds: np.ndarray) -> ReadRequest:
         """The same for any samples, cut into batches of `sizes`."""
         groups = list(self.facts.by_leaf(picks.ids))
         shards: list[Shard] = []
@@ -86,7 +86,7 @@ class Planner:
             for leaf, _, _ in groups
             for name in leaf.leaf.recipe.joined
         }
-        return Work(self.origins, shards, samples, joined, sizes)
+        return ReadRequest(self.origins, shards, samples, joined, sizes)
 
     @cached_property
     def origins(self) -> bytes:
@@ -103,15 +103,17 @@ class Planner:
             mates = (names for names, b in zip(expected, batchers, strict=True) if b is batcher)
             fields = tuple(dict.fromkeys(name for names in mates for name in names))
             fields = fields if len(fields) <= _MOST_EXPECTED_FIELDS else ()
-            origins.append(Origin(leaf.leaf.shards.storage, leaf.leaf.recipe, leaf.source, fields))
+            origins.append(
+                SourceSpec(leaf.leaf.shards.storage, leaf.leaf.recipe, leaf.source, fields)
+            )
         return pickled(origins)
 
 
-def _joined(owner: OpenLeaf, column: str, leaf: OpenLeaf, rows: Ints) -> pa.Array:
+def _joined(owner: IndexedSource, column: str, leaf: IndexedSource, rows: Ints) -> pa.Array:
     return leaf.joined(column, rows) if leaf is owner else pa.nulls(len(rows))
 
 
-def _outputs(leaf: OpenLeaf) -> list[str]:
+def _outputs(leaf: IndexedSource) -> list[str]:
     if not len(leaf.catalog):
         return []
     try:

@@ -7,7 +7,7 @@ import numpy as np
 from wdsray.plan.groups import Missing, group_codes, members
 from wdsray.plan.order import Order
 from wdsray.plan.picks import Ints, ranges
-from wdsray.plan.regroup import Cut, Regroup
+from wdsray.plan.regroup import Partition, Regroup
 
 
 class BatchBy(Regroup):
@@ -32,7 +32,7 @@ class BatchBy(Regroup):
         self._columns, self._size = columns, size
         self._drop_last, self._missing = drop_last, missing
 
-    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Cut:
+    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Partition:
         codes = group_codes(self.facts, self._columns, ids, self._missing)
         places, starts, sizes = members(codes)
         leftovers = places[:0]
@@ -47,4 +47,4 @@ class BatchBy(Regroup):
             starts = np.repeat(starts, pieces) + self._size * ranges(np.zeros_like(pieces), pieces)
             sizes = np.minimum(ends - starts, self._size)
         order = rng.permutation(len(sizes)) if self.traits.varies else np.argsort(places[starts])
-        return Cut(places, starts[order], sizes[order], leftovers)
+        return Partition(places, starts[order], sizes[order], leftovers)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
+from wdsray.arrow import to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Order
 from wdsray.plan.picks import Floats, Ints
-from wdsray.plan.regroup import Cut, Regroup
-from wdsray.values import to_python
+from wdsray.plan.regroup import Partition, Regroup
 
 # Samples whose lengths differ by less than this share may change places between passes.
 _JITTER = 0.04
@@ -31,7 +31,7 @@ class BatchByLength(Regroup):
         super().__init__(parent, same_length=same_length, varies=True)
         self._column, self._budget, self._max_size = column, budget, max_size
 
-    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Cut:
+    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Partition:
         lengths = self._lengths(ids)
         places = np.flatnonzero(~np.isnan(lengths))
         rng.shuffle(places)
@@ -51,7 +51,7 @@ class BatchByLength(Regroup):
         starts = np.cumsum(sizes) - sizes
         longest = np.maximum.reduceat(lengths[places[: sizes.sum()]], starts) if len(sizes) else 0
         order = _similar_costs_together(longest * sizes / self._budget, rng)
-        return Cut(places, starts[order], sizes[order], leftovers)
+        return Partition(places, starts[order], sizes[order], leftovers)
 
     def _sizes(self, rising: Floats) -> Ints:
         """The capacity of each batch, from the longest samples down."""

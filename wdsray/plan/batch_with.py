@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsray.errors import WdsrayError, examples
-from wdsray.plan.chance import derive
 from wdsray.plan.epochs import Restarted
 from wdsray.plan.order import ENDLESS, Order, Tally, everything
 from wdsray.plan.picks import Floats, Ints, Picks
+from wdsray.plan.rng import derive
 from wdsray.seeding import seeded
 
 if TYPE_CHECKING:

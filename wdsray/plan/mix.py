@@ -11,19 +11,19 @@ from typing import Literal
 import numpy as np
 
 from wdsray.errors import WdsrayError
-from wdsray.plan.chance import derive
 from wdsray.plan.epochs import Stream
-from wdsray.plan.order import ENDLESS, Order, Source, Traits
+from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
 from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
-from wdsray.plan.schedule import Schedule
+from wdsray.plan.rng import derive
 from wdsray.plan.shuffle import renewed
+from wdsray.plan.turns import Turns
 
 Stop = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement", "never"]
 
 
 @dataclass(frozen=True)
 class _Epoch:
-    schedule: Schedule
+    schedule: Turns
     length: int
 
     def taken(self, source: int) -> int:
@@ -31,7 +31,7 @@ class _Epoch:
 
 
 class Mix(Order):
-    """Sources take turns by a `Schedule`. One that is cut short goes on in the next epoch."""
+    """Sources take turns by a `Turns`. One that is cut short goes on in the next epoch."""
 
     def __init__(
         self,
@@ -59,12 +59,12 @@ class Mix(Order):
         self._stream = lru_cache(4 * len(orders))(lambda s, first: Stream(self._orders[s], first))
         self._offsets = [np.zeros(len(orders), np.int64)]
 
-    def _sources(self) -> tuple[Source, ...]:
+    def _sources(self) -> tuple[MixSource, ...]:
         sources = []
         for name, order in zip(self._names, self._orders, strict=True):
             inner = order.sources if order.mixed else ()
-            sources.append(Source(name, order.leaves, order))
-            sources += [Source(f"{name}/{s.name}", s.leaves, s.order) for s in inner]
+            sources.append(MixSource(name, order.leaves, order))
+            sources += [MixSource(f"{name}/{s.name}", s.leaves, s.order) for s in inner]
         return tuple(sources)
 
     def _traits(self) -> Traits:
@@ -106,7 +106,7 @@ class Mix(Order):
             else:
                 goals[source] = int(length * (1 if cap is None else cap) + 1e-9)
                 caps.append(goals[source] if cap is not None or one_pass else ENDLESS)
-        schedule = Schedule(self._weights, caps)
+        schedule = Turns(self._weights, caps)
         ends = [schedule.slots_for(source, goal) for source, goal in goals.items() if goal]
         if self.traits.endless and ENDLESS in caps:
             return _Epoch(schedule, ENDLESS)

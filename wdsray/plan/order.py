@@ -71,7 +71,7 @@ class Traits:
 
 
 @dataclass(frozen=True)
-class Source:
+class MixSource:
     """Something whose passes are counted: a source of a mix, or all of an unmixed pipeline."""
 
     name: str
@@ -90,7 +90,7 @@ class Order(ABC):
     traits: Traits
     entropy: int
     leaves: range
-    sources: tuple[Source, ...]
+    sources: tuple[MixSource, ...]
 
     @abstractmethod
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
@@ -157,7 +157,7 @@ class Stored(Order):
     def __init__(self, facts: Facts, leaf: int, entropy: int) -> None:
         self.facts, self.traits, self.entropy = facts, Traits(), entropy
         self.leaves = range(leaf, leaf + 1)
-        self.sources = (Source(UNMIXED, self.leaves, self),)
+        self.sources = (MixSource(UNMIXED, self.leaves, self),)
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return self.facts.count(self.leaves.start)

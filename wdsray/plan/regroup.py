@@ -10,9 +10,9 @@ from functools import lru_cache
 import numpy as np
 
 from wdsray.errors import WdsrayError
-from wdsray.plan.chance import generator
 from wdsray.plan.order import ENDLESS, Order, Step, Tally, positions_of
 from wdsray.plan.picks import NOTHING, Floats, Ints, Picks, by_label, concat, gather
+from wdsray.plan.rng import generator
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _MARKS_KEPT = 512
@@ -20,7 +20,7 @@ _MOST_BARREN_WINDOWS = 1000
 
 
 @dataclass(frozen=True)
-class Cut:
+class Partition:
     """How a pool of samples is cut: batch i is `places[starts[i]:][:sizes[i]]`."""
 
     places: Ints
@@ -50,7 +50,7 @@ class _Scan:
 class _Batches:
     """The batches of one window."""
 
-    def __init__(self, order: Order, pool: Picks, cut: Cut, last: bool) -> None:
+    def __init__(self, order: Order, pool: Picks, cut: Partition, last: bool) -> None:
         self._samples, self._starts, self.sizes = pool.take(cut.places), cut.starts, cut.sizes
         self.leftovers, self.last = pool.take(cut.leftovers), last
         self.tally = Tally(order, lambda: self.at(np.arange(len(self.sizes))).ids)
@@ -77,7 +77,7 @@ class Regroup(Step):
         self._kept = 8 if windowed else 2
 
     @abstractmethod
-    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Cut:
+    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Partition:
         """Cut a pool, in which earlier leftovers come first. The `last` leaves nothing over."""
 
     def _window(self, epoch: int, mark: _Mark) -> _Batches:
@@ -92,7 +92,7 @@ class Regroup(Step):
             if len(pool.ids):
                 cut = self.cut(pool.ids, generator(self.entropy, "batches", *key), last)
             else:
-                cut = Cut(pool.ids, pool.ids, pool.ids, pool.ids)
+                cut = Partition(pool.ids, pool.ids, pool.ids, pool.ids)
             self._recent[key] = _Batches(self, pool, cut, last)
         return self._recent[key]
 

@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 
 from wdsray.errors import WdsrayError
-from wdsray.plan.chance import below, derive
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
 from wdsray.plan.order import ENDLESS, Order, Step, positions_of
 from wdsray.plan.picks import Floats, Ints, Picks, gather
+from wdsray.plan.rng import below, derive
 
 
 class Resample(Step):

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from wdsray.plan.chance import derive, generator
 from wdsray.plan.order import Order, Step, Tally
 from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
+from wdsray.plan.rng import derive, generator
 
 
 class Shuffle(Step):

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from wdsray.arrow import to_numpy, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.groups import Missing, complain, encode
-from wdsray.plan.order import ENDLESS, UNMIXED, Facts, Order, Source, Step, everything
+from wdsray.plan.order import ENDLESS, UNMIXED, Facts, MixSource, Order, Step, everything
 from wdsray.plan.picks import Floats, Ints, Mask, Picks
-from wdsray.values import to_numpy, to_python
 
 
 class Subset(Step):
@@ -26,7 +26,7 @@ class Subset(Step):
     def __init__(self, parent: Order, keep: Callable[[Facts, Ints], Mask]) -> None:
         super().__init__(parent, same_length=parent.traits.same_samples)
         if not parent.mixed:
-            self.sources = (Source(UNMIXED, self.leaves, self),)
+            self.sources = (MixSource(UNMIXED, self.leaves, self),)
         self._keep = keep
         self._choice = lru_cache(2)(self._choose)
 

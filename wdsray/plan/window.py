@@ -10,9 +10,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from wdsray.plan.chance import derive, generator
 from wdsray.plan.order import Order, Step
 from wdsray.plan.picks import Ints, Picks, gather, ranges
+from wdsray.plan.rng import derive, generator
 
 RUN = 32
 _FEWEST_RUNS = 8

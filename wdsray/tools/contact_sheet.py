@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from wdsray.decode.codecs import Decoder
-from wdsray.decode.steps import Decode, apply
+from wdsray.codecs.decoder import Decoder
 from wdsray.errors import DataError, WdsrayError, printable
 from wdsray.limits import Limits
 from wdsray.tools.problems import Problems
+from wdsray.transforms.steps import Decode, apply
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
 _MOST_CHANNELS = 8

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray import values
-from wdsray.decode.codecs import Decoder
-from wdsray.decode.steps import Decode, apply
-from wdsray.decode.values import NeedsPickle, kind_of
-from wdsray.engine.reading import carry_out
+from wdsray import arrow
+from wdsray.codecs.decoder import Decoder
+from wdsray.codecs.values import NeedsPickle, kind_of
 from wdsray.errors import DataError, WdsrayError
-from wdsray.pipeline.facts import OpenLeaf
+from wdsray.pipeline.indexed import IndexedSource
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode
 from wdsray.plan.order import everything
 from wdsray.plan.picks import Ints, Picks, by_label
+from wdsray.reader.read import carry_out
 from wdsray.samples import Samples
 from wdsray.tools import contact_sheet
 from wdsray.tools.problems import Problems
+from wdsray.transforms.steps import Decode, apply
 
 _ROWS = 1 << 18
 _EXAMPLES = 3
@@ -79,7 +79,7 @@ def inspect(
             (
                 sample,
                 next(name for name in pictured if name in sample),
-                [f"{c}: {values.to_python(leaf.values(c, np.array([i])))[0]}" for c in columns],
+                [f"{c}: {arrow.to_python(leaf.values(c, np.array([i])))[0]}" for c in columns],
             )
             for i, sample in _stored(planner, chosen, problems)
         ]
@@ -99,7 +99,7 @@ def inspect(
     }
 
 
-def _fields(leaf: OpenLeaf, ids: Ints) -> dict[str, _Field]:
+def _fields(leaf: IndexedSource, ids: Ints) -> dict[str, _Field]:
     fields: dict[str, _Field] = {}
     for start in range(0, len(ids), _ROWS):
         rows = ids[start : start + _ROWS]
@@ -144,15 +144,15 @@ def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Proble
 
 
 def _counts(column: pa.Array, top: int) -> dict[str, Any]:
-    codes, distinct = encode(values.decoded(column))
+    codes, distinct = encode(arrow.decoded(column))
     counts = np.bincount(codes[codes >= 0], minlength=len(distinct))
     commonest = np.argsort(-counts, kind="stable")[:top]
-    shown = values.to_python(distinct.take(commonest)) if len(distinct) else []
+    shown = arrow.to_python(distinct.take(commonest)) if len(distinct) else []
     numeric = len(distinct) and (pa.types.is_integer(column.type) or column.type == pa.float64())
     return {
         "distinct": len(distinct),
         "missing": int((codes < 0).sum()),
-        "range": _spread(values.to_numpy(column.filter(codes >= 0))) if numeric else None,
+        "range": _spread(arrow.to_numpy(column.filter(codes >= 0))) if numeric else None,
         "counts": [
             {"value": value, "samples": count}
             for value, count in zip(shown, counts[commonest].tolist(), strict=True)

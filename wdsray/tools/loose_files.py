@@ -18,10 +18,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsray.errors import WdsrayError, examples
-from wdsray.shards.storage.access import Storage
-from wdsray.shards.storage.urls import redact
-from wdsray.shards.tables.read import read_table
-from wdsray.shards.tar.writer import check_key, without_dots
+from wdsray.storage.access import Storage
+from wdsray.storage.urls import redact
+from wdsray.tables.read import read_table
+from wdsray.writer.tar import check_key, without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from wdsray.errors import SampleError, WdsrayError, examples
 
 if TYPE_CHECKING:
-    from wdsray.engine.write.sources import Source
     from wdsray.tools.loose_files import LeftOut, Loose
+    from wdsray.writer.sources import WriteInput
 
 _LABELS = ("cls", "label", "class")
 
@@ -47,8 +47,8 @@ def pack(
     import numpy as np
 
     from wdsray import checks, writing
-    from wdsray.shards.output import Output
     from wdsray.tools import loose_files
+    from wdsray.writer.output import Output
 
     dialect = {"separator": separator, "decimal": decimal}
     for name, value in {"on": on, **dialect}.items():
@@ -121,11 +121,11 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
     return classes
 
 
-def _source(samples: list[Loose]) -> Source:
+def _source(samples: list[Loose]) -> WriteInput:
     import numpy as np
 
-    from wdsray.engine.write.sources import of_files
-    from wdsray.shards.storage.store import digest
+    from wdsray.storage.store import digest
+    from wdsray.writer.sources import of_files
 
     identity = "".join(digest(json.dumps(vars(sample), default=str), 8) for sample in samples)
     return of_files(samples, np.array([sample.nbytes for sample in samples]), _fields, identity)

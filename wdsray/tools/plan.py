@@ -8,14 +8,14 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
-from wdsray import checks, values
+from wdsray import arrow, checks
 from wdsray.batches import Batches
 from wdsray.errors import WdsrayError
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.deal import Position, Seat, Tail
 from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.order import everything
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Floats, Ints
+from wdsray.plan.ranks import Position, RankSpec, Tail
 
 _PLOTTED = 400
 _STRETCHES = 40
@@ -125,8 +125,8 @@ def _batched_by(batches: Batches, name: str) -> tuple[str, ...]:
 
 
 def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:
-    seats = (Seat(rank, ranks, tail) for rank in range(ranks))
-    hands = [seat.deal(planner.order, Position(epoch), len(sizes)) for seat in seats]
+    rank_specs = (RankSpec(rank, ranks, tail) for rank in range(ranks))
+    hands = [rank_spec.deal(planner.order, Position(epoch), len(sizes)) for rank_spec in rank_specs]
     own = [hand.numbers[~hand.padding] for hand in hands]
     return {
         "tail": tail,
@@ -167,7 +167,7 @@ def _positions(planner: Planner, ids: Ints) -> Floats:
 
 def _numbers(column: pa.Array) -> Floats | None:
     numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    return values.to_numpy(column).astype(float) if numeric else None
+    return arrow.to_numpy(column).astype(float) if numeric else None
 
 
 def _pairs(batch: Ints, codes: Ints) -> tuple[Ints, Ints]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from wdsray.decode.codecs import Decoder
-from wdsray.engine.progress import progress
+from wdsray.codecs.decoder import Decoder
 from wdsray.pipeline.planner import Planner
+from wdsray.progress import progress
 from wdsray.samples import Samples
 from wdsray.tools.problems import Problems
 

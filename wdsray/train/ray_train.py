@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wdsray.engine.datasets import outcomes_in
 from wdsray.errors import WdsrayError
-from wdsray.train import agreement
-from wdsray.train.loader import Loader
-from wdsray.train.tensors import Converter, Format
+from wdsray.loader import agreement
+from wdsray.loader.loader import Loader
+from wdsray.loader.tensors import Converter, Format
+from wdsray.ray_data.datasets import outcomes_in
 
 if TYPE_CHECKING:
     from wdsray.batches import Batches
-    from wdsray.plan.deal import Tail
+    from wdsray.plan.ranks import Tail
 
 _LOADER_FILE = "loader.json"
 

@@ -1,0 +1,181 @@
+"""A loader reads ahead only so far, and leaves nothing behind."""
+
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import ray
+
+import wdsray
+from tests.support.datasets import numbered, write_shards
+from wdsray.ray_data.datasource import ShardDatasource
+from wdsray.ray_data.worker import prepare_worker
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    return wdsray.read(write_shards(tmp_path_factory.mktemp("numbers"), numbered(400), 2))
+
+
+def heavy(log, sample):
+    with open(log, "a") as file:
+        file.write(".")
+    time.sleep(0.01)
+    return {"array": np.zeros(1 << 20, np.uint8)}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def idle():
+    return ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
+
+
+def settled_size(log):
+    """The log's size once no task runs or adds to it."""
+    size = None
+    while size != (size := log.stat().st_size):
+        time.sleep(1.5)
+        eventually(idle)
+    return size
+
+
+def test_a_paused_consumer_bounds_the_read_ahead_and_can_go_on(samples, tmp_path):
+    log = tmp_path / "log"
+    batches = samples.take(150).map(partial(heavy, log)).batch(1)
+    loop = iter(batches.loader(prefetch_bytes=32 << 20))
+    first = next(loop)
+    assert 1 < settled_size(log) <= 40
+    assert len([first, *loop]) == 150
+
+
+@pytest.mark.parametrize("ending", ["break", "drop"])
+def test_nothing_is_left_behind(samples, tmp_path, ending):
+    gc.collect()
+    log, threads = tmp_path / "log", set(threading.enumerate())
+    batches = samples.map(partial(heavy, log)).batch(2)
+    loader = (batches if ending == "break" else batches.take(30)).loader()
+    for step, _ in enumerate(loader):
+        if ending == "break" and step == 20:
+            break
+    if ending == "drop":
+        del loader
+    eventually(lambda: set(threading.enumerate()) <= threads)
+    assert settled_size(log) < 200
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "shutdown"])
+def test_a_program_that_is_reading_ahead_ends_cleanly(samples, ending):
+    program = f"""
+import ray, signal, time, wdsray
+signal.signal(signal.SIGINT, signal.default_int_handler)
+slow = lambda sample: time.sleep(0.01) or sample
+samples = wdsray.read({samples.metadata()["__url__"][0]!r}, readers=wdsray.Readers(num_cpus=2))
+loader = samples.map(slow).batch(4).loader(format="numpy")
+try:
+    while True:
+        for batch in loader:
+            pass
+        print("ready", flush=True)
+        if {ending == "shutdown"}:
+            ray.shutdown()
+            time.sleep(2)
+            break
+except KeyboardInterrupt:
+    pass
+print("running" if ray.is_initialized() else "down")
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+        assert process.stdout.readline() == "ready\n"
+        if ending == "interrupt":
+            os.kill(process.pid, signal.SIGINT)
+        out, err = process.communicate(timeout=60)
+    assert (out.split(), process.returncode) == (["down" if ending == "shutdown" else "running"], 0)
+    assert "Traceback" not in err
+    eventually(idle)
+
+
+def test_ended_executions_are_freed_though_the_collector_is_off(samples, monkeypatch):
+    monkeypatch.setattr("wdsray.ray_data.execution._MOST_GARBAGE", 1)
+
+    def sources():
+        return [found for found in gc.get_objects() if type(found) is ShardDatasource]
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(sources())
+        with samples.take(4).batch(2).loader(format="numpy") as loader:
+            for _ in range(8):
+                list(loader)
+        assert len(sources()) - before <= 3
+    finally:
+        gc.enable()
+
+
+def test_validation_runs_in_the_middle_of_training(samples):
+    train = samples.resample().map(lambda s: time.sleep(0.002) or s).batch(8).loader()
+    validate = samples.batch(100).loader(tail="uneven")
+    counts = []
+    for step, _ in zip(range(60), train, strict=False):
+        if step % 20 == 10:
+            counts.append(sum(len(batch["cls"]) for batch in validate))
+    assert counts == [400] * 3
+
+
+def test_eight_ranks_share_one_cpu(samples):
+    readers = wdsray.Readers(num_cpus=2)
+    batches = wdsray.read(samples.metadata()["__url__"].unique().tolist(), readers=readers).batch(
+        10
+    )
+    steps = zip(*(batches.loader(rank, 8) for rank in range(8)), strict=True)
+    assert len({key for step in steps for batch in step for key in batch["__key__"]}) == 400
+
+
+def test_tasks_that_no_node_can_run_are_an_error(samples, tmp_path):
+    readers = wdsray.Readers(label_selector={"role": "reader"}, patience=0)
+    new, threads = write_shards(tmp_path, numbered(2), 1), set(threading.enumerate())
+    for urls in (new, samples.metadata()["__url__"][0]):  # Before indexing, and after it.
+        with pytest.raises(wdsray.WdsrayError, match=r"can ever run .* labelled \{'role'"):
+            list(wdsray.read(urls, readers=readers))
+    eventually(lambda: set(threading.enumerate()) <= threads)
+
+
+def test_a_worker_that_was_cancelled_inside_logging_can_still_log_from_threads():
+    logging._lock.acquire()
+    prepare_worker()
+    thread = threading.Thread(target=logging.getLogger, args=("any",), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_worker_that_inherited_an_ignored_interrupt_can_be_cancelled(tmp_path):
+    @ray.remote(max_calls=1)
+    def task():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        prepare_worker()
+        (tmp_path / "began").touch()
+        for _ in range(600):
+            time.sleep(0.05)
+
+    ref = task.remote()
+    eventually((tmp_path / "began").exists)
+    ray.cancel(ref)
+    with pytest.raises(ray.exceptions.TaskCancelledError):
+        ray.get(ref)

@@ -1,0 +1,194 @@
+"""Guarantees 1 to 5, over random pipelines."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+import wdsray
+from tests.support.plans import epoch_of, flat, imagine, items, order_of, steps_of
+from wdsray.plan.picks import ROW_BITS
+from wdsray.plan.ranks import Position, RankSpec
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+quick = settings(
+    max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+@pytest.fixture(autouse=True)
+def short_windows(monkeypatch):
+    """So that these small streams cross the boundaries that long ones do."""
+    monkeypatch.setattr("wdsray.plan.order.ENDLESS_WINDOW", 32)
+    monkeypatch.setattr("wdsray.plan.epochs._MOST_EMPTY_PASSES", 50)
+
+
+seeds, small, counts = st.integers(0, 3), st.integers(1, 9), st.integers(1, 40)
+STOPS = ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement", "never"]
+
+
+def step(name, *args, **kwargs):
+    return st.tuples(st.just(name), st.tuples(*args), st.fixed_dictionaries(kwargs))
+
+
+def ragged(frame):
+    rows = np.random.permutation(len(frame))
+    return [part for part in np.split(rows, np.unique(np.random.randint(1, 50, 9))) if len(part)]
+
+
+KEEPING = step("shuffle", seed=seeds) | step("window", counts, run=st.none() | small)
+COUNTING = step("repeat", st.none() | st.integers(1, 3)) | step("take", counts)
+COUNTING |= step("with_epoch", counts)
+CHOOSING = step("where", st.just("group"), st.sets(st.integers(0, 4), min_size=3))
+CHOOSING |= step("resample", seed=seeds, balance=st.none() | st.just("group"))
+BATCHING = st.one_of(
+    step("batch", small),
+    step("batch_by", st.just("group"), st.none() | small),
+    step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),
+    step("batch_with", st.just(ragged)),
+)
+DROPPING = step("batch", small, st.just(True))
+DROPPING |= step("batch_by", st.just("group"), small, st.just(True))
+
+
+def extend(chain, steps):
+    """Add the steps that are not refused."""
+    for name, args, kwargs in steps:
+        try:
+            chain = getattr(chain, name)(*args, **kwargs)
+        except ValueError:
+            continue
+    return chain
+
+
+@st.composite
+def mixes(draw, sources):
+    named = dict(zip("abc", draw(st.lists(sources, min_size=1, max_size=3)), strict=False))
+    weights = {name: draw(st.sampled_from([0, 1, 1, 2, 0.3])) for name in named}
+    caps = st.dictionaries(st.sampled_from(list(named)), st.sampled_from([0, 0.5, 1, 2.5]))
+    try:
+        return wdsray.mix(named, weights, draw(st.sampled_from(STOPS)), draw(st.none() | caps))
+    except ValueError:
+        return named["a"]
+
+
+@st.composite
+def samples(draw, depth=2):
+    stored = st.integers(0, 60).map(imagine)
+    start = draw(stored | mixes(samples(depth - 1)) if depth else stored)
+    return extend(start, draw(st.lists(KEEPING | COUNTING | CHOOSING, max_size=3)))
+
+
+@st.composite
+def batches(draw, depth=1):
+    if depth and draw(st.integers(0, 3)) == 0:
+        chain = draw(mixes(batches(depth - 1)))
+    else:
+        chain = extend(draw(samples(depth + 1)), [draw(BATCHING | DROPPING)])
+        assume(isinstance(chain, wdsray.Batches))
+    chain = extend(chain, draw(st.lists(COUNTING, max_size=2)))
+    return chain.with_epoch(draw(small)) if chain._pipeline.traits.endless and depth else chain
+
+
+def planned(chain, epoch):
+    """The epoch's batches, unless its pipeline is refused for being empty for ever."""
+    try:
+        whole = epoch_of(chain, epoch)
+    except wdsray.WdsrayError as error:
+        assert "empty" in str(error) or "fills no batch" in str(error)
+        assume(False)
+    assume(len(whole) <= 150)
+    return whole
+
+
+@quick
+@given(batches(), st.integers(0, 3), st.randoms(use_true_random=False))
+def test_a_batch_depends_only_on_its_place(chain, epoch, rng):
+    whole = planned(chain, epoch)
+    assert all(whole)
+    order = order_of(chain)
+    for earlier in rng.sample(range(epoch + 1), epoch):
+        items(order, earlier)
+    for number in rng.sample(range(len(whole)), min(len(whole), 10)):
+        assert items(order, epoch, [number]) == [whole[number]]
+
+
+@quick
+@given(batches(), st.integers(0, 2), st.integers(1, 5), st.sampled_from(["pad", "drop", "uneven"]))
+def test_ranks_share_the_plan_in_equal_steps(chain, epoch, ranks, tail):
+    whole = planned(chain, epoch)
+    rank_specs = [RankSpec(rank, ranks, tail) for rank in range(ranks)]
+    hands = [steps_of(order_of(chain), rank_spec, Position(epoch)) for rank_spec in rank_specs]
+    kept = whole[: len(whole) - len(whole) % ranks] if tail == "drop" else whole
+    for rank_spec, hand in zip(rank_specs, hands, strict=True):
+        assert [batch for batch, padding, _ in hand if not padding] == kept[rank_spec.rank :: ranks]
+        assert all(batch in whole[:ranks] for batch, padding, _ in hand if padding)
+        assert len(hand) == rank_spec.steps_left(order_of(chain), Position(epoch))
+    if tail != "uneven":
+        assert len({tuple(after for *_, after in hand) for hand in hands}) == 1
+
+
+@quick
+@given(batches(), st.integers(0, 2), st.integers(1, 4), st.integers(1, 4))
+def test_resuming_at_any_step_gives_the_rest_on_any_ranks(chain, epoch, before, after):
+    whole = planned(chain, epoch)
+    assume(len(whole) <= 25)
+    hand = steps_of(order_of(chain), RankSpec(0, before, "pad"), Position(epoch))
+    for steps, (*_, position) in enumerate(hand, 1):
+        order, rest = order_of(chain), whole[steps * before :]
+        for rank in range(after):
+            given_ = steps_of(order, RankSpec(rank, after, "pad"), position, chunk=10)
+            assert [batch for batch, padding, _ in given_ if not padding] == rest[rank::after]
+            assert len(given_) == -(-len(rest) // after)
+
+
+@quick
+@given(st.integers(0, 200), st.lists(KEEPING, max_size=3), BATCHING, st.integers(1, 3), seeds)
+def test_a_pass_holds_each_sample_once(count, steps, batching, passes, epoch):
+    chain = extend(imagine(count), [*steps, batching])
+    assume(isinstance(chain, wdsray.Batches))
+    stream = flat(epoch_of(chain.repeat(passes), epoch))
+    assert len(stream) == passes * count
+    for number in range(passes):
+        assert sorted(stream[number * count : (number + 1) * count]) == list(range(count))
+
+
+@quick
+@given(batches())
+def test_a_length_that_is_said_to_be_constant_is(chain):
+    lengths = {len(planned(chain, epoch)) for epoch in range(3)}
+    assume(order_of(chain).traits.same_length)
+    assert len(lengths) == 1
+
+
+@quick
+@given(batches(), st.integers(0, 2))
+def test_passes_never_go_back_within_an_epoch(chain, epoch):
+    whole = planned(chain, epoch)
+    order = order_of(chain)
+    passes = order.passes(epoch, np.arange(len(whole) + 1))
+    assert passes.shape == (len(whole) + 1, len(order.sources))
+    assert (np.diff(passes, axis=0) > -1e-9).all()
+
+
+@quick
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    st.sampled_from(STOPS),
+    st.lists(KEEPING | step("with_epoch", counts), max_size=2),
+    BATCHING,
+)
+def test_passes_count_what_was_delivered_after_later_steps(sizes, stop, steps, batching):
+    assume(batching[0] != "batch_with")
+    sources = {name: imagine(size) for name, size in zip("abc", sizes, strict=False)}
+    mixed = wdsray.mix(sources, stop=stop)
+    chain = extend(mixed.with_epoch(30) if stop == "never" else mixed, [*steps, batching])
+    assume(isinstance(chain, wdsray.Batches))
+    order, seen = order_of(chain), Counter()
+    for epoch in range(3):
+        for number, batch in enumerate(items(order, epoch), 1):
+            seen.update(sample >> ROW_BITS for sample in batch)
+            expected = [seen[leaf] / size for leaf, size in enumerate(sizes)]
+            assert order.passes_at(epoch, number) == pytest.approx(expected)

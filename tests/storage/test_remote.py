@@ -1,0 +1,121 @@
+"""Whole pipelines on S3 and HTTP servers, healthy and not."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import wdsray
+from tests.support.datasets import write_shards
+from tests.support.servers import http_server, s3_server
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+COUNT, SHARDS = 2400, 6
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("remote")
+    samples = [
+        {"__key__": f"{n:05d}", "bin": rng.bytes(6000), "cls": b"%d" % (n % 5)}
+        for n in range(COUNT)
+    ]
+    write_shards(folder, samples, SHARDS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def s3(folder):
+    with s3_server() as server:
+        server.upload(folder, "data/")
+        yield server
+
+
+def contents(batches, **options):
+    with batches.loader(format="numpy", **options) as loader:
+        return [(batch["__key__"], batch["bin"], batch["cls"]) for batch in loader]
+
+
+def pipeline(urls, **options):
+    return wdsray.read(urls, **options).window(800).shuffle().batch(50)
+
+
+@pytest.mark.parametrize("protocol", ["s3", "http"])
+def test_faults_change_no_batch(folder, s3, tmp_path, protocol):
+    clean = contents(pipeline(folder))
+    with http_server(folder) as web:
+        server = s3 if protocol == "s3" else web
+        urls = s3.url("data/*.tar") if protocol == "s3" else web.url("part-{000..005}.tar")
+        server.reset()
+        server.faults = 0.05
+        try:
+            assert contents(pipeline(urls, cache_dir=tmp_path, timeout=1)) == clean
+        finally:
+            server.faults = 0
+        assert server.injected
+
+
+def test_a_pass_fetches_each_byte_once_and_the_next_fetches_none(folder, s3, tmp_path):
+    def open_on(node):
+        options = {"index_dir": s3.url("index"), "cache_dir": tmp_path / node}
+        return wdsray.read(s3.url("data/*.tar"), **options).window(800).shuffle().batch(50)
+
+    s3.reset()
+    len(open_on("indexer"))
+    assert s3.requests < 10 * SHARDS
+
+    stored = sum(path.stat().st_size for path in folder.iterdir())
+    s3.reset()
+    loaders = [open_on("trainer").loader(rank, 4) for rank in range(4)]
+
+    def one_pass():
+        steps = zip(*loaders, strict=True)
+        return len({key for step in steps for batch in step for key in batch["__key__"]})
+
+    assert one_pass() == COUNT
+    assert stored / 2 < s3.bytes <= 1.2 * stored
+    assert s3.requests <= COUNT / 10
+    s3.reset()
+    assert one_pass() == COUNT
+    assert s3.bytes == 0
+
+
+def test_a_field_that_is_not_selected_is_not_fetched(tmp_path):
+    samples = [{"__key__": f"{n}", "bin": bytes(2 << 20), "cls": b"1"} for n in range(8)]
+    write_shards(tmp_path / "data", samples, 1)
+    with http_server(tmp_path / "data") as web:
+        batches = wdsray.read(web.url("part-000.tar")).window(8).to_tuple("cls").batch(8)
+        len(batches)
+        web.reset()
+        assert list(batches.loader()) == [([b"1"] * 8,)]
+        assert web.bytes < 1 << 20
+
+
+def test_secrets_reach_no_sample_state_index_or_message(folder, tmp_path, capfd):
+    with http_server(folder) as web:
+        url = web.url("part-000.tar?X-Amz-Signature=hunter2")
+        samples = wdsray.read(url, cache_dir=tmp_path, cache_bytes=0)
+        loader = samples.batch(400).loader()
+        seen = [repr(samples), json.dumps(loader.state_dict())]
+        web.status = 403
+        with pytest.raises(wdsray.ShardError, match="403") as caught:
+            list(loader)
+        web.status = None
+        seen += [str(caught.value), *next(iter(loader))["__url__"], *capfd.readouterr()]
+    seen += [f"{path} {path.read_bytes()}" for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any("hunter2" in text for text in seen)
+
+
+def test_compressed_and_piped_shards_are_unpacked_once(folder, tmp_path):
+    plain, runs = folder / "part-000.tar", tmp_path / "runs"
+    (tmp_path / "0.tgz").write_bytes(gzip.compress(plain.read_bytes(), 1))
+    pipe = f"pipe:echo >> {runs}; cat {tmp_path / '0.tgz'}"
+    with pytest.raises(wdsray.WdsrayError, match="allow_pipe"):
+        len(wdsray.read(pipe))
+    assert not runs.exists()
+    assert contents(pipeline(pipe, allow_pipe=True)) == contents(pipeline(plain))
+    assert runs.read_text() == "\n"
+    with pytest.raises(wdsray.WdsrayError, match="cache_bytes"):
+        len(wdsray.read(tmp_path / "0.tgz", cache_dir=tmp_path / "small", cache_bytes=1000))

@@ -1,0 +1,100 @@
+"""Runs pipelines' plans on an imaginary index, with no files and no Ray."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+import wdsray
+from wdsray.plan.picks import ROW_BITS, ROW_MASK
+from wdsray.plan.ranks import Position
+
+COLUMNS = {
+    "row": lambda rows: rows,
+    "__key__": lambda rows: rows,
+    "group": lambda rows: rows * rows % 7,
+    "rare": lambda rows: rows % 10 == 0,
+    "length": lambda rows: 1 + rows * 7919 % 1000 / 100,
+    "same": lambda rows: np.full(len(rows), 100),
+    "shard": lambda rows: rows // 1000,
+}
+
+
+def imagine(count):
+    """Samples that do not exist, numbered from 0."""
+    return wdsray.read(f"/imagined/{count}")
+
+
+class Imagined:
+    def __init__(self, pipeline):
+        urls = [branch.leaf.shards.urls[0] for branch in pipeline.branches()]
+        self.counts = [int(url.rpartition("/")[2]) for url in urls]
+        self.rejected, self.asked = set(), 0
+
+    def count(self, leaf):
+        return self.counts[leaf]
+
+    def values(self, column, ids):
+        self.asked += len(ids)
+        return pa.array(COLUMNS[column](ids & ROW_MASK))
+
+    def unreadable(self, column, ids):
+        return np.zeros(len(ids), bool)
+
+    def frame(self, columns, ids):
+        return pd.DataFrame({name: COLUMNS[name](ids & ROW_MASK) for name in ("row", *columns)})
+
+    def reject(self, ids, column, problem, fix):
+        self.rejected.update(ids.tolist())
+
+    def isolated(self, function):
+        return function()
+
+
+def order_of(chain):
+    return chain._pipeline.order(Imagined(chain._pipeline))
+
+
+def items(order, epoch=0, positions=None):
+    """Ids, or lists of them for batches; by default the whole epoch's."""
+    positions = np.arange(order.length(epoch)) if positions is None else np.asarray(positions)
+    if not len(positions):
+        return []
+    picks = order.at(epoch, positions)
+    if picks.sizes is None:
+        return picks.ids.tolist()
+    return [batch.tolist() for batch in np.split(picks.ids, np.cumsum(picks.sizes)[:-1])]
+
+
+def epoch_of(chain, epoch=0):
+    return items(order_of(chain), epoch)
+
+
+def flat(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def leaves(ids):
+    return np.array(ids, np.int64) >> ROW_BITS
+
+
+def column(name, ids):
+    return COLUMNS[name](np.array(ids, np.int64) & ROW_MASK)
+
+
+def steps_of(order, rank_spec, position, chunk=3):
+    """What one rank is given from `position` on: (batch, padding, position after) per step."""
+    steps = []
+    while True:
+        hand = rank_spec.deal(order, position, chunk)
+        batches = items(order, position.epoch, hand.numbers)
+        for batch, padding, dealt in zip(batches, hand.padding, hand.dealt, strict=True):
+            position = Position(position.epoch, position.step + 1, int(dealt))
+            steps.append((batch, bool(padding), position))
+        if hand.final:
+            return steps
+
+
+def drift(batches, value):
+    """The variance of batch means over that of a perfect shuffle."""
+    values = np.array([value(batch) for batch in batches if len(batch) == len(batches[0])])
+    return values.mean(axis=1).var() / (values.var() / values.shape[1])

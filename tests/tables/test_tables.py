@@ -1,0 +1,197 @@
+"""However a table was saved, it gives the same values or a message that names the cause."""
+
+import gzip
+import re
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from wdsray.errors import WdsrayError
+from wdsray.tables.read import read_table
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CLEAN = 'key,dose,cells,note\n000123,0.25,1520,café\nNA,1250.5,,"edge, dry"\n'
+GERMAN = "key;dose;cells;note\n000123;0,25;1.520;café\nNA;1.250,5;;edge, dry\n"
+EXPECTED = pa.table(
+    {
+        "key": ["000123", "NA"],
+        "dose": [0.25, 1250.5],
+        "cells": [1520, None],
+        "note": ["café", "edge, dry"],
+    }
+)
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "title": "Plate é7,,,\n,,,\n# exported; today\n" + CLEAN,
+    "title like the header": "Key,,,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n\n  \n,,,\n"),
+    "stray spaces": CLEAN.replace("key,", " Key , ").replace("123,", "123 , ").replace(',"', ', "'),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator on one row": CLEAN.replace("é", "é,"),
+    "repeated header": CLEAN.replace("NA", "key,dose,cells,note\nNA"),
+    "missing marker": CLEAN.replace(",,", ",#N/A,"),
+    "thousands": CLEAN.replace("1520", '"1,520"').replace("1250.5", '"1,250.5"'),
+    "tabs": re.sub(",(?! )", "\t", CLEAN),
+    "decimal commas": GERMAN,
+    "separator line": "sep=;\n" + GERMAN.replace(".", "\xa0"),
+    "parquet": EXPECTED.to_pandas(types_mapper=pd.ArrowDtype).set_index("key").to_parquet(),
+}
+
+
+def read(source, **options):
+    source = source.encode() if isinstance(source, str) else source
+    return read_table(source, on="key", name="wells", **options)
+
+
+def column(*cells, separator=",", **options):
+    rows = [f'k{at}{separator}"{cell}"\n' for at, cell in enumerate(cells)]
+    return read(f"key{separator}x\n" + "".join(rows), **options)["x"].to_pylist()
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_every_way_of_saving_gives_the_same_table(how):
+    table = read(SAVED[how])
+    assert sorted(table.column_names) == sorted(EXPECTED.column_names)
+    assert table.select(EXPECTED.column_names).equals(EXPECTED)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.text('ab,;\t"\n é', max_size=6).map("<{}>".format)),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["", " \n"]),
+)
+def test_any_text_written_by_pandas_reads_back(values, separator, ending):
+    frame = pd.DataFrame({"key": values, "x": values}, dtype=object)
+    table = read(frame.to_csv(index=False, sep=separator) + ending)
+    assert table.to_pydict() == {"key": values, "x": values}
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["7", "", "NA", "\u22122", "+3"], [7, None, None, -2, 3]),
+        (["9007199254740993", ""], [9007199254740993, None]),
+        (["1", "1.0", "2.5e-1", ".5", "-inf"], [1.0, 1.0, 0.25, 0.5, float("-inf")]),
+        (["1.234", "2.500"], [1.234, 2.5]),
+        (["TRUE", "false", ""], [True, False, None]),
+    ],
+)
+def test_numbers_and_booleans_are_typed(cells, values):
+    assert repr(column(*cells)) == repr(values)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["007", "8"],
+        ["NA", "DE"],
+        ["NA"],
+        ["1E5", "2E3"],
+        ["9" * 20],
+        ["9" * 17, "0.5"],
+        ["1e999"],
+        ["01/02/2024"],
+        ["10.100.200.101"],
+    ],
+)
+def test_text_that_a_number_would_change_stays_text(cells):
+    assert column(*cells) == cells
+
+
+@pytest.mark.parametrize(
+    ("cell", "separator", "as_point", "as_comma"),
+    [("1,234", ",", 1234, 1.234), ("1.234", ";", 1.234, 1234), ("1,2", "\t", "1,2", 1.2)],
+)
+def test_an_ambiguous_number_needs_the_decimal_option(cell, separator, as_point, as_comma):
+    with pytest.raises(WdsrayError, match=f"line 3, column 'x': '{cell}'.*decimal=','"):
+        column("", cell, separator=separator)
+    assert column(cell, separator=separator, decimal=".") == [as_point]
+    assert column(cell, separator=separator, decimal=",") == [as_comma]
+
+
+def test_a_column_of_versions_does_not_turn_decimal_commas_into_thousands():
+    with pytest.raises(WdsrayError, match="decimal=','"):
+        read("key;dose;version\na;1,250;2.1")
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["1", "2", "about 3"], "line 4.*'about 3' is not a number"),
+        (["1.1", "1.10"], "line 3.*would become one number"),
+        (["HeLa", "Hela"], "line 3.*count as different"),
+    ],
+)
+def test_doubtful_cells_stay_as_written_with_a_warning(cells, words):
+    with pytest.warns(UserWarning, match=words):
+        assert column(*cells) == cells
+
+
+def test_a_row_of_units_and_a_windows_encoding_are_reported():
+    with pytest.warns(UserWarning, match="left out 1 row.*'mM'"):
+        assert read(CLEAN.replace("000123", ",mM,,\n000123")).equals(EXPECTED)
+    with pytest.warns(UserWarning, match="line 2.*Windows-1252"):
+        assert read(CLEAN.encode("cp1252")).equals(EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("", "is empty"),
+        ("id,x\n1,2\n", "no column 'key'.*id,x"),
+        ("title\nkey,x\na,1\nb,1,5\n", "line 4.*3 cell"),
+        ("key,x,y\na,1,2\nb,1", "line 3.*2 cell"),
+        ('key,x\na,"open\nb,2\nc,3\n', "line 2.*quote"),
+        ("key,x,x\na,1,2\n", "two columns named 'x'"),
+        ("<!DOCTYPE html>\n<p>Sign in", "HTML page"),
+        (b"PK\x03\x04\x14\0", "save it as CSV"),
+        (SAVED["gzip"][:-9], "damaged gzip"),
+        (SAVED["parquet"][:-9], "damaged Parquet"),
+        (SAVED["utf-16"][:-1], "not utf-16"),
+        (pd.DataFrame({"id": [1]}), "no column 'key'; it has 'id'"),
+        (pd.DataFrame({"key": [1.5]}), "load it as text"),
+        (pd.DataFrame({"key": [2.0**53]}), "load it as text"),
+        (pd.DataFrame({"key": ["a", "b"], "x": [1, "b"]}), "column 'x' holds 'int', 'str'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_table_is_refused_with_its_cause(source, words):
+    with pytest.raises(WdsrayError, match=f"table 'wells'.*{words}"):
+        read(source)
+
+
+def test_separators_and_plain_lists_of_keys():
+    assert read("key:x\na:1\n", separator=":").to_pylist() == [{"key": "a", "x": 1}]
+    assert read("key\n01\n01").to_pydict() == {"key": ["01", "01"]}
+    assert read("key,x").to_pydict() == {"key": [], "x": []}
+
+
+@pytest.mark.parametrize(
+    "keys", [pd.RangeIndex(7, 9), [7, 8], [7.0, 8.0], [7, "8"], pd.CategoricalIndex(["7", "8"])]
+)
+def test_frames_give_text_keys_and_plain_values(keys):
+    frame = pd.DataFrame(
+        {"plate": pd.Categorical(["007", None]), "cells": pd.array([1, None], "Int64")},
+        index=pd.Index(keys, name="key"),
+    )
+    expected = pa.table({"key": ["7", "8"], "plate": ["007", None], "cells": [1, None]})
+    assert read(frame).equals(expected)
+    assert read(frame.reset_index()).equals(expected)
+
+
+def test_parquet_keeps_a_named_index_and_drops_an_unnamed_one():
+    named = pd.DataFrame({"x": [5, 6]}, index=pd.RangeIndex(2, name="key"))
+    for frame in (named, named.reset_index().set_axis([9, 3]).rename(index=str)):
+        assert read(frame.to_parquet()).to_pydict() == {"key": ["0", "1"], "x": [5, 6]}

@@ -1,0 +1,90 @@
+"""The parts of writing that need no Ray: keys, patterns and the identity of a job."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from webdataset.tariterators import base_plus_ext
+
+from wdsray.errors import SampleError
+from wdsray.index.tar.index import scan
+from wdsray.index.tar.keys import KeyRule
+from wdsray.limits import Limits
+from wdsray.writer import tar as writer
+from wdsray.writer.output import Output
+
+PIECES = ["a", "é", "/", ".", " ", "_", "__", "__MACOSX", "\n", "\\", "\udc80", "x" * 99]
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+@example("v1.2/a b")
+def test_a_key_is_refused_or_reads_back(key):
+    try:
+        data = writer.entries([(writer.check_key(key), "Seg.PNG", b"data")]) + writer.END
+    except SampleError:
+        assert not key.isalpha() and key != "v1.2/a b"
+        return
+    index = scan(lambda at, n: data[at : at + n], len(data), rule=KeyRule(), limits=Limits())
+    assert index.rows["key"].to_pylist() == [key] and index.fields == {"seg.png": 1}
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        [name] = tar.getnames()
+    assert base_plus_ext(name) == (key, "seg.png")
+    assert os.path.normpath(f"/out/{name}") == f"/out/{name}"
+
+
+@pytest.mark.parametrize("fields", [["a/b"], [""], ["jpg", "JPG"], []])
+def test_fields_that_would_not_read_back_are_refused(fields):
+    with pytest.raises(SampleError):
+        writer.entries([("key", field, b"") for field in fields])
+
+
+@pytest.mark.parametrize("out", ["", "a.tar", "%d/a.tar", "%d-%d.tar", "%d.tar.gz", "%6d.tar"])
+def test_a_bad_pattern_is_refused(out):
+    with pytest.raises(ValueError, match="give a folder, or a pattern"):
+        Output.parse(out)
+
+
+SCRIPT = """
+import functools, threading
+import numpy as np
+import helper
+from wdsray.writer.identity import identify
+
+LIMIT, TABLE, LOCK = 1, np.arange(2000), threading.Lock()
+
+class Step:
+    names = {"a", "b", "c"}
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    @property
+    def twice(self):
+        return self.scale * 2
+
+    def __call__(self, x, by=3):
+        with LOCK:
+            return [helper.clean(y) + LIMIT + TABLE[y] for y in x if y in {"p", "q"}]
+
+print(identify(functools.partial(Step(4), by=5)))
+"""
+EDITS = [("= 1,", "= 9,"), ("(2000)", "(2000) % 1999"), ('"c"', '"d"'), ("* 2", "* 9")]
+EDITS += [("Step(4)", "Step(9)"), ("by=5", "by=9"), ("+ LIMIT", "- LIMIT"), ("+ 6", "+ 9")]
+
+
+def test_a_function_has_one_identity_in_every_process_until_it_is_edited(tmp_path):
+    def identity(old="", new="", seed="0"):
+        (tmp_path / "job.py").write_text(SCRIPT.replace(old, new))
+        (tmp_path / "helper.py").write_text("def clean(y): return y + 6".replace(old, new))
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output([sys.executable, "-B", tmp_path / "job.py"], env=environment)
+
+    first = identity()
+    assert identity(seed="1") == identity("class Step", "# A remark.\nclass Step") == first
+    assert len({first, *(identity(*edit) for edit in EDITS)}) == len(EDITS) + 1

@@ -1,1 +1,0 @@
-"""Bytes in, values out: codecs, image transforms, content steps and collation."""

@@ -1,1 +1,0 @@
-"""Values in, bytes out: what `write` and `reshard` store."""

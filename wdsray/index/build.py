@@ -1,0 +1,100 @@
+"""Builds one shard's index and columns. This runs in Ray tasks."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from wdsray.errors import DataError, ShardError, WdsrayError
+from wdsray.index import columns
+from wdsray.index.folder import IndexFolder
+from wdsray.index.shardset import ShardSet
+from wdsray.index.tar.index import ShardIndex, scan
+from wdsray.index.tar.keys import KeyRule
+from wdsray.storage.access import Shard
+from wdsray.storage.fetch import fetch
+from wdsray.storage.reader import Reader
+from wdsray.storage.urls import PIPE
+
+_EDGE = 16 << 10
+
+
+@dataclass(frozen=True)
+class IndexJob:
+    """A shard to index, and the columns to extract while it is open."""
+
+    shard: Shard
+    columns: tuple[str, ...]
+
+
+def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
+    """The files that the job asks for, by name, or why the shard cannot be read."""
+    folder, shard = IndexFolder(shards), job.shard
+    try:
+        index = sidecar_index(shards, shard)
+        if index and not columns.needs_payloads(job.columns, index.fields):
+            parts = columns.extract(index, job.columns, lambda *_: b"", shards.limits)
+        else:
+            # Columns take a second trip through the shard, which the cache then serves.
+            with shards.storage.reader(shard, whole=bool(job.columns)) as reader:
+                index = index or scan_shard(shards, reader)
+                parts = columns.extract(index, job.columns, reader.pread, shards.limits)
+    except ShardError as error:
+        return error.at(shard=shard.name)
+    if shard.url.startswith(PIPE):
+        index = replace(index, problems=tuple(map(_of_command, index.problems)))
+    files = {folder.index_name(shard): index.to_bytes()}
+    for column, part in zip(job.columns, parts, strict=True):
+        files[folder.column_name(shard, column)] = part.to_bytes()
+    for name, data in files.items():
+        folder.publish(name, data)
+    return files
+
+
+def _of_command(error: DataError) -> DataError:
+    """A command's output is kept, so mending its source alone would change nothing."""
+    fix = (
+        "see that the command prints a whole tar, and fails when it cannot (curl needs -f). Then "
+        "change it, if only by a comment such as ' # v2', so that it runs again"
+    )
+    return ShardError(error.problem, fix) if isinstance(error, ShardError) else error
+
+
+def scan_shard(shards: ShardSet, reader: Reader) -> ShardIndex:
+    index = scan(
+        reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
+    )
+    return replace(index, facts={"packed": reader.packed})
+
+
+def edge_ranges(size: int) -> list[tuple[int, int]]:
+    """The (offset, length) of the bytes by which a sidecar recognises its shard."""
+    return [(0, min(_EDGE, size)), (max(size - _EDGE, 0), min(_EDGE, size))]
+
+
+def sidecar_facts(size: int, edges: list[bytes]) -> dict[str, object]:
+    """What a sidecar records of the plain tar that it was written with."""
+    return {"packed": False, "size": size, "edges": hashlib.sha256(b"".join(edges)).hexdigest()}
+
+
+def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
+    """The index that was written beside the shard, if it is sound and is this shard's."""
+    if not shard.sidecar or shard.packed or shards.rule != KeyRule():
+        return None
+    try:
+        data = shards.storage.read_sidecar(shard)
+        if data is None:
+            return None
+        index = ShardIndex.from_buffer(data)
+        index.validate()
+    except (ValueError, WdsrayError):
+        return None  # Another tool's .idx, or a damaged one: scanning is always right.
+    sizes = np.from_dlpack(index.rows["members"].values.field("size"))
+    if index.facts.get("size") != shard.size or sizes.max(initial=0) > shards.limits.member_bytes:
+        return None
+    offsets, lengths = np.array(edge_ranges(shard.size)).T
+    edges = fetch(shards.storage, [shard], np.zeros(2, np.int64), offsets, lengths)
+    found = sidecar_facts(shard.size, [edge for edge in edges if isinstance(edge, bytes)])
+    return index if found.items() <= index.facts.items() else None

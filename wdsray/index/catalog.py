@@ -1,0 +1,131 @@
+"""All samples of a set of shards as one table, of which only the rows in use are in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray import arrow
+from wdsray.errors import DataError, WdsrayError
+from wdsray.index.files import Distribute, IndexFiles
+from wdsray.index.shardset import ShardSet
+from wdsray.plan.picks import Ints, Mask, by_label, inverse
+
+
+class Catalog:
+    """Rows are numbered through the shards, in the order they were listed.
+
+    Args:
+        shardset: The shards.
+        columns: Columns that will be asked for, to extract while the shards are being indexed.
+        distribute: Runs the indexing, where the cache does not have it.
+        report: Is given each problem that the index holds, and raises unless it may be skipped.
+        keep_open: Whether index files stay mapped, which trades memory for time.
+    """
+
+    def __init__(
+        self,
+        shardset: ShardSet,
+        columns: Sequence[str],
+        distribute: Distribute,
+        report: Callable[[DataError], None],
+        keep_open: bool,
+    ) -> None:
+        self.shards = shardset.storage.list(shardset.urls)
+        self._files = IndexFiles(shardset, self.shards, distribute, keep_open)
+        self.summary = self._files.prepare(columns)
+        for number in self.summary.packed:
+            self.shards[number] = replace(self.shards[number], packed=True)
+        self.starts = np.cumsum([0, *self.summary.counts])
+        self._whole: dict[str, pa.Array] = {}
+        self._bad: dict[str, dict[int, DataError]] = {}
+        self._told: set[int] = set()
+        for number, error in self.summary.errors():
+            report(error.at(shard=self.shards[number].name))
+        if self.summary.ignored and not len(self) and not self.summary.problems:
+            raise WdsrayError(
+                f"{self.shards[0].name!r} and the rest hold {self.summary.ignored:,} files but no "
+                "sample. Name each file KEY.FIELD, such as 0001.jpg"
+            )
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def shard_of(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def values(self, column: str, rows: Ints) -> pa.Array:
+        """The rows' values of `__key__`, `__url__` or a column that was prepared."""
+        if column == "__url__":
+            numbers, codes = np.unique(self.shard_of(rows), return_inverse=True)
+            return pa.array([self.shards[n].name for n in numbers], pa.string()).take(codes)
+        if column not in self._whole and len(rows) * 4 >= len(self):
+            filled = np.flatnonzero(self.summary.counts).tolist()
+            self._files.download(filled, None if column == "__key__" else column)
+            self._whole[column] = arrow.concat([self._part(number, column) for number in filled])
+        if column in self._whole:
+            return self._whole[column].take(rows)
+        return self._gather(
+            rows,
+            None if column == "__key__" else column,
+            lambda number, local, _: arrow.decoded(self._part(number, column).take(local)),
+            arrow.concat,
+        )
+
+    def unreadable(self, column: str, rows: Ints) -> Mask:
+        """Which rows were found bad by `values`."""
+        bad = self._bad.get(column)
+        return np.isin(rows, list(bad)) if bad else np.zeros(len(rows), bool)
+
+    def new_errors(self, column: str, rows: Ints) -> list[DataError]:
+        """Why those rows are bad, but only once for each sample."""
+        if not self._bad.get(column):
+            return []
+        new = sorted(set(rows[self.unreadable(column, rows)].tolist()) - self._told)
+        self._told.update(new)
+        return [self._bad[column][row] for row in new]
+
+    def _part(self, number: int, column: str) -> pa.Array:
+        if column == "__key__":
+            return self._files.index(number).rows["key"].cast(pa.large_string())
+        part, bad = self._files.column(number, column), self._bad.setdefault(column, {})
+        for local, error in part.errors.items():
+            bad[int(self.starts[number]) + local] = error.at(shard=self.shards[number].name)
+        return part.values
+
+    def locate(self, rows: Ints, reach: Ints | None) -> pa.RecordBatch:
+        """The rows of the index, with each one's `shard`, and `reach` turned into bytes."""
+
+        def in_shard(number: int, local: Ints, places: Ints | slice) -> pa.RecordBatch:
+            index = self._files.index(number).rows
+            if reach is None:
+                return index.take(local)
+            first, last = np.clip(reach[places] - self.starts[number], 0, len(index) - 1).T
+            bounds, members = index["members"].offsets.to_numpy(), index["members"].values
+            offsets, sizes = members.field("offset").to_numpy(), members.field("size").to_numpy()
+            final = bounds[last + 1] - 1
+            found = index.take(local).append_column("start", pa.array(offsets[bounds[first]]))
+            return found.append_column("stop", pa.array(offsets[final] + sizes[final]))
+
+        found = self._gather(rows, None, in_shard, pa.concat_batches)
+        if reach is None:
+            nowhere = pa.array(np.zeros(len(rows), np.int64))
+            found = found.append_column("start", nowhere).append_column("stop", nowhere)
+        return found.append_column("shard", pa.array(self.shard_of(rows)))
+
+    def _gather(
+        self,
+        rows: Ints,
+        column: str | None,
+        take: Callable[[int, Ints, Ints | slice], Any],
+        concat: Callable[[list[Any]], Any],
+    ) -> Any:
+        groups = list(by_label(self.shard_of(rows)))
+        self._files.download((number for number, _ in groups), column)
+        parts = [take(n, rows[places] - self.starts[n], places) for n, places in groups]
+        joined = concat(parts)
+        return joined.take(inverse([places for _, places in groups])) if len(parts) > 1 else joined

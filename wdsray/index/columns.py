@@ -1,0 +1,119 @@
+"""Extracts one shard's part of a column, and stores it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from wdsray import arrow
+from wdsray.codecs import metadata
+from wdsray.errors import DataError, SampleError, wrap_error
+from wdsray.index.tar.index import ShardIndex
+from wdsray.limits import Limits
+
+FORMAT = 1
+_SIZE = ("nbytes",)
+
+Reading = tuple[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class ColumnPart:
+    """A value for each row of a shard's index, and an error for each row that has a bad one."""
+
+    values: pa.Array
+    errors: dict[int, DataError]
+
+    def to_bytes(self) -> bytes:
+        errors = json.dumps({row: error.args for row, error in self.errors.items()})
+        metadata = {"wdsray.format": str(FORMAT), "wdsray.errors": errors}
+        rows = pa.record_batch([self.values], names=["value"], metadata=metadata)
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, rows.schema) as writer:
+            writer.write_batch(rows)
+        return sink.getvalue().to_pybytes()
+
+    @classmethod
+    def from_buffer(cls, buffer: pa.Buffer) -> ColumnPart:
+        """Raises ValueError if the file is damaged or has another version of the format."""
+        try:
+            reader = pa.ipc.open_file(buffer)
+            if int(reader.schema.metadata[b"wdsray.format"]) != FORMAT:
+                raise ValueError("another format version")
+            errors = json.loads(reader.schema.metadata[b"wdsray.errors"])
+            array = reader.get_batch(0)["value"]
+        except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+            raise ValueError(f"not a usable column: {error}") from error
+        return cls(array, {int(row): SampleError(*args) for row, args in errors.items()})
+
+
+def readings(column: str, fields: Collection[str]) -> list[Reading]:
+    """The ways to read a column's name as one of `fields` and a path into it, best first."""
+    found = []
+    for alternative in column.split(";"):
+        parts = alternative.strip().split(".")
+        for end in range(len(parts), 0, -1):
+            if (field := ".".join(parts[:end]).lower()) in fields:
+                found.append((field, tuple(parts[end:])))
+    return found
+
+
+def needs_payloads(columns: Sequence[str], fields: Collection[str]) -> bool:
+    """Whether the index alone cannot give the columns."""
+    return any(path != _SIZE for column in columns for _, path in readings(column, fields))
+
+
+def extract(
+    index: ShardIndex, columns: Sequence[str], pread: Callable[[int, int], bytes], limits: Limits
+) -> list[ColumnPart]:
+    """The columns of one shard. Members are read in the order they lie, each once."""
+    lists = index.rows["members"]
+    bounds = lists.offsets.to_pylist()
+    fields, offsets, sizes, _ = (array.to_pylist() for array in lists.values.flatten())
+    found: list[list[Any]] = [[None] * len(lists) for _ in columns]
+    ranks: dict[tuple[int, int], int] = {}
+
+    def offer(number: int, row: int, rank: int, value: Any) -> None:
+        """Of a column's `;` alternatives, the first that has a value wins."""
+        if value is not None and rank <= ranks.get((number, row), rank):
+            found[number][row], ranks[number, row] = value, rank
+
+    wanted = []
+    for number, column in enumerate(columns):
+        for rank, alternative in enumerate(column.split(";")):
+            options = readings(alternative, index.fields)
+            for row in range(len(lists)):
+                own = fields[bounds[row] : bounds[row + 1]]
+                for field, path in options:
+                    if field in own:
+                        member = bounds[row] + own.index(field)
+                        if path == _SIZE:
+                            offer(number, row, rank, sum(sizes[member : member + own.count(field)]))
+                        else:
+                            wanted.append((offsets[member], member, number, row, rank, path))
+                        break
+
+    errors: list[dict[int, DataError]] = [{} for _ in columns]
+    last, data = -1, b""
+    for offset, member, number, row, rank, path in sorted(wanted):
+        if member != last:
+            last, data = member, pread(offset, sizes[member])
+        try:
+            offer(number, row, rank, metadata.extract(fields[member], data, path, limits))
+        except Exception as raised:
+            if not isinstance(
+                error := wrap_error(raised, "reading a column", fields[member]), DataError
+            ):
+                raise error from None
+            errors[number][row] = error.at(key=index.rows["key"][row].as_py())
+    return [ColumnPart(_compact(v), e) for v, e in zip(found, errors, strict=True)]
+
+
+def _compact(found: list[Any]) -> pa.Array:
+    """Text as codes, which are far smaller and quicker to gather and to group."""
+    array = arrow.from_python(found)
+    return array.dictionary_encode() if pa.types.is_large_string(array.type) else array

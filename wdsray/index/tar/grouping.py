@@ -1,0 +1,166 @@
+"""Gather a tar's files into samples, and withhold each sample that is not whole."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from wdsray.errors import SampleError, examples
+from wdsray.index.tar.keys import KeyRule, is_clutter, natural_order
+from wdsray.index.tar.links import resolve_links
+from wdsray.index.tar.members import REPLACE, Listing
+from wdsray.limits import Limits
+
+_PARTIAL = SampleError("may be incomplete, because the shard is damaged", REPLACE)
+_REPEATED = SampleError(
+    "appears more than once in the shard",
+    "give each file its own name; fields are compared in lower case",
+)
+
+
+@dataclass
+class Grouping:
+    """Members as parallel arrays, in the order of the tar.
+
+    Attributes:
+        position: Each member's place in the listing.
+        sample: Its index in `keys`.
+        field: Its index in `fields`.
+        channel: The rank of its channel, or -1.
+        withheld: For each sample that must not be served, the first reason found.
+    """
+
+    keys: list[str]
+    fields: list[str]
+    position: np.ndarray
+    sample: np.ndarray
+    field: np.ndarray
+    channel: np.ndarray
+    ignored: int
+    withheld: dict[int, SampleError]
+
+    def withhold(self, member: int | np.integer, error: SampleError) -> None:
+        """Withhold the sample of `member`, blaming that member's field."""
+        sample = int(self.sample[member])
+        if sample not in self.withheld:
+            key, field = self.keys[sample], self.fields[self.field[member]]
+            self.withheld[sample] = SampleError(error.problem, error.fix, None, key, field)
+
+    def served(self) -> np.ndarray:
+        """The members of whole samples, by sample; a field's channels are together and in order."""
+        first = np.arange(len(self.sample))
+        if (self.channel >= 0).any():
+            pair = self.sample * len(self.fields) + self.field
+            _, firsts, inverse = np.unique(pair, return_index=True, return_inverse=True)
+            first = firsts[inverse]
+        order = np.lexsort((self.channel, first, self.sample))
+        return order[~np.isin(self.sample[order], list(self.withheld))]
+
+
+def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
+    """Assign every file to a sample, numbered in order of first appearance."""
+    if tar.open_ended and len(tar.names) > tar.parts[-1]:
+        tar.faults[len(tar.names) - 1] = _PARTIAL  # its payload may hold the start of the damage
+    resolve_links(tar)
+    if max(tar.sizes, default=0) > limits.member_bytes:
+        for at, size in enumerate(tar.sizes):
+            try:
+                limits.check("member_bytes", size, "its size in bytes")
+            except SampleError as error:
+                tar.faults.setdefault(at, error)
+
+    grouping, labels = _assign(tar, rule)
+    if tar.faults:
+        for member in np.flatnonzero(np.isin(grouping.position, list(tar.faults))):
+            grouping.withhold(member, tar.faults[grouping.position[member]])
+    if labels:
+        _rank_channels(grouping, labels)
+    _withhold_repeats(grouping)
+    if tar.open_ended:
+        _withhold_partial(grouping, int(np.searchsorted(grouping.position, tar.parts[-1])))
+    return grouping
+
+
+def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
+    names, spellings = rule.split(tar.names)
+    position, ignored = np.arange(len(names)), 0
+    if "" in names:
+        left_out = [at for at, name in enumerate(names) if not name]
+        ignored = sum(not is_clutter(tar.names[at]) for at in left_out)
+        position = np.delete(position, left_out)
+        names, spellings = list(filter(None, names)), list(filter(None, spellings))
+    labels: list[str | None] = []
+    if rule.channels is not None:
+        pairs = rule.split_channels(names)
+        names, labels = [name for name, _ in pairs], [label for _, label in pairs]
+
+    keys: list[str] = []
+    samples = []
+    for start, end in pairwise([*np.searchsorted(position, tar.parts), len(names)]):
+        distinct, codes = _encode(names[start:end])
+        samples.append(codes + len(keys))
+        keys += distinct
+    distinct, spelling = _encode(spellings)
+    fields, field = _encode([name.lower() for name in distinct])
+    sample, channel = np.concatenate(samples), np.full(len(names), -1, np.int32)
+    return Grouping(keys, fields, position, sample, field[spelling], channel, ignored, {}), labels
+
+
+def _encode(values: list[str]) -> tuple[list[str], np.ndarray]:
+    """The distinct values in order of first appearance, and each value's index among them."""
+    seen: dict[str, int] = {}
+    codes = [seen.setdefault(value, len(seen)) for value in values]
+    return list(seen), np.fromiter(codes, np.int64, len(codes))
+
+
+def _rank_channels(grouping: Grouping, labels: list[str | None]) -> None:
+    """Rank each field's channels over the shard, and withhold samples that lack one."""
+    stacks: dict[int, dict[int, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
+    members = list(zip(grouping.field.tolist(), grouping.sample.tolist(), labels, strict=True))
+    for member, (field, sample, label) in enumerate(members):
+        if label is not None and stacks[field][sample].setdefault(label, member) != member:
+            grouping.withhold(member, _REPEATED)
+    for member, (field, sample, label) in enumerate(members):
+        if label is None and sample in stacks.get(field, ()):
+            problem = "is there both as one file and as a file for each channel"
+            grouping.withhold(member, SampleError(problem, "rename or remove the single file"))
+    for samples in stacks.values():
+        holder = {label: sample for sample, stack in samples.items() for label in stack}
+        ranks = {label: rank for rank, label in enumerate(sorted(holder, key=natural_order))}
+        for stack in samples.values():
+            grouping.channel[list(stack.values())] = [ranks[label] for label in stack]
+            if len(stack) < len(ranks):
+                other = grouping.keys[holder[next(x for x in ranks if x not in stack)]]
+                missing = examples(label for label in ranks if label not in stack)
+                error = SampleError(
+                    f"lacks channel {missing}, which other samples have, such as {other!r}",
+                    "keep all of a sample's channels in one shard, or narrow channels=",
+                )
+                grouping.withhold(next(iter(stack.values())), error)
+
+
+def _withhold_repeats(grouping: Grouping) -> None:
+    slots = np.stack([grouping.channel, grouping.field, grouping.sample])
+    order = np.lexsort(slots)
+    for member in order[1:][~np.diff(slots[:, order]).any(axis=0)]:
+        grouping.withhold(member, _REPEATED)
+
+
+def _withhold_partial(grouping: Grouping, start: int) -> None:
+    """Withhold the samples that could have had members beyond the damage.
+
+    Where each sample's members are adjacent, that is only the last sample. Where they are
+    scattered, it is also every sample that lacks a field that another has.
+    """
+    sample, field = grouping.sample[start:], grouping.field[start:]
+    if not len(sample):
+        return
+    grouping.withhold(len(grouping.sample) - 1, _PARTIAL)
+    if (np.diff(sample) < 0).any():
+        count = len(grouping.fields)
+        held = np.bincount(np.unique(sample * count + field) // count)
+        for member in np.flatnonzero(held[sample] < len(np.unique(field))):
+            grouping.withhold(start + member, _PARTIAL)

@@ -1,0 +1,1 @@
+"""One rank's batches, epoch after epoch: its position, its prefetching and its device."""

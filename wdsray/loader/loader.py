@@ -1,0 +1,205 @@
+"""The `Loader`: one rank's batches, epoch after epoch."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Self
+
+from wdsray import checks
+from wdsray.errors import WdsrayError
+from wdsray.loader import state as states
+from wdsray.loader.course import Delivery, RankCourse
+from wdsray.loader.stats import Stats
+from wdsray.loader.tensors import Converter
+from wdsray.pipeline.description import Pipeline
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.ranks import Position, RankSpec
+from wdsray.ray_data import cluster
+from wdsray.ray_data.feed import Feed
+from wdsray.transforms.collate import collate, pad
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """The batch that a loader has just delivered.
+
+    Attributes:
+        epoch: Its epoch.
+        step: Its step in that epoch, from 0.
+        keys: Its samples' keys.
+        padding: Whether it repeats an early batch, to keep the ranks in step.
+        passes: For each source, the passes that all ranks have made through it, this step included.
+    """
+
+    epoch: int
+    step: int
+    keys: list[str]
+    padding: bool
+    passes: dict[str, float]
+
+
+class Loader:
+    """Made by `Batches.loader` or `wdsray.train.get_loader`. Each `for` loop is one epoch.
+
+    A loader is a position in the plan. After a `break`, the next loop goes on from there.
+
+    Attributes:
+        info: The batch just delivered, or None before the first.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        rank_spec: RankSpec,
+        converter: Converter,
+        prefetch_bytes: int | None,
+        *,
+        epochs_ahead: int = 1,
+    ) -> None:
+        cluster.connect()
+        self.info: BatchInfo | None = None
+        self._planner = Planner(pipeline, threaded=True)
+        _ = self._planner.origins  # Refuses unknown fields and unpicklable functions now.
+        self._rank_spec, self._converter = rank_spec, converter
+        self._prefetch_bytes, self._epochs_ahead = prefetch_bytes, epochs_ahead
+        self._position = Position()
+        self._restored = False  # Nothing has been delivered since `load_state_dict`.
+        self._spent = False  # The epoch's last batch has been delivered, but its loop never ended.
+        self._lag = 0  # How far a framework's epoch numbers are ahead of ours.
+        self._resumed: int | None = None  # The epoch restored, until the next loop begins.
+        self._running: tuple[RankCourse, Feed[Delivery], weakref.finalize] | None = None
+        self._loop: object = None
+        self._stats = Stats()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in progress, or the one that the next loop will begin."""
+        return self._position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. A position just restored in that epoch is kept."""
+        start = Position(checks.whole("epoch", epoch, 0))
+        if self._spent and start.epoch == self.epoch + 1:
+            self._next_epoch()
+        elif start != self._position and not (self._restored and start.epoch == self.epoch):
+            self._move(start)
+
+    @property
+    def sampler(self) -> Any:
+        """For frameworks, such as Lightning, that call `loader.sampler.set_epoch`."""
+        return SimpleNamespace(set_epoch=self._follow)
+
+    batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
+
+    def __len__(self) -> int:
+        """This rank's steps in the epoch, those already taken included."""
+        if self._planner.order.traits.endless:
+            raise TypeError("an endless stream has no len(): cut it into epochs with with_epoch(n)")
+        with self._planner.lock:
+            return self._position.step + self._rank_spec.steps_left(
+                self._planner.order, self._position
+            )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._resumed = None
+        if self._spent:
+            self._next_epoch()
+        loop = self._loop = object()
+        course, feed = self._start()
+        course.horizon = self.epoch + self._epochs_ahead
+        stats, sources = self._stats, [source.name for source in self._planner.order.sources]
+        asked = time.perf_counter()
+        try:
+            while not self._spent:
+                delivery = feed.get()
+                if delivery.planned:
+                    policies, failures = self._planner.policies, self._planner.failures
+                    delivery.planned.settle(failures, policies, at_end=delivery.last)
+                self._position, self._spent, self._restored = delivery.after, delivery.last, False
+                if (outcome := delivery.outcome) is None:
+                    continue
+                passes = dict(zip(sources, delivery.passes, strict=True))
+                step = delivery.after.step - 1
+                self.info = BatchInfo(self.epoch, step, outcome.keys, delivery.padding, passes)
+                batch = self._converter.hand_over(outcome.batch)
+                stats.add(outcome, delivery.padding)
+                given = time.perf_counter()
+                stats.wait_seconds += given - asked
+                stats.seconds += given - asked
+                yield batch
+                asked = time.perf_counter()
+                stats.seconds += asked - given
+                if self._loop is not loop:
+                    raise WdsrayError(
+                        "The loader was moved, closed or iterated again inside its own loop. "
+                        "Break out of the loop first, or make a second loader. If Lightning is "
+                        "reading an endless stream, add with_epoch(n) after the batch step"
+                    )
+            self._next_epoch()
+        except BaseException:
+            if self._loop is loop and not self._spent:
+                self.close()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches delivered so far, as plain JSON values.
+
+        It is under 2 kB, and the same on all ranks that have taken the same steps.
+        """
+        state = states.save(self._planner, self._position)
+        return state | {"lag": self._lag} if self._lag else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop give exactly the batches that remained, on any number of ranks."""
+        self._move(states.load(self._planner, state))
+        self._restored, self._resumed, self._lag = True, self.epoch, state.get("lag", 0)
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's throughput, waiting time and skipped samples, since the loader was made."""
+        return self._stats.report(self._planner.failures)
+
+    def close(self) -> None:
+        """Stop reading ahead, as dropping the loader does. A later loop starts it again."""
+        running, self._running, self._loop = self._running, None, None
+        if running:
+            running[2]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Loader cannot be pickled: send the Batches, and make the loader there")
+
+    def _start(self) -> tuple[RankCourse, Feed[Delivery]]:
+        if self._running is None or self._running[1].stopped:
+            planner, converter = self._planner, self._converter
+            # Pinning copies every array that it can see, and it sees all in our own batches.
+            plain = all(leaf.leaf.recipe.collate in (collate, pad) for leaf in planner.facts.leaves)
+            copies = converter.pins and plain
+            course = RankCourse(planner, self._rank_spec, self._position, converter.prepare, copies)
+            feed = Feed(course, planner.readers, self._rank_spec.world_size, self._prefetch_bytes)
+            self._running = course, feed, weakref.finalize(self, feed.stop)
+        return self._running[:2]
+
+    def _follow(self, epoch: int) -> None:
+        # With `max_steps`, Lightning skips an epoch number when it resumes at an epoch's end.
+        if self._resumed is not None:
+            self._lag = max(self._lag, epoch - self._resumed - 1)
+        self.set_epoch(max(epoch - self._lag, 0))
+
+    def _next_epoch(self) -> None:
+        self._position, self._spent, self._loop = Position(self.epoch + 1), False, None
+
+    def _move(self, position: Position) -> None:
+        self.close()
+        self._position, self._spent, self._restored = position, False, False

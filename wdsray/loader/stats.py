@@ -1,0 +1,39 @@
+"""What a loader has delivered, and where the time went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from wdsray.failures import Failures
+from wdsray.reader.read import BatchResult
+
+
+@dataclass
+class Stats:
+    batches: int = 0
+    padding_batches: int = 0
+    samples: int = 0
+    seconds: float = 0
+    wait_seconds: float = 0
+    fetched_bytes: int = 0
+    fetch_seconds: float = 0
+    decode_seconds: float = 0
+
+    def add(self, outcome: BatchResult, padding: bool) -> None:
+        self.batches += 1
+        self.padding_batches += padding
+        self.samples += len(outcome.keys)
+        self.fetched_bytes += outcome.fetched_bytes
+        self.fetch_seconds += outcome.fetch_seconds
+        self.decode_seconds += outcome.decode_seconds
+
+    def report(self, failures: Failures) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "samples_per_second": self.samples / self.seconds if self.seconds else 0.0,
+            "wait_share": self.wait_seconds / self.seconds if self.seconds else 0.0,
+            "skipped_samples": failures.samples,
+            "skipped_shards": failures.shards,
+            "skip_reasons": dict(failures.reasons),
+        }

@@ -1,0 +1,72 @@
+"""Deals an epoch's batches to ranks: rank r takes batches r, r + W, r + 2W and so on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from wdsray.plan.order import ENDLESS, Order
+from wdsray.plan.picks import Ints, Mask
+
+Tail = Literal["pad", "drop", "uneven"]
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point in training, the same on every rank.
+
+    Attributes:
+        epoch: The epoch.
+        step: Steps taken in it.
+        batch: Batches of it that all ranks together have been given. This alone decides what
+            remains, which is why the number of ranks may change.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    batch: int = 0
+
+
+@dataclass(frozen=True)
+class RankSteps:
+    """Some consecutive steps of one rank.
+
+    Attributes:
+        numbers: The batch for each step.
+        padding: Which of them repeat an early batch, to keep the ranks in step.
+        dealt: `Position.batch` after each step.
+        final: Whether the epoch ends with these steps.
+    """
+
+    numbers: Ints
+    padding: Mask
+    dealt: Ints
+    final: bool
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    """One rank among all, and the rule for the last step."""
+
+    rank: int
+    world_size: int
+    tail: Tail
+
+    def steps_left(self, order: Order, position: Position, most: int = ENDLESS) -> int:
+        """This rank's remaining steps in the epoch, counting no further than `most`."""
+        enough = min(position.batch + most * self.world_size, ENDLESS)
+        left = max(order.length(position.epoch, enough) - position.batch, 0)
+        whole, rest = divmod(left, self.world_size)
+        extra = {"pad": rest > 0, "drop": False, "uneven": self.rank < rest}[self.tail]
+        return min(whole + extra, most)
+
+    def deal(self, order: Order, position: Position, steps: int) -> RankSteps:
+        """The next `steps` steps, or as many as the epoch has left."""
+        left = self.steps_left(order, position, steps + 1)
+        firsts = position.batch + self.world_size * np.arange(min(left, steps))
+        total = order.length(position.epoch, position.batch + (steps + 1) * self.world_size)
+        numbers = firsts + self.rank
+        dealt = np.minimum(firsts + self.world_size, total)
+        return RankSteps(numbers % max(total, 1), numbers >= total, dealt, final=left <= steps)

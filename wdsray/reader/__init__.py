@@ -1,0 +1,1 @@
+"""A `ReadRequest` goes in, and `BatchResult`s come out. No Ray."""

@@ -1,0 +1,191 @@
+"""The node's cache of payloads: bounded, least recently used first, shared by its processes.
+
+    data/<shard id>/<start>-<stop>   an extent: those bytes of the shard
+    data/<shard id>/extents          their bounds, which are quicker to load than a listing
+    data/<shard id>/tar              a packed shard, unpacked
+    data/.used                       the bytes held; its lock guards every addition and removal
+
+Files appear whole and never change, so readers take no lock, and one that is evicted while open
+stays readable. A kill can only leave `.used` too high or `extents` out of date, which costs an
+early recount or a miss.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import struct
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from wdsray.errors import WdsrayError
+from wdsray.storage.local import Draft
+
+_BLOCK = 4096  # What a small file takes on disk.
+_SHARD_ID = re.compile(r"[0-9a-f]{32}")
+_PAYLOAD = re.compile(r"(\d+)-(\d+)|tar(\.\w+)?")
+_LEFTOVER = re.compile(r"\.[0-9a-f]{32}(\.tmp|-[\w-]+\.lock)")
+
+
+def cache_root() -> Path:
+    """This node's cache folder: $WDSRAY_CACHE_DIR, or wdsray in $XDG_CACHE_HOME or ~/.cache."""
+    if chosen := os.environ.get("WDSRAY_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "wdsray"
+
+
+class Cache:
+    def __init__(self, root: str | os.PathLike[str] | None, size: int | None) -> None:
+        self.folder = str((Path(root).expanduser() if root else cache_root()) / "data")
+        if size is None and (text := os.environ.get("WDSRAY_CACHE_BYTES", "").strip()):
+            if not text.isdecimal():
+                raise WdsrayError(f"WDSRAY_CACHE_BYTES is {text!r}: give a whole number of bytes")
+            size = int(text)
+        self._size = size
+        self.keeps_ranges = size != 0
+
+    @cached_property
+    def limit(self) -> int:
+        """The size asked for, or else half of the room on the disk, up to 100 GiB."""
+        if self._size:
+            return self._size
+        with suppress(OSError), self._ledger() as ledger:
+            room = shutil.disk_usage(self.folder).free + self._used(ledger)
+            return min(room // 2, 100 << 30)
+        return 100 << 30  # Writing will fail too, and say why.
+
+    def open(self, shard: str, name: str, size: int | None = None) -> int | None:
+        """A descriptor for the caller to close, or None on a miss. Counts as a use."""
+        try:
+            fd = os.open(f"{self.folder}/{shard}/{name}", os.O_RDONLY)
+        except OSError:
+            return None
+        if size is not None and os.fstat(fd).st_size != size:  # A power cut can do this.
+            os.close(fd)
+            return None
+        _touch(fd)
+        return fd
+
+    def extents(self, shard: str) -> np.ndarray:
+        """The (start, stop) of this shard's extents. Any of them may be gone by now."""
+        data = b""
+        with suppress(OSError), open(f"{self.folder}/{shard}/extents", "rb") as file:
+            data = file.read()
+        return np.frombuffer(data, np.int64, len(data) // 16 * 2).reshape(-1, 2)
+
+    def put(self, shard: str, start: int, data: bytes) -> None:
+        """Keep an extent if it fits. A full or read-only disk is worth only a warning."""
+        if _on_disk(len(data)) <= self.limit:
+            try:
+                with Draft(self.folder) as draft:
+                    draft.file.write(data)
+                    self.publish(draft, shard, f"{start}-{start + len(data)}")
+            except OSError as error:
+                message = f"Not caching in {self.folder}: {error.strerror}. Set WDSRAY_CACHE_DIR."
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def publish(self, draft: Draft, shard: str, name: str) -> None:
+        """Add a finished file, after making room for it."""
+        draft.file.flush()
+        size = _on_disk(os.fstat(draft.fd).st_size)
+        _touch(draft.fd)
+        with self._ledger() as ledger:
+            used = self._used(ledger)
+            if used + size > self.limit:  # Free a tenth more, so that recounts are rare.
+                used = self._evict(min(self.limit - size, self.limit * 9 // 10))
+            os.pwrite(ledger, struct.pack("q", used + size), 0)
+            os.makedirs(f"{self.folder}/{shard}", exist_ok=True)
+            draft.publish(f"{self.folder}/{shard}/{name}")
+            with open(f"{self.folder}/{shard}/extents", "ab") as file:
+                file.write(_bounds(name))
+
+    @contextmanager
+    def lock(self, shard: str, name: str) -> Iterator[None]:
+        """Exclude other threads and processes that want the same thing. Dies with its holder."""
+        path = f"{self.folder}/.{shard}-{name}.lock"
+        with ExitStack() as stack:
+            with suppress(OSError):  # Without a lock, the worst outcome is a second download.
+                while True:
+                    fd = stack.enter_context(self._locked(path))
+                    with suppress(FileNotFoundError):
+                        if os.path.samestat(os.fstat(fd), os.stat(path)):
+                            break
+                    stack.close()  # The last holder removed the file that we waited on.
+                stack.callback(_remove, path)
+            yield
+
+    @contextmanager
+    def _locked(self, path: str) -> Iterator[int]:
+        if not os.path.isdir(self.folder):
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)  # The data may be private.
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield fd
+        finally:
+            with suppress(OSError):  # Closing is not enough if a fork has copied the descriptor.
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        with self._locked(f"{self.folder}/.used") as fd:
+            yield fd
+
+    def _used(self, ledger: int) -> int:
+        data = os.pread(ledger, 8, 0)
+        return struct.unpack("q", data)[0] if len(data) == 8 else self._evict(1 << 62)
+
+    def _evict(self, target: int) -> int:
+        """Recount, and remove the oldest files down to `target` bytes. Only ever our own."""
+        files = []
+        for entry in list(os.scandir(self.folder)):
+            with suppress(OSError):
+                if _LEFTOVER.fullmatch(entry.name) and entry.stat().st_mtime < time.time() - 3600:
+                    _remove(entry.path)
+                elif _SHARD_ID.fullmatch(entry.name):
+                    for name in filter(_PAYLOAD.fullmatch, os.listdir(entry)):
+                        status = os.stat(f"{entry.path}/{name}")
+                        files.append((status.st_mtime_ns, status.st_size, entry.path, name))
+        used = sum(_on_disk(size) for _, size, _, _ in files)
+        thinned = set()
+        for _, size, folder, name in sorted(files):
+            if used <= target:
+                break
+            _remove(f"{folder}/{name}")
+            used -= _on_disk(size)
+            thinned.add(folder)
+        for folder in thinned:
+            _remove(f"{folder}/extents")
+            if left := os.listdir(folder):
+                Path(folder, "extents").write_bytes(b"".join(map(_bounds, left)))
+            else:
+                os.rmdir(folder)
+        return used
+
+
+def _bounds(name: str) -> bytes:
+    match = _PAYLOAD.fullmatch(name)
+    return struct.pack("qq", int(match[1]), int(match[2])) if match and match[1] else b""
+
+
+def _on_disk(size: int) -> int:
+    return max(size, _BLOCK)
+
+
+def _touch(fd: int) -> None:
+    with suppress(OSError):  # The kernel's own clock is too coarse to order uses.
+        os.utime(fd, ns=(time.time_ns(),) * 2)
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,119 @@
+"""Files on this node's own or mounted disks."""
+
+from __future__ import annotations
+
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from wdsray.storage.store import Info, Shard, Store
+from wdsray.storage.urls import local_path
+
+
+class LocalStore(Store):
+    def stat(self, url: str) -> Info | None:
+        try:
+            status = os.stat(local_path(url))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if stat.S_ISDIR(status.st_mode) else info(status)
+
+    def entries(self, folder: str) -> dict[str, Info | None]:
+        found: dict[str, Info | None] = {}
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(local_path(folder)) as scan,
+        ):
+            for entry in scan:
+                try:
+                    found[entry.name] = None if entry.is_dir() else info(entry.stat())
+                except OSError:  # A broken link stays listed, so that reading it is an error.
+                    found[entry.name] = Info(0, "", 0)
+        return found
+
+    def open(self, shard: Shard) -> int:
+        """A descriptor for the caller to close."""
+        path = shard.url if shard.url.startswith("/") else local_path(shard.url)
+        return self.attempt(shard.url, lambda: os.open(path, os.O_RDONLY))
+
+    def read(self, shard: Shard, start: int, stop: int) -> bytes:
+        with open(local_path(shard.url), "rb", buffering=0) as file:
+            return self.complete(shard, pread(file.fileno(), start, stop - start), stop - start)
+
+    def read_file(self, url: str) -> bytes | None:
+        with suppress(FileNotFoundError, NotADirectoryError), open(local_path(url), "rb") as file:
+            return file.read()
+        return None
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[IO[bytes]]:
+        path = local_path(url)
+        with self.attempt(url, lambda: Draft(os.path.dirname(path)), "written") as draft:
+            yield draft.file
+            self.attempt(url, lambda: draft.publish(path, durable=True), "written")
+
+    def delete(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(local_path(url))
+
+
+class Draft:
+    """A file that nobody sees until it is published.
+
+    Where the file system has nameless files, even a killed writer leaves nothing behind.
+    Elsewhere it leaves a hidden `.tmp` file.
+    """
+
+    def __init__(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._hidden = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        self._nameless = os.path.isdir("/proc/self/fd")
+        try:
+            fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666) if self._nameless else -1
+        except (AttributeError, OSError):
+            self._nameless = False
+        if not self._nameless:
+            fd = os.open(self._hidden, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
+        self.fd = fd
+        # The descriptor outlives the file object, which a writer is free to close.
+        self.file = open(fd, "wb", closefd=False)  # noqa: SIM115
+
+    def publish(self, path: str, durable: bool = False) -> None:
+        """Give the file its name, replacing any other of that name."""
+        self.file.close()
+        if durable:
+            os.fsync(self.fd)
+        if self._nameless:
+            # Naming a descriptor makes Python call linkat, which alone can follow the link.
+            source = f"/proc/self/fd/{self.fd}"
+            with suppress(FileExistsError):
+                return os.link(source, path, src_dir_fd=self.fd)
+            os.link(source, self._hidden, src_dir_fd=self.fd)
+        os.replace(self._hidden, path)
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # Flushing what is being thrown away may fail.
+            self.file.close()
+        os.close(self.fd)
+        with suppress(FileNotFoundError):
+            os.unlink(self._hidden)
+
+
+def info(status: os.stat_result) -> Info:
+    return Info(status.st_size, str(status.st_mtime_ns), status.st_mtime)
+
+
+def pread(fd: int, offset: int, size: int) -> bytes:
+    """`os.pread`, short only at the end of the file."""
+    if size < 1 << 30 and len(data := os.pread(fd, size, offset)) == size:
+        return data
+    # One system call stops at 2 GiB. A buffered file makes more, into the same bytes.
+    with open(fd, "rb", closefd=False) as file:
+        file.seek(offset)
+        return file.read(size)

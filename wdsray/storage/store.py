@@ -1,0 +1,153 @@
+"""What a shard is, and what every kind of storage provides."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, NamedTuple, TypeVar
+
+from wdsray.errors import ShardError
+from wdsray.storage import urls
+from wdsray.storage.retry import RangeIgnored, Refused, retry
+
+T = TypeVar("T")
+
+THREADS = 16  # Requests in flight for one call.
+
+
+@dataclass(frozen=True, repr=False)
+class Shard:
+    """One version of one tar file.
+
+    Attributes:
+        url: Where it is. This may hold secrets: show and store `name` instead.
+        size: Its bytes as stored.
+        stamp: Changes when the file does.
+        packed: It is compressed or piped, so offsets refer to the unpacked tar.
+        sidecar: `<url>.idx` may exist, and is not known to be older than the shard.
+    """
+
+    url: str
+    size: int
+    stamp: str
+    packed: bool = False
+    sidecar: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """The URL without secrets."""
+        return urls.redact(self.url)
+
+    @cached_property
+    def id(self) -> str:
+        """A digest of location, size and stamp, which re-signing the URL does not change."""
+        return digest(f"{urls.location(self.url)}\0{self.size}\0{self.stamp}")
+
+    def __repr__(self) -> str:
+        return f"Shard({self.name!r}, size={self.size}, stamp={self.stamp!r})"
+
+
+class Info(NamedTuple):
+    """What a listing or a stat says of a file. `mtime` is 0 if unknown."""
+
+    size: int
+    version: str
+    mtime: float
+
+
+class Store(ABC):
+    """One kind of storage. Methods make one try and raise what their client raises."""
+
+    origin = ""  # Tells apart the servers that could be behind one URL.
+    lists = True
+
+    def __init__(self, retries: int = 0, timeout: float = 0) -> None:
+        self.retries, self.timeout = retries, timeout
+
+    @abstractmethod
+    def stat(self, url: str) -> Info | None:
+        """None if absent or a folder."""
+
+    def entries(self, folder: str) -> dict[str, Info | None]:
+        """Files by name, and None for each folder. Empty if absent."""
+        raise Refused("this kind of URL cannot be listed")
+
+    def read(self, shard: Shard, start: int, stop: int) -> bytes:
+        """Exactly this range. Call `verify` before trusting it."""
+        raise RangeIgnored
+
+    def stream(self, shard: Shard) -> Generator[bytes, None, None]:
+        """The whole file, for when `read` raises RangeIgnored."""
+        raise NotImplementedError
+
+    def read_file(self, url: str) -> bytes | None:
+        """None if absent."""
+        return None
+
+    def upload(self, url: str, file: IO[bytes]) -> None:
+        """Make all of `file` appear at `url` at once."""
+        raise Refused("this kind of URL is read-only")
+
+    def delete(self, url: str) -> None:
+        """Does nothing if absent."""
+        raise Refused("this kind of URL is read-only")
+
+    @contextmanager
+    def create(self, url: str) -> Iterator[IO[bytes]]:
+        """Write to local disk first, so that an upload is whole and can be tried again."""
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.flush()
+            self.attempt(url, lambda: self.upload(url, file), "written")
+
+    def attempt(self, url: str, action: Callable[[], T], verb: str = "read") -> T:
+        """Run `action`, retrying passing faults. Raises a ShardError free of secrets."""
+        return retry(action, url, self.retries, verb)
+
+    def shard(self, url: str, info: Info, sidecar: bool = False) -> Shard:
+        stamp = f"{info.version}@{self.origin}" if self.origin else info.version
+        return Shard(url, info.size, stamp, url.startswith(urls.PIPE), sidecar)
+
+    def get(self, shard: Shard, start: int, stop: int) -> bytes:
+        """`read`, with retries."""
+        return self.attempt(shard.url, lambda: self.read(shard, start, stop))
+
+    def verify(self, shard: Shard) -> None:
+        """Raise ShardError unless everything read so far came from this version."""
+        self.check(shard)
+
+    def check(self, shard: Shard) -> None:
+        """Raise ShardError unless the file is this version now."""
+        expect(shard, self.attempt(shard.url, lambda: self.stat(shard.url)))
+
+    def complete(self, shard: Shard, data: bytes, size: int) -> bytes:
+        """`data`, if a read gave as much as it should."""
+        if len(data) != size:
+            expect(shard, self.stat(shard.url))
+            raise OSError(f"got {len(data):,} bytes instead of {size:,}")
+        return data
+
+
+def expect(shard: Shard, info: Info | None) -> None:
+    """Raise ShardError unless `info` describes this version of the shard."""
+    if info is None or info.size != shard.size or info.version != shard.stamp.partition("@")[0]:
+        raise changed(shard, "has been deleted" if info is None else "has changed")
+
+
+def changed(shard: Shard, how: str = "has changed") -> ShardError:
+    fix = "leave shards alone during a run; a new read() lists and indexes them again"
+    return ShardError(f"the file {how} since it was listed", fix, shard.name)
+
+
+def past_the_end(shard: Shard) -> ShardError:
+    fix = "the index does not match the shard; delete it so that it is built again"
+    return ShardError("a member lies beyond the end of the file", fix, shard.name)
+
+
+def digest(text: str, size: int = 16) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()

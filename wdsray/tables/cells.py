@@ -1,0 +1,160 @@
+"""Turn columns of text into numbers and booleans, where that loses nothing."""
+
+from __future__ import annotations
+
+import unicodedata
+import warnings
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsray.errors import WdsrayError
+from wdsray.tables.delimited import Delimited
+
+# These mean "no value" only among numbers or booleans: as text, NA is Namibia.
+_MISSING = r"(?i)^(na|n/a|nan|null|none|-|#n/a|#div/0!|#value!|#ref!|#num!|#name\?|#null!)$"
+_MOST_LABELS = 10_000  # distinct values that are compared for slips of spelling
+_STRAIGHT = str.maketrans("\u2018\u2019\u2013\u2014", "''--")
+_INTEGER = r"^(0|-?[1-9][0-9]*)$"
+_SPACERS = "\xa0\u202f\u2009'\u2019"
+_THOUSANDS = {".": f"[,{_SPACERS}]", ",": f"[.{_SPACERS}]"}
+# Leading zeros, and a bare capital E as in well 1E5, mark a label and not a number.
+_NUMBER = {
+    mark: rf"^[-+\x{{2212}}]?((0|[1-9][0-9]*|[1-9][0-9]{{0,2}}({thousands}[0-9]{{3}})+)"
+    rf"((\{mark}[0-9]+([eE][-+]?[0-9]+)?)|e[-+]?[0-9]+|E[-+][0-9]+)?|\{mark}[0-9]+"
+    r"|(?i:inf|infinity))$"
+    for mark, thousands in _THOUSANDS.items()
+}
+
+
+def type_columns(table: pa.Table, on: str, file: Delimited, decimal: str | None) -> pa.Table:
+    """Type every column but `on`. A number that could be read two ways is an error."""
+    columns = {
+        label: _Column(table[label], label, file) for label in table.column_names if label != on
+    }
+    # A column that only one decimal mark can explain settles the doubt about the others.
+    proven = {column.proof for column in columns.values() if column.proof}
+    typed = {label: column.typed(decimal, proven) for label, column in columns.items()}
+    return pa.table({label: typed.get(label, table[label]) for label in table.column_names})
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    parts = (values[:64], values)  # most columns are ruled out by their first values
+    return all(pc.match_substring_regex(part, pattern).false_count == 0 for part in parts)
+
+
+def _first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
+    at = pc.index(pc.match_substring_regex(values, pattern), matching).as_py()
+    return values[at].as_py() if at >= 0 else None
+
+
+class _Column:
+    """One column, worked on through its distinct values."""
+
+    def __init__(self, cells: pa.ChunkedArray, label: str, file: Delimited) -> None:
+        self.label, self.file = label, file
+        encoded = cells.combine_chunks().dictionary_encode()
+        self.texts, self.codes = encoded.dictionary, encoded.indices
+        self.values = pc.if_else(pc.match_substring_regex(self.texts, _MISSING), None, self.texts)
+        self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
+        only = self.marks[0] if len(self.marks) == 1 else None
+        self.proof = only if only and _first(self.values, f"[{only}]") else None
+
+    def typed(self, decimal: str | None, proven: set[str]) -> pa.Array:
+        result = None
+        if self.values.null_count < len(self.values):
+            if _all_match(self.values, "(?i)^(true|false)$"):
+                result = pc.equal(pc.utf8_lower(self.values), "true")
+            elif not self.marks:
+                self._warn_if_mostly_numbers()
+            elif mark := self._mark(decimal, proven):
+                result = self._numbers(mark)
+        return (self._text() if result is None else result).take(self.codes)
+
+    def _mark(self, decimal: str | None, proven: set[str]) -> str | None:
+        """The decimal mark to read this column with, or None to leave it as text."""
+        value = _first(self.values, "[.,]")
+        if value is None:
+            return "."
+        if decimal is not None:
+            if decimal == "," and self.marks == ["."]:
+                self._warn(value, "does not fit decimal=','")
+            return decimal if decimal in self.marks else None
+        if len(self.marks) == 1 and self.marks[0] not in proven:
+            return "." if self.marks == ["."] else None  # 10.100.200.101 may be an address
+        semicolons = self.file.separator == ";"
+        if len(self.marks) == 2:
+            if "." in value and not semicolons and "," not in proven:
+                return "."
+            # Beside a version such as 2.1, "1,250" between semicolons is still likely to be 1.25.
+            if len(proven) == 1 and not (semicolons and "," in value and "." in proven):
+                return next(iter(proven))
+        elif self.marks == ["."] or semicolons:
+            return self.marks[0]
+        # Where cells are not divided by semicolons, 1,2 is as likely a list as a number.
+        raise WdsrayError(
+            f"{self.file.place(self.label, value)}: {value!r} can be read in two ways; pass "
+            "join(..., decimal=',') if this table's decimal mark is a comma, or else decimal='.'"
+        )
+
+    def _numbers(self, mark: str) -> pa.Array | None:
+        plain = self.values
+        if not _all_match(plain, "^[-0-9]*$" if mark == "," else "^[-0-9.]*$"):
+            plain = pc.replace_substring_regex(plain, rf"^\+|{_THOUSANDS[mark]}", "")
+            plain = pc.replace_substring(pc.replace_substring(plain, "\u2212", "-"), ",", ".")
+        if _all_match(plain, _INTEGER):
+            try:
+                return plain.cast(pa.int64())
+            except pa.ArrowInvalid:
+                return None
+        numbers = plain.cast(pa.float64())
+        overflow = pc.and_(pc.is_inf(numbers), pc.match_substring_regex(plain, "[0-9]"))
+        if overflow.true_count or _first(plain, "^-?[0-9]{16,}$"):
+            return None
+        if pc.count_distinct(numbers).as_py() < len(numbers) - numbers.null_count:
+            # Versions 1.1 and 1.10 are two groups, and would become one.
+            seen: dict[float, tuple[str, str]] = {}
+            rows = zip(numbers.to_pylist(), plain.to_pylist(), self.texts.to_pylist(), strict=True)
+            for number, digits, text in rows:
+                if number is not None and not number.is_integer():
+                    earlier, shown = seen.setdefault(number, (digits, text))
+                    if earlier != digits and (
+                        earlier.startswith(digits) or digits.startswith(earlier)
+                    ):
+                        self._warn(text, f"and {shown!r} would become one number")
+                        return None
+        return numbers
+
+    def _text(self) -> pa.Array:
+        """Composed accents, so that a name typed on macOS and on Windows is one group."""
+        texts = self.texts
+        if pc.string_is_ascii(texts).false_count:
+            texts = pa.array([unicodedata.normalize("NFC", text) for text in texts.to_pylist()])
+        seen: dict[str, str] = {}
+        for at, text in enumerate(texts[:_MOST_LABELS].to_pylist()):
+            folded = unicodedata.normalize("NFKC", text).casefold().rstrip(".").translate(_STRAIGHT)
+            if (twin := seen.setdefault(folded, text)) != text:
+                place = self.file.place(self.label, self.texts[at].as_py())
+                warnings.warn(
+                    f"{place}: {text!r} and {twin!r} count as different values; "
+                    "if they mean the same, spell them alike",
+                    stacklevel=2,
+                )
+                break
+        return texts
+
+    def _warn_if_mostly_numbers(self) -> None:
+        for number in _NUMBER.values():
+            pattern = rf"{number}|^[0-9]+$"
+            matches = pc.match_substring_regex(self.values, pattern).take(self.codes)
+            if matches.true_count > matches.false_count:
+                if odd := _first(self.values, pattern, matching=False):
+                    self._warn(odd, "is not a number like the others")
+                return
+
+    def _warn(self, value: str, reason: str) -> None:
+        warnings.warn(
+            f"{self.file.place(self.label, value)}: {value!r} {reason}, so the column stays text; "
+            "if it should hold numbers, correct that cell",
+            stacklevel=2,
+        )

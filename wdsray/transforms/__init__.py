@@ -1,0 +1,1 @@
+"""What happens to samples once they are fetched: content steps, fused crops and collation."""

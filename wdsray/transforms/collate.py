@@ -1,0 +1,149 @@
+"""Turns a list of samples into a batch without changing any value."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from wdsray.errors import WdsrayError, examples
+from wdsray.transforms.fields import PLACE
+
+# Booleans come first, because bool is a subclass of int.
+_NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float))
+
+
+def collate(samples: list[Any]) -> Any:
+    """A dict of columns from dicts, a tuple of columns from tuples, or else one column.
+
+    A column is a NumPy array if its values are all integers, all floats, all booleans, or all
+    arrays or tensors of one shape and dtype. Otherwise it is a list of the values as they were,
+    with None where a sample lacks the field.
+    """
+    return collate_onto(samples, ())
+
+
+def collate_onto(samples: list[Any], stacks: Sequence[np.ndarray]) -> Any:
+    """Like `collate`, but a column that is the rows of one of `stacks` is not copied."""
+    (form, columns), unused = _columns(samples), list(stacks)
+    batch = {name: _column(name, column, unused) for name, column in columns.items()}
+    return batch if form is dict else tuple(batch.values()) if form is tuple else batch[0]
+
+
+def pad(samples: list[Any], *, value: float = 0) -> Any:
+    """Like `collate`, but arrays are padded with `value` at the end of every axis that differs.
+
+    Every array field gains `<field>_lengths`, even when nothing needed padding: int64 of shape
+    (B,) for 1-D arrays, and otherwise (B, ndim), each sample's shape. For tuples the lengths
+    follow the last column, in the order of their columns; bare arrays give (padded, lengths).
+    """
+    form, columns = _columns(samples)
+    batch: dict[Any, Any] = {}
+    lengths: dict[str, Any] = {}
+    for name, column in columns.items():
+        arrays = _as_arrays([item for item in column if item is not None])
+        if not arrays or not any(array.ndim for array in arrays):
+            batch[name] = _column(name, column, [])
+            continue
+        sizes = [len(array) if array.ndim == 1 else array.shape for array in arrays]
+        if len(arrays) < len(column):
+            rest = iter(sizes)
+            batch[name] = column
+            lengths[f"{name}_lengths"] = [None if item is None else next(rest) for item in column]
+        else:
+            batch[name] = _padded(name, arrays, value, columns.get("__key__"))
+            lengths[f"{name}_lengths"] = np.array(sizes, np.int64)
+    if taken := batch.keys() & lengths.keys():
+        raise WdsrayError(f"pad would overwrite {examples(sorted(taken))}. Rename that field.")
+    if form is dict:
+        return batch | lengths
+    return (*batch.values(), *lengths.values()) if form is tuple or lengths else batch[0]
+
+
+def _columns(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
+    """The samples' form, and their values by field name or position."""
+    types = set(map(type, samples))
+    if all(issubclass(kind, Mapping) for kind in types):
+        if types == {dict} and len(set(map(len, samples))) == 1:
+            try:
+                return dict, {name: [sample[name] for sample in samples] for name in samples[0]}
+            except KeyError:
+                pass
+        names = dict.fromkeys(chain.from_iterable(samples))
+        return dict, {name: [sample.get(name) for sample in samples] for name in names}
+    if all(issubclass(kind, tuple) for kind in types):
+        if len(widths := set(map(len, samples))) > 1:
+            raise WdsrayError(
+                f"One batch holds tuples of lengths {examples(sorted(widths))}. "
+                "Make every sample a tuple of the same length, or use dicts."
+            )
+        return tuple, dict(enumerate(map(list, zip(*samples, strict=True))))
+    return None, {0: list(samples)}
+
+
+def _column(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
+    if name in PLACE or isinstance(column[0], str | bytes | dict | list | None):
+        return column
+    if arrays := _as_arrays(column):
+        for place, stack in enumerate(stacks):
+            if len(stack) == len(arrays) and all(map(_same_view, stack, arrays)):
+                return stacks.pop(place)  # No two columns may share memory.
+        alike = len({(array.shape, array.dtype) for array in arrays}) == 1
+        return np.stack(arrays) if alike else column
+    types = set(map(type, column))
+    families = {next((f for bases, f in _NUMBERS if issubclass(t, bases)), None) for t in types}
+    if len(types) == 1 and isinstance(column[0], np.number | complex):
+        return np.array(column)
+    if families == {int}:
+        try:
+            return np.array(column if types == {int} else list(map(int, column)), np.int64)
+        except OverflowError:
+            return column
+    return np.array(column) if families in ({float}, {bool}) else column
+
+
+def _same_view(row: np.ndarray, array: np.ndarray) -> bool:
+    return type(array) is np.ndarray and row.__array_interface__ == array.__array_interface__
+
+
+def _as_arrays(column: list[Any]) -> list[np.ndarray] | None:
+    """The values as NumPy arrays, if all are arrays or tensors."""
+    torch = sys.modules.get("torch")  # no tensor can exist unless torch is loaded
+    kinds = (np.ndarray, torch.Tensor) if torch else (np.ndarray,)
+    if not all(isinstance(item, kinds) for item in column):
+        return None
+    try:
+        return [x if isinstance(x, np.ndarray) else x.numpy(force=True) for x in column]
+    except TypeError:  # sparse tensors, and dtypes that NumPy lacks, such as bfloat16
+        return None
+
+
+def _padded(
+    name: Any, arrays: list[np.ndarray], value: float, keys: Sequence[str] | None
+) -> np.ndarray:
+    first = arrays[0]
+    for at, array in enumerate(arrays):
+        if (array.ndim, array.dtype) != (first.ndim, first.dtype):
+            one, other = (keys[0], keys[at]) if keys else (0, at)
+            raise WdsrayError(
+                f"pad cannot join field {name!r}: sample {one!r} is {first.dtype} {first.shape} "
+                f"but {other!r} is {array.dtype} {array.shape}. "
+                "Give them one dtype and one number of axes in map()."
+            )
+    shapes = {array.shape for array in arrays}
+    if len(shapes) == 1:
+        return np.stack(arrays)
+    with np.errstate(invalid="ignore"):
+        fill = np.array(value).astype(first.dtype)
+    if first.dtype.kind in "biu" and fill.item() != value:
+        raise WdsrayError(
+            f"pad(value={value!r}) does not fit field {name!r}, which is {first.dtype}. "
+            "Choose another value, or convert the field in map()."
+        )
+    out = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), fill)
+    for row, array in zip(out, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return out

@@ -1,0 +1,63 @@
+"""Finds a field by a user's name for it: as typed or in lower case, and among `;` alternatives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from wdsray.errors import SampleError, examples
+
+PLACE = ("__key__", "__url__", "__source__")
+
+
+@dataclass(frozen=True)
+class FieldName:
+    """A field as the user named it, such as "jpg;png"."""
+
+    text: str
+
+    @cached_property
+    def spellings(self) -> tuple[str, ...]:
+        names = [name.strip() for name in self.text.split(";")]
+        return tuple(dict.fromkeys(form for name in names for form in (name, name.lower())))
+
+    def find(self, fields: Mapping[str, Any]) -> str | None:
+        """The first spelling that has a value, or else the first that stands there as None."""
+        found = None
+        for name in self.spellings:
+            if name in fields:
+                if fields[name] is not None:
+                    return name
+                found = found or name
+        return found
+
+    def require(self, fields: Mapping[str, Any]) -> str:
+        if (name := self.find(fields)) is None:
+            raise self.absent(fields)
+        return name
+
+    def absent(self, fields: Collection[str]) -> SampleError:
+        problem = f"no such field; there are {examples(own_fields(fields), 12)}"
+        return SampleError(problem, advice(self.spellings, fields), field=self.text)
+
+
+def own_fields(fields: Iterable[str]) -> list[str]:
+    return [field for field in fields if field not in PLACE]
+
+
+def dotted(names: Collection[str], fields: Iterable[str]) -> str | None:
+    """A field that would be one of `names` if keys ended at the last dot."""
+    ends = tuple(f".{name}" for name in names)
+    return next((field for field in fields if str(field).endswith(ends)), None)
+
+
+def advice(names: Collection[str], fields: Iterable[str]) -> str:
+    """What to do when none of `names` is among `fields`."""
+    if field := dotted(names, fields):
+        return (
+            f"a key ends at the first dot of a file's name, which left the field {field!r}. "
+            "If the dots belong to the key, pass read(..., key='last_dot')"
+        )
+    return "name alternatives as 'jpg;png', or use select(), which gives None where one is absent"

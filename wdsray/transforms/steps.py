@@ -1,0 +1,196 @@
+"""The content steps. Each takes one sample and gives one; `text` names it in saved states."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wdsray.codecs.decoder import Decoder, Waveform
+from wdsray.codecs.values import kind_of
+from wdsray.errors import SampleError, WdsrayError, wrap_error
+from wdsray.seeding import seed_globals
+from wdsray.transforms.fields import PLACE, FieldName, dotted
+
+
+class Channels(list[bytes]):
+    """The files of a field that has one for each channel, in order."""
+
+
+@dataclass(slots=True)
+class Context:
+    """What travels beside a sample through the steps.
+
+    Attributes:
+        seed: 64 bits that depend on the sample's place in the plan.
+        joined: Its values from joined tables.
+        stored_as: For a renamed field, the name whose extension gives its type.
+        transformed: What the first `decode` will make of some fields, where that is known.
+        seeded: Whether the global generators have been seeded for it.
+    """
+
+    seed: int
+    joined: Mapping[str, Any]
+    stored_as: dict[Any, str]
+    transformed: dict[Any, Any] | None = None
+    seeded: bool = False
+
+
+@dataclass(frozen=True)
+class Decode:
+    decoder: Decoder
+    text = "decode()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        if isinstance(sample, tuple):
+            decoded = self(dict(enumerate(sample)), context)
+            return tuple(decoded[place] for place in range(len(sample)))
+        decoded = {}
+        for name, value in _fields(sample, "decode").items():
+            if (kind := type(value)) is bytes or kind is Channels:
+                field = context.stored_as.get(name) or str(name)
+                try:
+                    if kind is Channels:
+                        value = self.decoder.stack(field, value, context.seed)
+                    elif context.transformed and name in context.transformed:
+                        value = context.transformed.pop(name)
+                    elif decode := self.decoder.for_field(field):
+                        value = decode(value, context.seed)
+                except Exception as error:
+                    raise wrap_error(error, "decoding", field) from None
+                if field != name and value is not sample[name] and kind_of(str(name)):
+                    context.stored_as.pop(name, None)  # From here on, its own name gives its type.
+                if type(value) is Waveform:
+                    decoded[name], decoded[f"{name}.rate"] = value.samples, value.rate
+                    continue
+            decoded[name] = value
+        return decoded
+
+
+@dataclass(frozen=True)
+class Select:
+    """Keeps the wanted fields, each under its first name; None stands for an absent one."""
+
+    wanted: tuple[FieldName, ...]
+
+    @property
+    def text(self) -> str:
+        return f"select({', '.join(field.text for field in self.wanted)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "select")
+        kept = {name: fields[name] for name in PLACE if name in fields}
+        stored_as = {}
+        for wanted in self.wanted:
+            name, found = wanted.spellings[0], wanted.find(fields)
+            kept[name] = None if found is None else fields[found]
+            if found is not None:
+                stored_as[name] = context.stored_as.get(found, found)
+        if not stored_as and dotted(self.wanted[0].spellings, fields):
+            raise self.wanted[0].absent(fields)
+        context.stored_as = stored_as
+        return kept
+
+
+@dataclass(frozen=True)
+class Rename:
+    """Renames all at once, so that two fields can swap names. Audio takes its rate along."""
+
+    wanted: Mapping[str, FieldName]
+
+    @property
+    def text(self) -> str:
+        return f"rename({', '.join(f'{new}={was.text}' for new, was in self.wanted.items())})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "rename")
+        old = {new: wanted.require(fields) for new, wanted in self.wanted.items()}
+        old |= {f"{new}.rate": f"{was}.rate" for new, was in old.items() if f"{was}.rate" in fields}
+        renamed = {k: v for k, v in fields.items() if k in PLACE or k not in old.values()}
+        if taken := [name for name in old if name in renamed]:
+            fix = "rename that field too, or leave it out with select()"
+            raise SampleError("rename() would overwrite this field", fix, field=taken[0])
+        context.stored_as |= {new: context.stored_as.get(was, was) for new, was in old.items()}
+        return renamed | {new: fields[was] for new, was in old.items()}
+
+
+@dataclass(frozen=True)
+class ToTuple:
+    wanted: tuple[FieldName, ...]
+
+    @property
+    def text(self) -> str:
+        return f"to_tuple({', '.join(field.text for field in self.wanted)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "to_tuple")
+        names = [wanted.require(fields) for wanted in self.wanted]
+        context.stored_as = {i: context.stored_as.get(name, name) for i, name in enumerate(names)}
+        return tuple([fields[name] for name in names])
+
+
+@dataclass(frozen=True)
+class AddColumns:
+    """Makes the columns of a joined table fields."""
+
+    columns: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return f"joined({', '.join(self.columns)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        return {**_fields(sample, "join"), **{name: context.joined[name] for name in self.columns}}
+
+
+@dataclass(frozen=True)
+class Map:
+    function: Callable[[Any], Any]
+    text = "map()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        if not context.seeded:
+            seed_globals(context.seed)
+            context.seeded = True
+        is_dict = isinstance(sample, dict)
+        place = {name: sample[name] for name in PLACE if name in sample} if is_dict else {}
+        try:
+            result = self.function(sample)
+        except Exception as error:
+            name = getattr(self.function, "__name__", type(self.function).__name__)
+            raise wrap_error(error, f"map({name})") from None
+        if result is None:
+            raise WdsrayError(
+                f"map(): the function returned None for key {place.get('__key__')!r}. It must "
+                "return the sample. To leave samples out, use where()"
+            )
+        return place | result if type(result) is dict else result
+
+
+ContentStep = Decode | Select | Rename | ToTuple | AddColumns | Map
+
+
+def _fields(sample: Any, step: str) -> Mapping[Any, Any]:
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        raise WdsrayError(
+            f"{step}() needs a dict, but the map() before it returned a {type(sample).__name__}"
+        )
+    return sample
+
+
+def apply(
+    steps: Sequence[ContentStep],
+    sample: Any,
+    seed: int,
+    joined: Mapping[str, Any],
+    transformed: dict[Any, Any] | None = None,
+) -> Any:
+    """Run the steps on one sample, which is left as it was."""
+    had_torch = "torch" in sys.modules
+    context, result = Context(seed, joined, {}, transformed), dict(sample)
+    for step in steps:
+        result = step(result, context)
+    if not had_torch and "torch" in sys.modules:
+        return apply(steps, sample, seed, joined)  # A step imported torch, too late to seed it.
+    return result

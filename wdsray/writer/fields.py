@@ -1,0 +1,100 @@
+"""A sample as the files that store it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from wdsray.codecs.encoder import encode
+from wdsray.codecs.values import kind_of
+from wdsray.errors import DataError
+from wdsray.transforms.fields import PLACE
+from wdsray.transforms.steps import Channels
+
+_BYTES = bytes | bytearray | memoryview
+_NOT_IN_NAMES = re.compile(r"[/\x00-\x1f\x7f]")
+
+
+def files(
+    key: str,
+    sample: Mapping[Any, Any],
+    stored_as: Mapping[Any, str],
+    columns: Collection[str] = (),
+    verbatim: bool = False,
+) -> Iterator[tuple[str, str, bytes]]:
+    """Each file's key, field and payload.
+
+    Args:
+        stored_as: The former names of renamed fields.
+        columns: Fields that came from a table, where "id" or "class" is a name and not a type.
+        verbatim: Whether all bytes are as they were stored, and so need no compressing.
+    """
+    named = {}
+    for name, value in sample.items():
+        if value is None or name in PLACE:
+            continue
+        field, was = str(name), stored_as.get(name, "")
+        if name in columns:
+            field, value = _NOT_IN_NAMES.sub("_", field), _cell(value)
+        if not (_is_label_or_text(field, value) if name in columns else _has_type(field)):
+            field += _extension(value, was, sample.get(f"{name}.rate"))
+        elif was and isinstance(value, _BYTES | Channels):
+            field = _typed_like(was, field)
+        named[name] = field, value
+    in_audio = {f"{name}.rate" for name, (field, _) in named.items() if kind_of(field) == "audio"}
+    for name, (field, value) in named.items():
+        if name in in_audio and not isinstance(value, _BYTES):
+            continue
+        if isinstance(value, Channels):
+            yield from ((f"{key}_c{n}", field, data) for n, data in enumerate(value))
+        elif verbatim and type(value) is bytes:
+            yield key, field, value
+        else:
+            try:
+                yield key, field, encode(field, value, rate=sample.get(f"{name}.rate"))
+            except DataError as error:
+                raise error.at(field=str(name)) from None
+
+
+def _has_type(field: str) -> bool:
+    return bool(kind_of(field)) or field.lower().rpartition(".")[2] == "gz"
+
+
+def _is_label_or_text(column: str, value: Any) -> bool:
+    if column.lower() == "cls":
+        return value.isdecimal() if isinstance(value, str) else not isinstance(value, float)
+    return column.lower() == "txt" and isinstance(value, str | _BYTES)
+
+
+def _cell(value: Any) -> Any:
+    """A table's value, with text for what JSON lacks."""
+    if isinstance(value, dict):
+        return {name: _cell(inner) for name, inner in value.items()}
+    if type(value) in (list, tuple):
+        return list(map(_cell, value))
+    return str(value) if isinstance(value, date | time | timedelta | Decimal | UUID) else value
+
+
+def _typed_like(was: str, field: str) -> str:
+    """The field's name, changed as far as bytes that were stored as `was` need to read back."""
+    name, old = field.lower().removesuffix(".gz"), was.lower().removesuffix(".gz")
+    if kind_of(old) not in (None, kind_of(name)):
+        name = name[: name.rfind(".") + 1] + old.rpartition(".")[2]
+    return name + was[len(old) :]
+
+
+def _extension(value: Any, was: str, rate: Any) -> str:
+    """One under which the value reads back."""
+    if isinstance(value, _BYTES | Channels):
+        return f".{was}" if _has_type(was) else ""
+    if isinstance(value, str):
+        return ".txt"
+    if rate is not None:
+        return ".wav"
+    if type(value).__module__.startswith("PIL."):
+        return ".png"
+    return ".npy" if getattr(value, "ndim", 0) else ".json"

@@ -1,0 +1,132 @@
+"""A digest of functions and what they hold, the same in every process.
+
+Pickles will not do: they name a module's function without its code, and they hold addresses,
+random class ids and sets in the order of their hashes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import pickle
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+# A job's digest is stored beside its shards, so ours count under the names that the first version
+# of that file saw. A field that a dataclass has gained since then counts only if it is set.
+_FIRST_NAMES = {
+    "KeyRule": ("shards.tar.keys", "KeyRule", "key channels"),
+    "Limits": ("limits", "Limits", "member_bytes header_bytes pixels unpacked_bytes json_depth"),
+    "Decoder": ("decode.codecs", "Decoder", ""),
+    "FieldName": ("decode.fields", "Wanted", "text"),
+    "Decode": ("decode.steps", "Decode", "decoder"),
+    "Select": ("decode.steps", "Select", "wanted"),
+    "Rename": ("decode.steps", "Rename", "wanted"),
+    "ToTuple": ("decode.steps", "ToTuple", "wanted"),
+    "AddColumns": ("decode.steps", "AddColumns", "columns"),
+    "Map": ("decode.steps", "Map", "function"),
+    "CenterCrop": ("decode.transforms", "CenterCrop", "size draft resize"),
+    "RandomResizedCrop": ("decode.transforms", "RandomResizedCrop", "size draft scale ratio flip"),
+    "shrink_images": ("encode.shrink", "shrink_images", ""),
+}
+
+
+def identify(value: Any) -> str:
+    """Changes with the user's code, and with the defaults, closures and globals that it uses."""
+    known: dict[int, tuple[Any, bytes]] = {}
+
+    def digest(item: Any) -> bytes:
+        if item is None or type(item) in (bool, int, float, complex, str):
+            item = ascii(item).encode()
+        if isinstance(item, bytes | bytearray | pickle.PickleBuffer):
+            return hashlib.sha256(item).digest()
+        if id(item) not in known:
+            known[id(item)] = item, b"cycle"
+            parts = [digest(part) for part in _parts(item)]
+            parts = sorted(parts) if isinstance(item, set | frozenset) else parts
+            known[id(item)] = item, digest(_kind(item).encode() + b"".join(parts))
+        return known[id(item)][1]
+
+    return digest(value).hex()[:32]
+
+
+def _first_names(thing: Any) -> tuple[str, str, list[str]] | None:
+    """The module, name and fields of one of our classes or functions, in the first version."""
+    if not str(thing.__module__).startswith("wdsray.") or thing.__qualname__ not in _FIRST_NAMES:
+        return None
+    module, name, fields = _FIRST_NAMES[thing.__qualname__]
+    return f"wdsray.{module}", name, fields.split()
+
+
+def _kind(item: Any) -> str:
+    first = _first_names(type(item))
+    return first[1] if first else type(item).__name__
+
+
+def _address(thing: Any) -> tuple[str, str]:
+    first = _first_names(thing)
+    return first[:2] if first else (thing.__module__, thing.__qualname__)
+
+
+def _fields(item: Any) -> list[Any]:
+    fields = dataclasses.fields(item)
+    if not (first := _first_names(type(item))):
+        return [getattr(item, field.name, None) for field in fields]
+    gained = (f for f in fields if f.name not in first[2] and getattr(item, f.name) != f.default)
+    return [getattr(item, n) for n in first[2]] + [(f.name, getattr(item, f.name)) for f in gained]
+
+
+def _parts(item: Any) -> Any:
+    if type(item) in (list, tuple, set, frozenset):
+        return item
+    if type(item) is dict:
+        return item.items()
+    if isinstance(item, ModuleType):
+        return [item.__name__]
+    if isinstance(item, CodeType):
+        return [item.co_code, item.co_consts, item.co_names]
+    if isinstance(item, FunctionType):
+        held = [item.__qualname__, item.__defaults__, item.__kwdefaults__, item.__closure__]
+        if _is_installed(item.__globals__.get("__name__")):
+            return [_address(item)[0], *held]
+        return [*held, item.__code__, list(_globals(item.__code__, item.__globals__))]
+    if isinstance(item, type):
+        if _is_installed(item.__module__):
+            return _address(item)
+        own = {k: v for k, v in vars(item).items() if not k.startswith("__") or callable(v)}
+        return [item.__qualname__, item.__bases__, sorted(own.items())]
+    if dataclasses.is_dataclass(item):  # Its __dict__ may also hold what was cached so far.
+        return [type(item), *_fields(item)]
+    if isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        return [str(item.dtype), item.shape, item.tobytes()]
+    if (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor):
+        raw = item.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+        return [str(item.dtype), tuple(item.shape), raw.numpy()]
+    try:
+        for wrapped in ("cell_contents", "fget", "__wrapped__"):
+            if hasattr(type(item), wrapped) or wrapped in getattr(item, "__dict__", ()):
+                return [getattr(item, wrapped)]
+        reduced = item.__reduce_ex__(4)
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    except Exception:
+        return [type(item)]  # A lock, a connection or the like.
+
+
+def _globals(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    for name in code.co_names:
+        yield (value := scope.get(name))
+        if isinstance(value, ModuleType) and not _is_installed(value.__name__):
+            yield [vars(value).get(attribute) for attribute in code.co_names]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals(constant, scope)
+
+
+def _is_installed(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in ("wdsray", *sys.stdlib_module_names) or "-packages" in path

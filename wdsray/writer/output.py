@@ -1,0 +1,151 @@
+"""The numbered shards of one `write`: their names, their indexes and the job that owns them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from wdsray.errors import WdsrayError, examples
+from wdsray.index.build import edge_ranges, sidecar_facts, sidecar_index
+from wdsray.index.shardset import ShardSet
+from wdsray.index.tar.index import scan
+from wdsray.index.tar.keys import KeyRule
+from wdsray.limits import Limits
+from wdsray.storage import urls
+from wdsray.storage.access import Storage
+from wdsray.storage.local import pread
+from wdsray.storage.store import THREADS, digest
+
+FORMAT = 1
+_PATTERN = re.compile(r"([^%]*)%(?:0\d+)?d([^%]*\.tar)")
+_NO_LIMITS = Limits(member_bytes=sys.maxsize)
+_STEP = 8 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """The files in `folder` whose names are `pattern % number`, with or without `.idx`."""
+
+    storage: Storage
+    folder: str
+    pattern: str
+
+    @classmethod
+    def parse(cls, out: str | os.PathLike[str], filesystem: Any = None) -> Output:
+        """From a pattern, or from a folder."""
+        storage, url = Storage(filesystem), os.fspath(out)
+        if url and storage.is_local(url):
+            url = urls.local_path(url)
+        folder, name = urls.parent(url)
+        if not re.search(r"%\d*d", url) and not urls.SHARD_SUFFIX.search(name):
+            folder, name = url, "part-%06d.tar"
+        if not url or not _PATTERN.fullmatch(name):
+            raise ValueError(
+                f"Cannot write to {urls.redact(url)!r}: give a folder, or a pattern such as "
+                "'out/part-%06d.tar', whose file name has one %d and ends in .tar"
+            )
+        return cls(storage, folder, name)
+
+    def url(self, number: int) -> str:
+        return urls.join(self.folder, self.pattern % number)
+
+    def numbers(self, *, indexes: bool = True) -> list[int]:
+        """Those for which there is a shard now or, with `indexes`, just its index."""
+        before, after = map(re.escape, _PATTERN.findall(self.pattern)[0])
+        names = {n.removesuffix(".idx") if indexes else n for n in self.storage.names(self.folder)}
+        found = filter(None, (re.fullmatch(f"{before}([0-9]+){after}", name) for name in names))
+        return sorted(int(match[1]) for match in found if self.pattern % int(match[1]) == match[0])
+
+    def protect(self, numbers: Iterable[int], inputs: Iterable[str]) -> None:
+        """Raise if these shards or their folder are among the inputs, by any spelling or link."""
+        own = {_place(self.storage, self.url(number)) for number in numbers}
+        own |= {_place(self.storage, self.folder)} if own else set()
+        if own and (both := [urls.redact(u) for u in inputs if _place(self.storage, u) in own]):
+            raise WdsrayError(
+                f"write() would replace its own input: {examples(both, 3)}.\nFix: write to another "
+                "folder. Not even overwrite=True replaces an input"
+            )
+
+    def conflict(self, numbers: Iterable[int], problem: str) -> WdsrayError:
+        return WdsrayError(
+            f"{urls.redact(self.folder)!r} already has "
+            f"{examples((self.pattern % number for number in numbers), 3)}, {problem}.\nFix: write "
+            f"elsewhere, or pass overwrite=True (--overwrite) to replace every {self.pattern!r}"
+        )
+
+    def belongs_to(self, job: str) -> bool:
+        return self.storage.read_file(self._marker) == _marking(job)
+
+    def claim(self, job: str, old: Iterable[int]) -> None:
+        """Delete the old shards. Until the last is gone they belong to no job."""
+        self.storage.delete(self._marker)
+        for url in map(self.url, old):
+            self.storage.delete(urls.sidecar_url(url))
+            self.storage.delete(url)
+        self.storage.write_file(self._marker, _marking(job))
+
+    @property
+    def _marker(self) -> str:
+        return urls.join(self.folder, f".wdsray-job-{digest(self.pattern, 4)}.json")
+
+    def finished(self, numbers: list[int]) -> dict[int, dict[str, Any]]:
+        """What `put` recorded, for the shards that are whole and have their own index."""
+        shards = ShardSet((), self.storage, KeyRule(), _NO_LIMITS, None)
+
+        def record(number: int) -> dict[str, Any] | None:
+            shard = self.storage.stat(self.url(number))
+            index = shard and sidecar_index(shards, replace(shard, sidecar=True))
+            return index.facts.get("written") if index else None
+
+        with ThreadPoolExecutor(THREADS, "wdsray-list") as pool:
+            return {n: r for n, r in zip(numbers, pool.map(record, numbers), strict=True) if r}
+
+    def put(self, number: int, pieces: Iterable[Any], record: dict[str, Any]) -> None:
+        """Write a shard, whole or not at all, then its index. Only equal bytes are replaced."""
+        url, content = self.url(number), hashlib.sha256()
+        with self.storage.create(url) as file:
+            for piece in pieces:
+                file.write(piece)
+                content.update(piece)
+            file.flush()
+            if self._checksum(url) not in (None, content.hexdigest()):
+                raise self.conflict([number], "with other contents")
+            size, fd = file.tell(), file.fileno()
+            # The readers' own scan makes the index, so the two cannot disagree.
+            index = scan(lambda at, n: pread(fd, at, n), size, rule=KeyRule(), limits=_NO_LIMITS)
+            if index.problems:
+                raise index.problems[0].at(shard=urls.redact(url))
+            facts = sidecar_facts(size, [pread(fd, *edge) for edge in edge_ranges(size)])
+        facts["written"] = {**record, "sha256": content.hexdigest()}
+        self.storage.write_file(urls.sidecar_url(url), replace(index, facts=facts).to_bytes())
+
+    def _checksum(self, url: str) -> str | None:
+        if (shard := self.storage.stat(url)) is None:
+            return None
+        store, steps = self.storage.store(url), range(0, shard.size, _STEP)
+        return checksum(store.get(shard, at, min(at + _STEP, shard.size)) for at in steps)
+
+
+def checksum(pieces: Iterator[Any]) -> str:
+    content = hashlib.sha256()
+    for piece in pieces:
+        content.update(piece)
+    return content.hexdigest()
+
+
+def _marking(job: str) -> bytes:
+    return json.dumps({"format": FORMAT, "job": job}).encode()
+
+
+def _place(storage: Storage, url: str) -> str:
+    # Ray Data and file system objects name an object without its scheme.
+    if storage.is_local(url) and urls.is_path(url):
+        return os.path.realpath(urls.local_path(url))
+    return urls.split(url).path.strip("/")

@@ -22,6 +22,7 @@ from wdsray.storage.store import Shard, Store
 from wdsray.storage.urls import (
     PIPE,
     WEB,
+    Headers,
     Parts,
     Urls,
     absolute,
@@ -57,6 +58,8 @@ class Storage:
     cache_bytes: int | None = None
     retries: int = 8
     timeout: float = 60.0
+    outage_timeout: float = 600.0
+    headers: Headers = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         fs = self.filesystem

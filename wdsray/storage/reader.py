@@ -26,6 +26,7 @@ class FileReader:
     def __init__(self, shard: Shard, copy: copies.Copy) -> None:
         self._shard = shard
         self._fd, self.packed, self.damage = copy
+        self.compressed = self.packed
         self.size = os.fstat(self._fd).st_size
 
     def pread(self, offset: int, size: int) -> bytes:
@@ -41,7 +42,7 @@ class FileReader:
 class RemoteReader:
     """A plain tar far away, in long reads for a caller whose offsets rise."""
 
-    packed = False
+    packed = compressed = False
     damage: str | None = None
 
     def __init__(self, shard: Shard, store: Store, head: bytes) -> None:

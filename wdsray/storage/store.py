@@ -37,6 +37,11 @@ class Shard:
     stamp: str
     packed: bool = False
     sidecar: bool = False
+    compressed: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("packed", "compressed"):
+            object.__setattr__(self, name, self.packed or self.compressed)
 
     @cached_property
     def name(self) -> str:

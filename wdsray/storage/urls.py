@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from braceexpand import braceexpand
+
 Urls = str | os.PathLike[str] | Iterable["Urls"]
+Headers = tuple[tuple[str, str, str], ...]  # Each is (origin, name, value).
 
 PIPE = "pipe:"
 WEB = ("http", "https")
@@ -92,6 +95,26 @@ def absolute(urls: Urls) -> tuple[str, ...]:
 def _absolute(url: str) -> str:
     path = local_path(url)  # After a wildcard, a slash means folders only.
     return os.path.join(path, "") if url.endswith("/") and WILDCARD.search(url) else path
+
+
+def origin(url: str) -> str:
+    """The scheme, host and port."""
+    parts = split(url)
+    return f"{parts.scheme}://{parts.path.partition('/')[0].lower()}"
+
+
+def bind_headers(headers: Mapping[str, str] | None, urls: Urls) -> Headers:
+    """Tie HTTP headers to the hosts that `urls` name, so that no other host is sent them."""
+    if not headers:
+        return ()
+    if not isinstance(headers, Mapping) or not all(
+        isinstance(text, str) and text.isprintable() for text in (*headers, *headers.values())
+    ):
+        raise TypeError("headers: give a dict of text to text, without line breaks")
+    hosts = {host for url in separate(urls) for host in braceexpand(origin(url))}
+    if not (hosts := {host for host in hosts if split(host).scheme in (*WEB, "hf")}):
+        raise ValueError("headers are for http://, https:// and hf:// URLs, and none is given")
+    return tuple((host, *header) for host in sorted(hosts) for header in headers.items())
 
 
 def is_path(url: str) -> bool:

@@ -4,14 +4,19 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import wdsray
+from tests.support.catalogs import catalog_of, payloads, shardset
 from tests.support.datasets import numbered, write_shards
+from tests.support.tar_builder import make_tar
 from wdsray.index.columns import ColumnPart
+from wdsray.index.folder import IndexFolder
 from wdsray.index.summary import Summary
 from wdsray.index.tar.index import ShardIndex
+from wdsray.storage.access import Shard
 
 STORED = Path(__file__).parent / "stored"
 
@@ -58,6 +63,65 @@ def test_index_files_of_format_1_open():
     assert ColumnPart.from_buffer((STORED / "1.column").read_bytes()).values.to_pylist() == [0, 1]
     summary = Summary.from_bytes((STORED / "1.json").read_bytes())
     assert (summary.counts, summary.fields) == ([2], {"cls": 2, "txt": 2})
+
+
+def test_cached_files_keep_their_names():
+    folder, shard = IndexFolder(shardset("/data")), Shard("/data/0.tar", 1, "2")
+    assert folder.index_name(shard) == "3cc56bbe5622b6dadeba89ef24767e21.index"
+    assert (
+        folder.column_name(shard, "cls")
+        == "3cc56bbe5622b6dadeba89ef24767e21-f33dee40d526a237.column"
+    )
+    assert folder.summary_name([shard]) == "3cc56bbe5622b6dadeba89ef24767e21.json"
+
+
+def cache_of(shard, index, column=None, summary=None, **rule):
+    """An index folder for the shard, filled with these stored files."""
+    shards = shardset(shard, shard.parent / "index", **rule)
+    folder, [listed] = IndexFolder(shards), shards.storage.list(shards.urls)
+    names = (
+        folder.index_name(listed),
+        folder.column_name(listed, "cls"),
+        folder.summary_name([listed]),
+    )
+    for name, stored in zip(names, (index, column, summary), strict=True):
+        if stored:
+            folder.keep(name, (STORED / stored).read_bytes())
+    return shard.parent / "index"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_cache_is_used_without_opening_the_shard(tmp_path, version):
+    shard, built = Path(write_shards(tmp_path, numbered(2), 1), "part-000.tar"), []
+    folder = cache_of(shard, *(f"{version}.{kind}" for kind in ("index", "column", "json")))
+    catalog, _ = catalog_of(shard, ["cls"], built, index_dir=folder)
+    assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}
+    assert (catalog.values("cls", np.arange(2)).to_pylist(), built) == ([0, 1], [])
+    assert catalog.summary.digest == json.loads((STORED / "1.json").read_text())["digest"]
+    assert ShardIndex.from_buffer(next(folder.glob("*.index")).read_bytes()).format == 2
+
+
+def test_a_summary_of_format_1_is_not_believed(tmp_path):
+    shard = Path(write_shards(tmp_path, numbered(2), 1), "part-000.tar")
+    folder = cache_of(shard, "1.index", None, "1.json")
+    [summary] = folder.glob("*.json")
+    summary.write_text(summary.read_text().replace("[2]", "[1]"))
+    assert len(catalog_of(shard, index_dir=folder)[0]) == 2
+
+
+def test_an_index_of_format_1_gains_its_channel_labels_and_keeps_its_digest(tmp_path):
+    shard, rule = Path(shutil.copy(STORED / "channels.tar", tmp_path)), {"channels": r"_w(\d)"}
+    folder = cache_of(shard, "1-channels.index", **rule)
+    catalog, _ = catalog_of(shard, index_dir=folder, **rule)
+    assert catalog.channels == {"png": ["1", "2", "3"]}
+    old, new = STORED / "1-channels.index", next(folder.glob("*.index"))
+    assert len({ShardIndex.from_buffer(path.read_bytes()).digest for path in (old, new)}) == 1
+
+
+def test_an_index_of_format_1_loses_its_clutter(tmp_path):
+    (shard := tmp_path / "a.tar").write_bytes(make_tar("d/a.png", "d/Thumbs.db"))
+    catalog, _ = catalog_of(shard, index_dir=cache_of(shard, "1-clutter.index"))
+    assert payloads(catalog) == {"d/a": [b"d/a.png"]}
 
 
 @pytest.mark.usefixtures("cluster")

@@ -24,7 +24,8 @@ WELLS = r"_w(\d+)"
         ("take1.5.wav", "first_dot", "take1", "5.wav"),
         ("v1.2/take1.5.wav", "last_dot", "v1.2/take1.5", "wav"),
         ("A.Depth.NPY", "first_dot", "A", "depth.npy"),
-        ("__background__/a.jpg", "first_dot", "__background__/a", "jpg"),
+        ("val/__background__/a.jpg", "first_dot", "val/__background__/a", "jpg"),
+        ("thumbs/desktop.jpg", "first_dot", "thumbs/desktop", "jpg"),
     ],
 )
 def test_key_and_field(name, rule, key, field):
@@ -39,6 +40,26 @@ def test_clutter_is_passed_over_and_files_without_a_field_are_counted(rule):
     data = make_tar(*clutter, *folders, "README", "v1.2/LICENSE", ".gitignore", "b.", "a.jpg")
     index = index_of(data, key=rule)
     assert (keys_of(index), index.ignored, index.problems) == (["a"], 4, ())
+
+
+@pytest.mark.parametrize("prefix", ["", "./", "d/"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Thumbs.db", "ehthumbs_vista.db", "Desktop.ini", "a.jpg:Zone.Identifier", "~$wells.xlsx"),
+        *("$RECYCLE.BIN/b.jpg", "System Volume Information/b.log", "@eaDir/a.jpg/thumb.jpg"),
+        *(".ipynb_checkpoints/a-checkpoint.jpg", ".Trash-1000/b.jpg", "__pycache__/b.pyc"),
+    ],
+)
+def test_what_systems_leave_behind_is_no_sample(prefix, name):
+    for names in ([prefix + name, "a.jpg"], ["a.jpg", prefix + name]):
+        index = index_of(make_tar(*names))
+        assert (keys_of(index), index.fields, index.ignored) == (["a"], {"jpg": 1}, 0)
+
+
+def test_top_folders_that_webdataset_reserves_are_counted_as_ignored():
+    index = index_of(make_tar("__index__/b.json", "./__notes__/d/c.txt", "__a__.jpg"))
+    assert (keys_of(index), index.ignored) == (["__a__"], 2)
 
 
 def test_an_unsorted_tar_gives_whole_samples():
@@ -142,9 +163,9 @@ def test_a_damaged_index_file_is_refused_or_means_the_same():
 
 def test_another_format_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(index_module, "FORMAT", 2)
+        patch.setattr(index_module, "FORMAT", 3)
         stored = index_of(make_tar("a.jpg")).to_bytes()
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         ShardIndex.from_buffer(stored)
 
 

@@ -149,6 +149,25 @@ def test_joined_tars_give_the_samples_of_both(padded):
     ]
 
 
+def blocked(data, factor):
+    return data + bytes(-len(data) % (512 * factor))
+
+
+@seeded
+@given(shards().filter(lambda shard: shard[1]), st.integers(1, 1000))
+def test_any_blocking_factor_is_an_ending(shard, factor):
+    data, infos, end = shard
+    padded = blocked(data[: end + 1024], factor)
+    assert index_of(padded).problems == ()
+    assert samples_of(padded) == by_tarfile(data, infos)
+
+
+@pytest.mark.parametrize("factor", [7, 33, 100, 2048])
+def test_joined_tars_of_another_blocking_factor(factor):
+    index = index_of(b"".join(blocked(make_tar(n, padded=False), factor) for n in ("a.x", "b.x")))
+    assert (keys_of(index), index.problems) == (["a", "b"], ())
+
+
 def test_unpadded_tars_may_happen_to_fill_whole_records():
     small = make_tar(("a.jpg", b"x" * 3584), padded=False)
     index = index_of(small + small + make_tar("b.jpg"))
@@ -288,7 +307,15 @@ def gnu_tar(folder, *options):
 
 @pytest.mark.parametrize(
     "option",
-    ["-Hgnu", "-Holdgnu", "-Hposix", "-Hustar", "-Hv7", "-b1", "-b126", "-b2048", "--label=v1.0"],
+    [
+        "-Hgnu",
+        "-Holdgnu",
+        "-Hposix",
+        "-Hustar",
+        "-Hv7",
+        *(f"-b{n}" for n in (1, 7, 100, 126, 333, 2048, 10000)),
+        "--label=v1.0",
+    ],
 )
 def test_shards_made_by_gnu_tar(tmp_path, option):
     (tmp_path / "v1.2").mkdir()

@@ -34,14 +34,15 @@ def make_tar(*members, format=tarfile.GNU_FORMAT, mtime=0, padded=True):
 
 
 def index_of(data, limits=LIMITS, damage=None, **rule):
-    """Scan `data`, checking that reads only move forward and stay inside it."""
+    """Scan `data`, checking that reads stay inside it, and go back only from its padding."""
     reached = 0
 
     def pread(offset, count):
         nonlocal reached
-        assert reached <= offset < offset + count <= len(data)
-        reached = offset + count
-        return data[offset:reached]
+        assert 0 <= offset < offset + count <= len(data)
+        assert reached <= offset or (count <= 512 and not any(data[reached - 512 : reached]))
+        reached = max(reached, offset + count)
+        return data[offset : offset + count]
 
     return scan(pread, len(data), rule=KeyRule(**rule), limits=limits, damage=damage)
 

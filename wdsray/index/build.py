@@ -11,8 +11,11 @@ from wdsray.errors import DataError, ShardError, WdsrayError
 from wdsray.index import columns
 from wdsray.index.folder import IndexFolder
 from wdsray.index.shardset import ShardSet
-from wdsray.index.tar.index import ShardIndex, scan
+from wdsray.index.tar.headers import BLOCK, written_header
+from wdsray.index.tar.index import ShardIndex, index_listing, scan
 from wdsray.index.tar.keys import KeyRule
+from wdsray.index.tar.members import Listing
+from wdsray.index.upgrade import index_holds
 from wdsray.storage.access import Shard
 from wdsray.storage.fetch import fetch
 from wdsray.storage.reader import Reader
@@ -66,7 +69,7 @@ def scan_shard(shards: ShardSet, reader: Reader) -> ShardIndex:
     index = scan(
         reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
     )
-    return replace(index, facts={"packed": reader.packed})
+    return replace(index, facts={"packed": reader.compressed})
 
 
 def edge_ranges(size: int) -> list[tuple[int, int]]:
@@ -81,7 +84,7 @@ def sidecar_facts(size: int, edges: list[bytes]) -> dict[str, object]:
 
 def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
     """The index that was written beside the shard, if it is sound and is this shard's."""
-    if not shard.sidecar or shard.packed or shards.rule != KeyRule():
+    if not shard.sidecar or shard.compressed or shards.rule.key != KeyRule().key:
         return None
     try:
         data = shards.storage.read_sidecar(shard)
@@ -97,4 +100,19 @@ def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
     offsets, lengths = np.array(edge_ranges(shard.size)).T
     edges = fetch(shards.storage, [shard], np.zeros(2, np.int64), offsets, lengths)
     found = sidecar_facts(shard.size, [edge for edge in edges if isinstance(edge, bytes)])
-    return index if found.items() <= index.facts.items() else None
+    if not (found.items() <= index.facts.items() and index_holds(index)):
+        return None
+    return index if shards.rule == KeyRule() else _regrouped(index, shards)
+
+
+def _regrouped(sidecar: ShardIndex, shards: ShardSet) -> ShardIndex:
+    """What scanning a written shard would give under `channels=`, without reading it."""
+    tar = Listing()
+    for row in sidecar.rows.to_pylist():
+        for member in row["members"]:
+            name = f"{row['key']}.{member['field']}"
+            tar.names.append(name)
+            tar.offsets.append(member["offset"])
+            tar.sizes.append(member["size"])
+            tar.checksums.append(written_header(name, member["size"])[-BLOCK:][148:156])
+    return replace(index_listing(tar, shards.rule, shards.limits), facts=sidecar.facts)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from wdsray import arrow
-from wdsray.errors import DataError, WdsrayError
+from wdsray.errors import DataError, SampleError, WdsrayError, examples
 from wdsray.index.files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
+from wdsray.index.tar.grouping import WHOLE_STACKS
+from wdsray.index.tar.keys import natural_order
 from wdsray.plan.picks import Ints, Mask, by_label, inverse
 
 
@@ -38,19 +41,51 @@ class Catalog:
         self.shards = shardset.storage.list(shardset.urls)
         self._files = IndexFiles(shardset, self.shards, distribute, keep_open)
         self.summary = self._files.prepare(columns)
-        for number in self.summary.packed:
-            self.shards[number] = replace(self.shards[number], packed=True)
+        for number in self.summary.compressed:
+            self.shards[number] = replace(self.shards[number], compressed=True)
         self.starts = np.cumsum([0, *self.summary.counts])
         self._whole: dict[str, pa.Array] = {}
         self._bad: dict[str, dict[int, DataError]] = {}
         self._told: set[int] = set()
-        for number, error in self.summary.errors():
+        self._rule = shardset.rule
+        self._labels = {label for labels in self.summary.channels.values() for label in labels}
+        self._refuse_unknown_channels()
+        for number, error in chain(self.summary.errors(), self._lacking_channels()):
             report(error.at(shard=self.shards[number].name))
         if self.summary.ignored and not len(self) and not self.summary.problems:
             raise WdsrayError(
                 f"{self.shards[0].name!r} and the rest hold {self.summary.ignored:,} files but no "
-                "sample. Name each file KEY.FIELD, such as 0001.jpg"
+                "sample. Name each file KEY.FIELD, such as 0001.jpg, and keep them out of "
+                "top folders named like __this__"
             )
+
+    @property
+    def channels(self) -> dict[str, list[str]]:
+        """For each field with channels, their labels in the order that they are stacked."""
+        found = self.summary.channels.items()
+        return {name: self._rule.selected or sorted(own, key=natural_order) for name, own in found}
+
+    def _refuse_unknown_channels(self) -> None:
+        unknown = [label for label in self._rule.selected if label not in self._labels]
+        if unknown and (self._labels or len(self)):
+            found = examples(sorted(self._labels, key=natural_order), 20) or "none"
+            raise WdsrayError(
+                f"select_channels= names {examples(unknown)}, which no sample has: "
+                f"channels={self._rule.channels!r} finds {found}.\nFix: give the labels as the "
+                "expression's group matches them, at the end of the keys"
+            )
+
+    def _lacking_channels(self) -> Iterator[tuple[int, DataError]]:
+        """The samples whose stacks look whole within their shard, but not beside the others."""
+        for number, field, labels in self.summary.lacking:
+            other = self.shards[self.summary.channels[field][labels[0]]].name
+            problem = f"lacks channel {examples(labels)}, which the samples of {other!r} have"
+            for key in self._files.keys(number).to_pylist():
+                yield number, SampleError(problem, WHOLE_STACKS, key=key, field=field)
+
+    def store(self, columns: Sequence[str]) -> None:
+        """Check all files, and raise unless each can be kept where later runs will look."""
+        self._files.store([column for column in columns if column in self.summary.columns])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -65,16 +100,17 @@ class Catalog:
             return pa.array([self.shards[n].name for n in numbers], pa.string()).take(codes)
         if column not in self._whole and len(rows) * 4 >= len(self):
             filled = np.flatnonzero(self.summary.counts).tolist()
-            self._files.download(filled, None if column == "__key__" else column)
-            self._whole[column] = arrow.concat([self._part(number, column) for number in filled])
+            swept = self._files.sweep(filled, None if column == "__key__" else column)
+            self._whole[column] = arrow.concat([self._part(number, column) for number in swept])
         if column in self._whole:
             return self._whole[column].take(rows)
-        return self._gather(
-            rows,
-            None if column == "__key__" else column,
-            lambda number, local, _: arrow.decoded(self._part(number, column).take(local)),
-            arrow.concat,
-        )
+
+        def in_shard(number: int, local: Ints, _: object) -> pa.Array:
+            if column == "__key__":
+                return self._files.rows(number, local)["key"].take(local).cast(pa.large_string())
+            return arrow.decoded(self._part(number, column).take(local))
+
+        return self._gather(rows, None if column == "__key__" else column, in_shard, arrow.concat)
 
     def unreadable(self, column: str, rows: Ints) -> Mask:
         """Which rows were found bad by `values`."""
@@ -91,7 +127,7 @@ class Catalog:
 
     def _part(self, number: int, column: str) -> pa.Array:
         if column == "__key__":
-            return self._files.index(number).rows["key"].cast(pa.large_string())
+            return self._files.keys(number).cast(pa.large_string())
         part, bad = self._files.column(number, column), self._bad.setdefault(column, {})
         for local, error in part.errors.items():
             bad[int(self.starts[number]) + local] = error.at(shard=self.shards[number].name)
@@ -99,12 +135,15 @@ class Catalog:
 
     def locate(self, rows: Ints, reach: Ints | None) -> pa.RecordBatch:
         """The rows of the index, with each one's `shard`, and `reach` turned into bytes."""
+        if 0 < len(self._rule.selected) < len(self._labels):
+            reach = None  # The bytes around a sample hold the channels that are not to be fetched.
 
         def in_shard(number: int, local: Ints, places: Ints | slice) -> pa.RecordBatch:
-            index = self._files.index(number).rows
             if reach is None:
-                return index.take(local)
-            first, last = np.clip(reach[places] - self.starts[number], 0, len(index) - 1).T
+                return self._files.rows(number, local).take(local)
+            count = self.summary.counts[number]
+            first, last = np.clip(reach[places] - self.starts[number], 0, count - 1).T
+            index = self._files.rows(number, np.concatenate([local, first, last]))
             bounds, members = index["members"].offsets.to_numpy(), index["members"].values
             offsets, sizes = members.field("offset").to_numpy(), members.field("size").to_numpy()
             final = bounds[last + 1] - 1

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
 import pyarrow as pa
 
@@ -15,7 +16,9 @@ from wdsray.errors import DataError, SampleError, wrap_error
 from wdsray.index.tar.index import ShardIndex
 from wdsray.limits import Limits
 
-FORMAT = 1
+FORMAT = 2
+_MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.
+_TRAILER = 8
 _SIZE = ("nbytes",)
 
 Reading = tuple[str, tuple[str, ...]]
@@ -27,6 +30,7 @@ class ColumnPart:
 
     values: pa.Array
     errors: dict[int, DataError]
+    format: int = FORMAT
 
     def to_bytes(self) -> bytes:
         errors = json.dumps({row: error.args for row, error in self.errors.items()})
@@ -35,20 +39,38 @@ class ColumnPart:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, rows.schema) as writer:
             writer.write_batch(rows)
-        return sink.getvalue().to_pybytes()
+        content = sink.getvalue().to_pybytes()
+        return content + _trailer(content)
 
     @classmethod
-    def from_buffer(cls, buffer: pa.Buffer) -> ColumnPart:
-        """Raises ValueError if the file is damaged or has another version of the format."""
+    def from_buffer(cls, buffer: bytes | pa.Buffer, *, checked: bool = False) -> ColumnPart:
+        """Raises ValueError if the file is damaged or has a later version of the format.
+
+        Version 1 has no checksum, so only its structure can be checked.
+
+        Args:
+            checked: Whether this very file has been opened before, and need not be read through.
+        """
         try:
-            reader = pa.ipc.open_file(buffer)
-            if int(reader.schema.metadata[b"wdsray.format"]) != FORMAT:
-                raise ValueError("another format version")
-            errors = json.loads(reader.schema.metadata[b"wdsray.errors"])
+            content, version = pa.py_buffer(buffer), 1
+            if (trailer := content[-_TRAILER:].to_pybytes()).endswith(_MAGIC):
+                content, version = content[:-_TRAILER], FORMAT
+                if not checked and trailer != _trailer(content):
+                    raise ValueError("it is damaged")
+            reader = pa.ipc.open_file(content)
+            if int(reader.schema.metadata[b"wdsray.format"]) != version:
+                raise ValueError("it has another format version")
+            stored = json.loads(reader.schema.metadata[b"wdsray.errors"]).items()
+            errors: dict[int, DataError] = {int(row): SampleError(*args) for row, args in stored}
             array = reader.get_batch(0)["value"]
-        except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+            array.validate(full=version == 1 and not checked)
+        except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(f"not a usable column: {error}") from error
-        return cls(array, {int(row): SampleError(*args) for row, args in errors.items()})
+        return cls(array, errors, version)
+
+
+def _trailer(content: bytes | pa.Buffer) -> bytes:
+    return crc32(content).to_bytes(4, "little") + _MAGIC
 
 
 def readings(column: str, fields: Collection[str]) -> list[Reading]:

@@ -17,6 +17,8 @@ from wdsray.index.folder import IndexFolder
 from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
 from wdsray.index.tar.index import ShardIndex
+from wdsray.index.upgrade import column_holds, index_holds
+from wdsray.plan.picks import Ints
 from wdsray.storage.access import Shard
 
 T = TypeVar("T")
@@ -27,10 +29,11 @@ Distribute = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[tuple[int,
 _OPEN_FILES = 2048  # Memory maps: they hold no descriptor, and only the pages that were touched.
 _FEW_FILES = 16
 _DOWNLOADS = 16
+_LARGE_COLUMN = 256 << 10
 
 
 class IndexFiles:
-    """Opens each file on demand. One that is missing or damaged is built again."""
+    """Opens each file on demand, and checks what is used of it. A damaged one is built again."""
 
     def __init__(
         self, shardset: ShardSet, shards: list[Shard], distribute: Distribute, keep_open: bool
@@ -39,35 +42,83 @@ class IndexFiles:
         self._folder = IndexFolder(shardset)
         self._name = self._folder.summary_name(shards)
         self._failed: dict[int, ShardError] = {}
-        kept = lru_cache(_OPEN_FILES if keep_open else _FEW_FILES)
-        self.index, self.column = kept(self._index), kept(self._column)
+        self._counts: list[int] = []
+        self._checked: set[tuple[int, str]] = set()  # Large columns, which are read through once.
+        self._opened = lru_cache(_OPEN_FILES if keep_open else _FEW_FILES)(self._open)
 
     def prepare(self, columns: Sequence[str]) -> Summary:
         """See to it that every shard has its index and these columns, and sum them up."""
-        if (summary := self._summary()) and set(columns) <= set(summary.columns):
-            return summary
-        with self._folder.turn(self._name):
-            summary = self._summary()
-            done = summary.columns if summary else []
-            self._build(self._jobs([column for column in columns if column not in done]))
-            if not summary or self._failed:
-                summary = Summary.of(self._indexes())
-            summary.columns = sorted({*done, *columns})
-            if not self._failed:  # A shard that could not be reached is tried again next time.
-                with suppress(WdsrayError):  # It only saves time, and the folder may be read-only.
-                    self._folder.publish(self._name, summary.to_bytes())
-                    self._folder.keep(self._name, summary.to_bytes())
+        summary = self._summary()
+        if not summary or not set(columns) <= set(summary.columns):
+            with self._folder.turn(self._name):
+                summary = self._complete(self._summary(), columns)
+        self._counts = summary.counts
         return summary
 
+    def rows(self, number: int, wanted: Ints) -> pa.RecordBatch:
+        """All rows of a shard's index, of which only those `wanted` are safe to touch."""
+        return self._use(number, None, lambda index: index.validate(wanted) or index.rows)
+
+    def keys(self, number: int) -> pa.Array:
+        return self._use(number, None, ShardIndex.keys)
+
+    def column(self, number: int, column: str) -> ColumnPart:
+        return self._use(number, column, lambda part: part)
+
+    def download(self, numbers: Iterable[int], column: str | None = None) -> None:
+        """Bring the files that are only on object storage to this node, many at a time."""
+        if self._folder.is_shared:
+            names = (self._file_name(number, column) for number in numbers)
+            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                for _ in pool.map(self._folder.mirror, names):
+                    pass
+
+    def sweep(self, numbers: Sequence[int], column: str | None = None) -> Iterator[int]:
+        """The numbers, for a caller that opens each file. All bad ones are built in one round."""
+        self.download((number for number in numbers if number not in self._failed), column)
+        bad = (n for n in numbers if n not in self._failed and not self._opens(n, column))
+        for number in numbers:
+            if number not in self._failed and not self._opens(number, column):
+                self._build({n: self._job(n, column) for n in bad})
+            yield number
+
+    def store(self, columns: Sequence[str]) -> None:
+        """Check every file whole, and put it in its proper place or raise."""
+        for column in (None, *columns):
+            for number in self.sweep(self._reached(), column):
+                self._use(number, column, ShardIndex.validate if column is None else bool)
+                self._folder.store(self._file_name(number, column))
+        if not self._failed:
+            self._folder.store(self._name)
+
     def _summary(self) -> Summary | None:
+        """One of version 1 has no checksum, so it is made anew from the indexes."""
         buffer = self._folder.read(self._name)
-        return None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
+        summary = None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
+        return summary if summary and summary.format > 1 else None
+
+    def _complete(self, summary: Summary | None, columns: Sequence[str]) -> Summary:
+        done = summary.columns if summary else []
+        if summary and set(columns) <= set(done):
+            return summary
+        self._build(self._jobs([column for column in columns if column not in done]))
+        if not summary or self._failed:
+            summary = Summary.of(self._indexes(), not self._shardset.rule.selected)
+        summary.columns = sorted({*done, *columns})
+        if not self._failed:  # A shard that could not be reached is tried again next time.
+            self._folder.publish(self._name, summary.to_bytes())
+            self._folder.keep(self._name, summary.to_bytes())
+        return summary
+
+    def _reached(self) -> list[int]:
+        return [number for number in range(len(self._shards)) if number not in self._failed]
 
     def _jobs(self, columns: Sequence[str]) -> dict[int, IndexJob]:
         folder, jobs = self._folder, {}
-        for number, shard in enumerate(self._shards):
+        for number in self._reached():
+            shard = self._shards[number]
             lacking = tuple(c for c in columns if not folder.has(folder.column_name(shard, c)))
-            if number not in self._failed and (lacking or not folder.has(folder.index_name(shard))):
+            if lacking or not folder.has(folder.index_name(shard)):
                 jobs[number] = IndexJob(shard, lacking)
         return jobs
 
@@ -82,34 +133,56 @@ class IndexFiles:
                 self._folder.keep(name, data)
 
     def _indexes(self) -> Iterator[ShardIndex | ShardError]:
-        self.download(number for number in range(len(self._shards)) if number not in self._failed)
-        for number in range(len(self._shards)):
-            yield self._failed.get(number) or self._index(number)
+        for number in self.sweep(range(len(self._shards))):
+            yield self._failed.get(number) or self._use(number, None, lambda index: index)
 
-    def download(self, numbers: Iterable[int], column: str | None = None) -> None:
-        """Bring the files that are only on object storage to this node, many at a time."""
-        if self._folder.is_shared:
-            names = (self._file_name(number, column) for number in numbers)
-            with ThreadPoolExecutor(_DOWNLOADS) as pool:
-                for _ in pool.map(self._folder.mirror, names):
-                    pass
+    def _opens(self, number: int, column: str | None) -> bool:
+        with suppress(ValueError):
+            return bool(self._opened(number, column))
+        return False
+
+    def _job(self, number: int, column: str | None) -> IndexJob:
+        return IndexJob(self._shards[number], (column,) if column else ())
 
     def _file_name(self, number: int, column: str | None) -> str:
         shard = self._shards[number]
         return self._folder.column_name(shard, column) if column else self._folder.index_name(shard)
 
-    def _index(self, number: int) -> ShardIndex:
-        return self._open(number, None, ShardIndex.from_buffer)
-
-    def _column(self, number: int, column: str) -> ColumnPart:
-        return self._open(number, column, ColumnPart.from_buffer)
-
-    def _open(self, number: int, column: str | None, parse: Callable[[pa.Buffer], T]) -> T:
-        name = self._file_name(number, column)
-        try:
-            return parse(self._folder.read(name) or pa.py_buffer(b""))
-        except ValueError:
-            self._build({number: IndexJob(self._shards[number], (column,) if column else ())})
+    def _use(self, number: int, column: str | None, action: Callable[[Any], T]) -> T:
+        """`action` of a file, which is downloaded or built again if that raises ValueError."""
+        with suppress(ValueError):
+            return action(self._opened(number, column))
+        self._opened.cache_clear()
+        self._checked.discard((number, column))
+        if self._folder.is_shared:
+            self._folder.mirror(self._file_name(number, column), again=True)
+            with suppress(ValueError):
+                return action(self._open(number, column))
+        self._build({number: self._job(number, column)})
         if number in self._failed:
             raise self._failed[number]
-        return parse(self._folder.read(name))
+        try:
+            return action(self._opened(number, column))
+        except ValueError as error:
+            raise WdsrayError(
+                f"The index of {self._shards[number].name!r} is wrong even when built anew: "
+                f"{error}.\nFix: check the disk that holds the index folder, and delete the folder"
+            ) from None
+
+    def _open(self, number: int, column: str | None) -> ShardIndex | ColumnPart:
+        name = self._file_name(number, column)
+        buffer = self._folder.read(name) or b""
+        file: ShardIndex | ColumnPart
+        if column is None:
+            file = ShardIndex.from_buffer(buffer)
+            count, holds = len(file.rows), index_holds(file)
+        else:
+            file = ColumnPart.from_buffer(buffer, checked=(number, column) in self._checked)
+            count, holds = len(file.values), column_holds(column, file)
+        if not holds or (self._counts and self._counts[number] not in (0, count)):
+            raise ValueError("it does not have the samples that it should")
+        if column is not None and len(buffer) > _LARGE_COLUMN:
+            self._checked.add((number, column))
+        if column is None and file.format == 1:
+            self._folder.keep(name, file.to_bytes())  # Or each opening would read all of it.
+        return file

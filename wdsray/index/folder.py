@@ -2,39 +2,54 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import astuple
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
+from wdsray.errors import WdsrayError
 from wdsray.index.shardset import ShardSet
 from wdsray.storage import urls
 from wdsray.storage.access import Shard, Storage, cache_root
+from wdsray.storage.local import Draft
 from wdsray.storage.store import digest
 
 _LOCAL = Storage()
+_SMALL = 64 << 10
+# The options that every name depends on. Later ones count only when set, so that names stay.
+_FIRST_OPTIONS = (
+    *("key", "channels"),
+    *("member_bytes", "header_bytes", "pixels", "unpacked_bytes", "json_depth"),
+)
 
 
 class IndexFolder:
     """Files named by digests of all that they depend on, so that none is ever stale.
 
     With an `index_dir` on object storage, files are published there and mirrored on each node.
+    What a local `index_dir` refuses goes to a spare folder in the node's cache, and what that
+    refuses too stays in memory. Both cost a warning, but never the run.
     """
 
     def __init__(self, shards: ShardSet) -> None:
         folder, storage = shards.index_dir, shards.storage
-        self._options = ":".join(map(str, (*astuple(shards.rule), *astuple(shards.limits))))
+        self._options = _options(shards)
         self._shared = folder if folder and not _LOCAL.is_local(folder) else None
         self._storage = storage
+        self._path = Path(storage.cache_dir or cache_root()).expanduser() / "index"
+        self._spare: Path | None = None
         if folder and not self._shared:
-            self._path = Path(urls.local_path(folder))
-        else:
-            self._path = Path(storage.cache_dir or cache_root()).expanduser() / "index"
+            self._path, self._spare = Path(urls.local_path(folder)), self._path / digest(folder)
+        self._has_spares = self._spare is not None and os.path.isdir(self._spare)
+        self._memory: dict[str, bytes] = {}
+        self._warned = False
 
     def index_name(self, shard: Shard) -> str:
         return f"{digest(shard.id + self._options)}.index"
@@ -51,44 +66,119 @@ class IndexFolder:
     def _published(self) -> set[str]:
         return self._storage.names(self._shared) if self._shared else set()
 
+    def _places(self, name: str) -> list[Path]:
+        spares = [self._spare / name] if self._spare and self._has_spares else []
+        return [*spares, self._path / name]
+
+    def _is_here(self, name: str) -> bool:
+        return name in self._memory or any(map(os.path.exists, self._places(name)))
+
     def has(self, name: str) -> bool:
-        """Whether the file is where the team looks for it."""
-        return name in self._published if self._shared else os.path.exists(self._path / name)
+        """Whether the file need not be built: the team has it or, without a team, this node."""
+        return name in self._published if self._shared else self._is_here(name)
 
     @property
     def is_shared(self) -> bool:
         return self._shared is not None
 
-    def mirror(self, name: str) -> None:
+    def mirror(self, name: str, *, again: bool = False) -> None:
         """Copy a published file to this node, unless it is here."""
-        if self._shared and not os.path.exists(self._path / name):
+        if self._shared and (again or not self._is_here(name)):
             data = self._storage.read_file(urls.join(self._shared, name))
             if data is not None:
                 self.keep(name, data)
 
     def read(self, name: str) -> pa.Buffer | None:
-        """The file, mapped into memory, or None if it is absent."""
+        """The file, mapped into memory if large, or None if it is absent or does not open."""
         self.mirror(name)
-        with suppress(FileNotFoundError), pa.memory_map(str(self._path / name)) as file:
-            return file.read_buffer()
+        if name in self._memory:
+            return pa.py_buffer(self._memory[name])
+        for path in self._places(name):
+            with suppress(OSError), pa.memory_map(str(path)) as file:
+                return file.read_buffer() if file.size() > _SMALL else pa.py_buffer(file.read())
         return None
 
     def keep(self, name: str, data: bytes) -> None:
-        """Store a file on this node."""
-        _LOCAL.write_file(str(self._path / name), data)
+        """Store a file on this node, wherever there is room."""
+        try:
+            self._write(name, data)
+            return
+        except WdsrayError as error:
+            self._warn(error)
+        if self._spare:
+            with suppress(OSError):
+                _write(self._spare / name, data)
+                self._has_spares = True
+                self._memory.pop(name, None)
+                return
+        self._memory[name] = data
 
     def publish(self, name: str, data: bytes) -> None:
-        """Store a file for the team, if there is a place for that."""
+        """Store a file for the team, if there is a place for that and it takes the file."""
         if self._shared:
-            self._storage.write_file(urls.join(self._shared, name), data)
+            try:
+                self._storage.write_file(urls.join(self._shared, name), data)
+            except WdsrayError as error:
+                self._warn(error)
+
+    def store(self, name: str) -> None:
+        """See to it that a file which can be read is in its proper place, or raise."""
+        if self._shared:
+            if name not in self._published:
+                self._storage.write_file(urls.join(self._shared, name), self._bytes(name))
+        elif name in self._memory or (self._spare and os.path.exists(self._spare / name)):
+            self._write(name, self._bytes(name))
+
+    def _bytes(self, name: str) -> bytes:
+        return bytes(self.read(name) or b"")
+
+    def _write(self, name: str, data: bytes) -> None:
+        try:
+            _write(self._path / name, data)
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            raise WdsrayError(
+                f"The index folder {str(self._path)!r} cannot be written: {error.strerror}.\nFix: "
+                f"{'free some space there' if is_full else 'make it a writable folder'}, or name "
+                "another with index_dir= (--index-dir)"
+            ) from None
+        self._memory.pop(name, None)
+        if self._spare and self._has_spares:
+            with suppress(OSError):
+                os.unlink(self._spare / name)
+
+    def _warn(self, error: WdsrayError) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Index files are not being saved, so other runs may build them again. {error}",
+                stacklevel=1,
+            )
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
         """Let one process on this node build at a time, so that the others find the work done."""
         with ExitStack() as stack:
-            with suppress(OSError):  # A read-only folder, or one without locks.
-                self._path.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(open(self._path / f".{name}.lock", "w"))
-                fcntl.flock(file, fcntl.LOCK_EX)
+            for folder in filter(None, (self._path, self._spare)):
+                with suppress(OSError):  # A read-only folder, or one without locks.
+                    folder.mkdir(parents=True, exist_ok=True)
+                    file = stack.enter_context(open(folder / f".{name}.lock", "w"))
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    break
+            self._has_spares = self._spare is not None and os.path.isdir(self._spare)
             self.__dict__.pop("_published", None)
             yield
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Whole or not at all. It needs no fsync, since what a power cut damages is built again."""
+    with Draft(str(path.parent)) as draft:
+        draft.file.write(data)
+        draft.publish(str(path))
+
+
+def _options(shards: ShardSet) -> str:
+    given = [(f, getattr(own, f.name)) for own in (shards.rule, shards.limits) for f in fields(own)]
+    first = [str(value) for f, value in given if f.name in _FIRST_OPTIONS]
+    later = [f"{f.name}={v}" for f, v in given if f.name not in _FIRST_OPTIONS and v != f.default]
+    return ":".join([*first, *later])

@@ -6,12 +6,13 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from zlib import crc32
 
 from wdsray.errors import DataError, SampleError, ShardError
 from wdsray.index.tar.index import ShardIndex
 from wdsray.storage.store import digest
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -20,37 +21,56 @@ class Summary:
 
     Attributes:
         counts: Samples in each shard.
-        packed: The numbers of the shards that are compressed or piped.
+        compressed: The numbers of the shards that are compressed or piped.
         fields: For each field, the samples that have it.
         problems: The shard's number, whether the shard itself is at fault, and the error's parts.
         digest: Of all the shards' contents, in order. Moving them does not change it.
         ignored: Files that belong to no sample.
         columns: The columns that have been extracted from every shard.
+        channels: For each field with channels, each label and the first shard that has it.
+        lacking: For each shard that lacks a channel of another's: its number, the field, and the
+            labels. None of its samples is counted.
+        format: The version of the file that it came from.
     """
 
     counts: list[int] = field(default_factory=list)
-    packed: list[int] = field(default_factory=list)
+    compressed: list[int] = field(default_factory=list)
     fields: dict[str, int] = field(default_factory=dict)
     problems: list[list] = field(default_factory=list)
     digest: str = ""
     ignored: int = 0
     columns: list[str] = field(default_factory=list)
+    channels: dict[str, dict[str, int]] = field(default_factory=dict)
+    lacking: list[list] = field(default_factory=list)
+    format: int = FORMAT
 
     @classmethod
-    def of(cls, indexes: Iterable[ShardIndex | ShardError]) -> Summary:
-        summary, fields, digests = cls(), Counter[str](), []
+    def of(cls, indexes: Iterable[ShardIndex | ShardError], all_channels: bool) -> Summary:
+        """With `all_channels`, a shard must have each channel that the field has in any other."""
+        summary, fields, digests, stacked = cls(), Counter[str](), {}, []
         for number, index in enumerate(indexes):
             if isinstance(index, ShardError):
                 summary.counts.append(0)
                 summary.problems.append([number, True, *index.args])
                 continue
             summary.counts.append(len(index.rows))
-            summary.packed += [number] if index.facts["packed"] else []
+            summary.compressed += [number] if index.facts["packed"] else []
             summary.problems += [[number, type(e) is ShardError, *e.args] for e in index.problems]
             summary.ignored += index.ignored
             fields.update(index.fields)
-            digests.append(index.digest)
-        summary.fields, summary.digest = dict(fields), digest("".join(digests))
+            digests[number] = index.digest
+            for name, labels in index.channels.items():
+                stacked.append((number, name, labels, index.fields))
+                for label in labels:
+                    summary.channels.setdefault(name, {}).setdefault(label, number)
+        for number, name, labels, own in stacked if all_channels else ():
+            missing = [label for label in summary.channels[name] if label not in labels]
+            if missing and summary.counts[number] and name in own:
+                summary.lacking.append([number, name, missing])
+                summary.counts[number] = 0
+                fields -= Counter(own)
+                del digests[number]
+        summary.fields, summary.digest = dict(fields), digest("".join(digests.values()))
         return summary
 
     def errors(self) -> list[tuple[int, DataError]]:
@@ -58,13 +78,22 @@ class Summary:
         return [(n, (ShardError if own else SampleError)(*args)) for n, own, *args in self.problems]
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+        parts = asdict(self)
+        parts["packed"] = parts.pop("compressed")
+        return json.dumps({**parts, "crc": _crc(parts)}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Summary | None:
-        """None if the file is damaged or has another version of the format."""
+        """None if the file is damaged or has a later version. Version 1 has no checksum."""
         try:
             parts = json.loads(data)
-            return cls(**parts) if parts.pop("format") == FORMAT else None
-        except (ValueError, KeyError, TypeError, AttributeError):
+            crc = parts.pop("crc", None)
+            if (parts["format"], crc) not in ((1, None), (FORMAT, _crc(parts))):
+                return None
+            return cls(compressed=parts.pop("packed"), **parts)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
+
+
+def _crc(parts: dict[str, object]) -> int:
+    return crc32(json.dumps(parts).encode())

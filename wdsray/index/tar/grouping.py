@@ -9,11 +9,17 @@ from itertools import pairwise
 import numpy as np
 
 from wdsray.errors import SampleError, examples
-from wdsray.index.tar.keys import KeyRule, is_clutter, natural_order
+from wdsray.index.tar.clutter import is_clutter
+from wdsray.index.tar.keys import KeyRule, natural_order
 from wdsray.index.tar.links import resolve_links
 from wdsray.index.tar.members import REPLACE, Listing
 from wdsray.limits import Limits
 
+WHOLE_STACKS = (
+    "keep all of a sample's channels in one shard, as `wdsray pack --channels` does, or choose "
+    "those that every sample has with select_channels="
+)
+_UNSELECTED = -2
 _PARTIAL = SampleError("may be incomplete, because the shard is damaged", REPLACE)
 _REPEATED = SampleError(
     "appears more than once in the shard",
@@ -29,8 +35,9 @@ class Grouping:
         position: Each member's place in the listing.
         sample: Its index in `keys`.
         field: Its index in `fields`.
-        channel: The rank of its channel, or -1.
+        channel: The rank of its channel; -1 if it is none, and -2 if it is not selected.
         withheld: For each sample that must not be served, the first reason found.
+        labels: For each field with channels, all of their labels, selected or not.
     """
 
     keys: list[str]
@@ -41,6 +48,7 @@ class Grouping:
     channel: np.ndarray
     ignored: int
     withheld: dict[int, SampleError]
+    labels: dict[str, list[str]]
 
     def withhold(self, member: int | np.integer, error: SampleError) -> None:
         """Withhold the sample of `member`, blaming that member's field."""
@@ -57,7 +65,8 @@ class Grouping:
             _, firsts, inverse = np.unique(pair, return_index=True, return_inverse=True)
             first = firsts[inverse]
         order = np.lexsort((self.channel, first, self.sample))
-        return order[~np.isin(self.sample[order], list(self.withheld))]
+        whole = ~np.isin(self.sample[order], list(self.withheld))
+        return order[whole & (self.channel[order] != _UNSELECTED)]
 
 
 def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
@@ -73,11 +82,14 @@ def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
                 tar.faults.setdefault(at, error)
 
     grouping, labels = _assign(tar, rule)
+    if selected := rule.selected:
+        grouping.channel[[label not in (None, *selected) for label in labels]] = _UNSELECTED
     if tar.faults:
-        for member in np.flatnonzero(np.isin(grouping.position, list(tar.faults))):
+        faulty = np.isin(grouping.position, list(tar.faults)) & (grouping.channel != _UNSELECTED)
+        for member in np.flatnonzero(faulty):
             grouping.withhold(member, tar.faults[grouping.position[member]])
     if labels:
-        _rank_channels(grouping, labels)
+        _rank_channels(grouping, labels, selected)
     _withhold_repeats(grouping)
     if tar.open_ended:
         _withhold_partial(grouping, int(np.searchsorted(grouping.position, tar.parts[-1])))
@@ -106,7 +118,8 @@ def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
     distinct, spelling = _encode(spellings)
     fields, field = _encode([name.lower() for name in distinct])
     sample, channel = np.concatenate(samples), np.full(len(names), -1, np.int32)
-    return Grouping(keys, fields, position, sample, field[spelling], channel, ignored, {}), labels
+    grouping = Grouping(keys, fields, position, sample, field[spelling], channel, ignored, {}, {})
+    return grouping, labels
 
 
 def _encode(values: list[str]) -> tuple[list[str], np.ndarray]:
@@ -116,7 +129,7 @@ def _encode(values: list[str]) -> tuple[list[str], np.ndarray]:
     return list(seen), np.fromiter(codes, np.int64, len(codes))
 
 
-def _rank_channels(grouping: Grouping, labels: list[str | None]) -> None:
+def _rank_channels(grouping: Grouping, labels: list[str | None], selected: list[str]) -> None:
     """Rank each field's channels over the shard, and withhold samples that lack one."""
     stacks: dict[int, dict[int, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     members = list(zip(grouping.field.tolist(), grouping.sample.tolist(), labels, strict=True))
@@ -127,18 +140,18 @@ def _rank_channels(grouping: Grouping, labels: list[str | None]) -> None:
         if label is None and sample in stacks.get(field, ()):
             problem = "is there both as one file and as a file for each channel"
             grouping.withhold(member, SampleError(problem, "rename or remove the single file"))
-    for samples in stacks.values():
+    for field, samples in stacks.items():
         holder = {label: sample for sample, stack in samples.items() for label in stack}
-        ranks = {label: rank for rank, label in enumerate(sorted(holder, key=natural_order))}
+        present = grouping.labels[grouping.fields[field]] = sorted(holder, key=natural_order)
+        ranks = {label: rank for rank, label in enumerate(selected or present)}
         for stack in samples.values():
-            grouping.channel[list(stack.values())] = [ranks[label] for label in stack]
-            if len(stack) < len(ranks):
-                other = grouping.keys[holder[next(x for x in ranks if x not in stack)]]
-                missing = examples(label for label in ranks if label not in stack)
-                error = SampleError(
-                    f"lacks channel {missing}, which other samples have, such as {other!r}",
-                    "keep all of a sample's channels in one shard, or narrow channels=",
-                )
+            grouping.channel[list(stack.values())] = [ranks.get(x, _UNSELECTED) for x in stack]
+            if missing := [label for label in ranks if label not in stack]:
+                if selected:
+                    why = f"select_channels= names; it has {examples(stack, 20)}"
+                else:
+                    why = f"other samples have, such as {grouping.keys[holder[missing[0]]]!r}"
+                error = SampleError(f"lacks channel {examples(missing)}, which {why}", WHOLE_STACKS)
                 grouping.withhold(next(iter(stack.values())), error)
 
 
@@ -146,7 +159,8 @@ def _withhold_repeats(grouping: Grouping) -> None:
     slots = np.stack([grouping.channel, grouping.field, grouping.sample])
     order = np.lexsort(slots)
     for member in order[1:][~np.diff(slots[:, order]).any(axis=0)]:
-        grouping.withhold(member, _REPEATED)
+        if grouping.channel[member] != _UNSELECTED:
+            grouping.withhold(member, _REPEATED)
 
 
 def _withhold_partial(grouping: Grouping, start: int) -> None:

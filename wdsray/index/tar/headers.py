@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import tarfile
 from array import array
 from zlib import adler32
 
@@ -22,6 +23,13 @@ _LOOKALIKES = {
     b"par1": ("a Parquet file", "pass tar shards to read(), and tables to join()"),
     b"\x1f\x8b": ("gzip data", "if it was compressed twice, unpack it once"),
 }
+
+
+def written_header(name: str, size: int) -> bytes:
+    """The header blocks that `write` gives a file. They depend on nothing else."""
+    header = tarfile.TarInfo(name)
+    header.size = size
+    return header.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
 def number(field: bytes) -> int:

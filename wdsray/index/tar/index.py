@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.errors import DataError, SampleError, ShardError
+from wdsray.index.tar.checksums import Checker, checksums
 from wdsray.index.tar.grouping import group
 from wdsray.index.tar.keys import KeyRule
-from wdsray.index.tar.members import REPLACE, Pread, list_members
+from wdsray.index.tar.members import REPLACE, Listing, Pread, list_members
 from wdsray.limits import Limits
 
-FORMAT = 1
+FORMAT = 2
 MEMBER = pa.struct(
     {"field": pa.string(), "offset": pa.int64(), "size": pa.int64(), "channel": pa.int32()}
 )
@@ -32,13 +33,16 @@ class ShardIndex:
 
     Attributes:
         rows: One row for each sample, in order of first appearance, with the columns of `SCHEMA`.
-            Offsets are those of payloads in the unpacked tar.
+            Offsets are those of payloads in the uncompressed tar. In an index that came from a
+            file, touch only the rows that `validate` has passed: Arrow follows offsets blindly.
         fields: For each field, the number of rows that have it.
         problems: A ShardError if the tar is damaged, then a SampleError for each withheld sample.
         digest: A hash of the rows and their header checksums. Moving or compressing the shard
             leaves it as it is.
-        ignored: The number of files whose names give no key and field, such as `README`.
+        ignored: The number of files that belong to no sample, such as `README`.
+        channels: For each field with channels, all of their labels in natural order.
         facts: JSON values of the caller's, stored as they are.
+        format: The version of the file that it came from.
     """
 
     rows: pa.RecordBatch
@@ -46,22 +50,26 @@ class ShardIndex:
     problems: tuple[DataError, ...]
     digest: str
     ignored: int = 0
+    channels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _rows_crc: int | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+    format: int = dataclasses.field(default=FORMAT, compare=False)
+    _checker: Checker | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def to_bytes(self) -> bytes:
         """The index as an Arrow IPC file. Equal indexes give equal bytes."""
+        if self._checker:
+            self._checker.check(None)  # Or damaged rows would get sound checksums.
         problems = [
             ["shard" if isinstance(error, ShardError) else "sample", *error.args]
             for error in self.problems
         ]
-        summary = {"fields": self.fields, "problems": problems, "digest": self.digest}
-        about = json.dumps({**summary, "ignored": self.ignored, "facts": self.facts}).encode()
+        parts = {name: getattr(self, name) for name in ("fields", "digest", "ignored", "channels")}
+        parts |= {"problems": problems, "facts": self.facts, "checksums": checksums(self.rows)}
+        about = json.dumps(parts).encode()
         metadata = {
             "wdsray.format": str(FORMAT),
             "wdsray.about": about,
             "wdsray.about_crc": str(crc32(about)),
-            "wdsray.rows_crc": str(_crc(self.rows)),
         }
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, SCHEMA.with_metadata(metadata)) as writer:
@@ -70,44 +78,52 @@ class ShardIndex:
 
     @classmethod
     def from_buffer(cls, buffer: bytes | memoryview | pa.Buffer) -> ShardIndex:
-        """Open an index without copying or reading its rows; `validate` checks those.
+        """Open an index without copying or reading its rows. One of version 1 is checked whole.
 
-        Raises ValueError if the file is damaged or has another version of the format.
+        Raises ValueError if the file is damaged or has a later version of the format.
         """
         try:
             reader = pa.ipc.open_file(pa.py_buffer(buffer))
             schema = reader.schema
             metadata = schema.metadata
-            if (version := int(metadata[b"wdsray.format"])) != FORMAT:
-                raise ValueError(f"it has format version {version}, and we read {FORMAT}")
+            if (version := int(metadata[b"wdsray.format"])) not in (1, FORMAT):
+                raise ValueError(f"it has format version {version}, and we read up to {FORMAT}")
             about = metadata[b"wdsray.about"]
             if crc32(about) != int(metadata[b"wdsray.about_crc"]) or not schema.equals(SCHEMA):
                 raise ValueError("its description is damaged")
             rows = reader.get_batch(0).replace_schema_metadata()
-            rows.validate()
-            values = json.loads(about)
-            problems = tuple(_ERRORS[kind](*args) for kind, *args in values.pop("problems"))
-            index = cls(rows, problems=problems, **values)
-            object.__setattr__(index, "_rows_crc", int(metadata[b"wdsray.rows_crc"]))
+            rows.validate(full=version == 1)
+            members = rows["members"].values
+            if any(array.null_count for array in (*rows.columns, members, *members.flatten())):
+                raise ValueError("it has missing values")
+            parts = json.loads(about)
+            if version != 1:
+                parts["_checker"] = Checker(rows, **parts.pop("checksums"))
+            elif crc32(b"".join(_content(rows))) != int(metadata[b"wdsray.rows_crc"]):
+                raise ValueError("its rows are damaged")
+            problems = tuple(_ERRORS[kind](*args) for kind, *args in parts.pop("problems"))
+            return cls(rows, problems=problems, format=version, **parts)
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(f"not a usable wdsray index: {error}") from error
-        return index
 
-    def validate(self) -> None:
-        """Read every row, and raise ValueError if any is malformed or has changed since written."""
-        try:
+    def validate(self, rows: np.ndarray | None = None) -> None:
+        """Raise ValueError if any of these rows has changed since it was written.
+
+        By default all are read, and must also be well formed: a sidecar can come from anywhere.
+        """
+        if self._checker:
+            self._checker.check(rows)
+        if rows is None:
             self.rows.validate(full=True)
-            members = self.rows["members"].flatten()
-            _, offset, size, channel = parts = members.flatten()
-            if any(array.null_count for array in (*self.rows.columns, *parts)):
-                raise ValueError("it has missing values")
-            if self._rows_crc not in (None, _crc(self.rows)):
-                raise ValueError("its rows are damaged")
-            for array, least in ((offset, 0), (size, 0), (channel, -1)):
-                if (_numbers(array) < least).any():
-                    raise ValueError("it has a negative offset, size or channel")
-        except (pa.ArrowException, ValueError) as error:
-            raise ValueError(f"not a usable wdsray index: {error}") from error
+            offset, size, channel = map(_numbers, self.rows["members"].values.flatten()[1:])
+            if (offset < 0).any() or (size < 0).any() or (channel < -1).any():
+                raise ValueError("not a usable wdsray index: a number in it is negative")
+
+    def keys(self) -> pa.Array:
+        """All keys, checked without reading the members."""
+        if self._checker:
+            self._checker.check_keys()
+        return self.rows["key"]
 
 
 def scan(
@@ -116,15 +132,19 @@ def scan(
     """Index a tar of `size` bytes. Bad data is never raised: it goes into `problems`.
 
     Args:
-        pread: Gives up to `n` bytes of the unpacked tar for `(offset, n)`. Offsets only rise.
+        pread: Gives up to `n` bytes of the uncompressed tar for `(offset, n)`. Offsets mostly rise.
         damage: A fault that the decompressor found at the end of the data.
     """
     tar = list_members(pread, size, limits)
     if damage is not None:
         found = f"; the tar inside {tar.damage.problem}" if tar.damage else ""
         tar.damage = ShardError(damage + found, REPLACE)
-    grouping = group(tar, rule, limits)
+    return index_listing(tar, rule, limits)
 
+
+def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
+    """The index of a tar that has these members."""
+    grouping = group(tar, rule, limits)
     served = grouping.served()
     position, sample = grouping.position[served], grouping.sample[served]
     field, channel = grouping.field[served], grouping.channel[served]
@@ -148,7 +168,7 @@ def scan(
         digest.update(piece)
     withheld = [error for _, error in sorted(grouping.withheld.items())]
     problems = (tar.damage, *withheld) if tar.damage else tuple(withheld)
-    return ShardIndex(rows, fields, problems, digest.hexdigest(), grouping.ignored)
+    return ShardIndex(rows, fields, problems, digest.hexdigest(), grouping.ignored, grouping.labels)
 
 
 # pa.array and Array.to_numpy import pandas, which would cost every indexing worker half a second.
@@ -179,7 +199,3 @@ def _content(rows: pa.RecordBatch) -> Iterator[bytes]:
         yield data[int(bounds[0]) : int(bounds[-1])].to_pybytes()
     for array in numbers:
         yield _numbers(array).tobytes()
-
-
-def _crc(rows: pa.RecordBatch) -> int:
-    return crc32(b"".join(_content(rows)))

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
+
+from wdsray.index.tar.clutter import is_passed_over, may_hold_clutter
 
 _NAME = {
     rule: re.compile(rf"(?:\./+)*+(?:((?:[^\0]*/)?+{stem})\.({field})|[^\0]*)\0")
@@ -13,7 +16,6 @@ _NAME = {
         ("last_dot", r"[^.\0][^\0]*", r"[^.\0]++"),
     ]
 }
-_CLUTTER = re.compile(r"(?:^|/)(?:__MACOSX/|__meta__/|\._[^/]*\Z|\.DS_Store\Z|\Z)")
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,24 @@ class KeyRule:
             and field `5.wav`; "last_dot" gives key `take1.5` and field `wav`.
         channels: A regular expression with one group, searched at the end of the key. With
             `r"_w(\d+)"`, `s1_w1.png` and `s1_w2.png` are channels of field `png` of sample `s1`.
+        select_channels: The labels of the channels to keep, in the order to stack them. By
+            default all are kept, in natural order.
     """
 
     key: str = "first_dot"
     channels: str | None = None
+    select_channels: Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         if self.key not in list(_NAME):
             raise ValueError(f"key={self.key!r}: give 'first_dot' or 'last_dot'")
+        if self.select_channels is not None:
+            object.__setattr__(self, "select_channels", _labels(self.select_channels))
+            if self.channels is None:
+                raise ValueError(
+                    "select_channels= chooses among the files that channels= finds, so give that "
+                    r"too, such as channels=r'_w(\d+)'"
+                )
         if self.channels is None:
             return
         fix = r"give a regular expression as a string with one group, such as r'_w(\d+)'"
@@ -43,15 +55,20 @@ class KeyRule:
         if groups != 1:
             raise ValueError(f"channels={self.channels!r}: {fix}")
 
+    @property
+    def selected(self) -> list[str]:
+        """The labels in `select_channels`; none if all channels are kept."""
+        return list(map(str, self.select_channels or ()))
+
     def split(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
         """Each file's key and its field as spelled. Both are empty if it belongs to no sample."""
         # One search over all the names is several times faster than a call for each.
         joined = "\0".join([*names, ""])
         pieces = _NAME[self.key].split(joined)
         keys, fields = pieces[1::3], pieces[2::3]
-        if "__" in joined or None in keys:
+        if (cluttered := may_hold_clutter(joined)) or None in keys:
             for at, name in enumerate(names):
-                if keys[at] is None or ("__" in name and is_clutter(name)):
+                if keys[at] is None or (cluttered and is_passed_over(name)):
                     keys[at] = fields[at] = ""
         return keys, fields
 
@@ -68,9 +85,16 @@ class KeyRule:
         ]
 
 
-def is_clutter(name: str) -> bool:
-    """Whether a member is a folder, or a file that an archiver added beside the data."""
-    return _CLUTTER.search(name) is not None
+def _labels(given: Sequence[str | int]) -> tuple[str, ...]:
+    fix = "give a list of what the group in channels= matches, such as ['3', '1'] or ['DAPI']"
+    if not isinstance(given, list | tuple | range) or not all(
+        isinstance(label, str | Integral) for label in given
+    ):
+        raise TypeError(f"select_channels={given!r:.80}: {fix}")
+    labels = tuple(map(str, given))
+    if not labels or len(set(labels)) < len(labels):
+        raise ValueError(f"select_channels={given!r:.80}: {fix}, each once")
+    return labels
 
 
 def natural_order(label: str) -> tuple[list[tuple[int, str]], str]:

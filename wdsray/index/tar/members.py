@@ -46,7 +46,7 @@ class Listing:
 
 
 def list_members(pread: Pread, size: int, limits: Limits) -> Listing:
-    """Walk the headers once, reading no byte twice and never going back.
+    """Walk the headers once, reading no byte twice, but for one block before long padding.
 
     Bad data ends the walk and sets `damage`; only errors from `pread` itself are raised. The walk
     does not look for headers beyond damage, because a payload can hold a tar of its own.
@@ -57,7 +57,7 @@ def list_members(pread: Pread, size: int, limits: Limits) -> Listing:
         walk.run()
     except _Damage as damage:
         tar.damage, tar.open_ended = ShardError(*damage.args), walk.open_ended
-    hole = first_hole(walk.gaps, size)
+    hole = first_hole(walk.gaps, size, walk.ends_in_zeros)
     tar.parts += [gap.members for gap in walk.gaps[:hole] if gap.end < size]
     if hole is not None:
         start, end, count = walk.gaps[hole]
@@ -150,6 +150,14 @@ class _Walk:
                 data += more
             self.buffer, self.base, at = data, position, 0
         return self.buffer[at : at + count]
+
+    def ends_in_zeros(self, gap: Gap) -> bool:
+        """Whether the last block's worth of the payload before the gap is all zeros."""
+        if not gap.members:
+            return True
+        start, size = self.tar.offsets[gap.members - 1], self.tar.sizes[gap.members - 1]
+        count = min(size, BLOCK)
+        return count > 0 and not any(self.pread(start + size - count, count))
 
     def other(self, position: int, header: bytes, kind: int, size: int) -> tuple[int, int]:
         """Take in any valid header. Returns where the next one is, and the size skipped."""

@@ -1,0 +1,34 @@
+"""Which files of version 1 still say what building them today would."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from wdsray.index.columns import ColumnPart
+from wdsray.index.tar.clutter import is_passed_over, may_hold_clutter
+from wdsray.index.tar.index import ShardIndex
+
+_CORRECTED_FACTS = ("channels",)
+
+
+def index_holds(index: ShardIndex) -> bool:
+    """Not if it has channels, whose labels it lacks, clutter, or padding taken for damage."""
+    if index.format > 1:
+        return True
+    if index.problems:
+        return False
+    members = index.rows["members"]
+    if not len(members):
+        return True
+    fields, _, _, channels = members.flatten().flatten()
+    if np.from_dlpack(channels).max() >= 0:
+        return False
+    keys = index.rows["key"].take(members.value_parent_indices()).to_pylist()
+    names = list(map(".".join, zip(keys, fields.to_pylist(), strict=True)))
+    return not (may_hold_clutter("\0".join([*names, ""])) and any(map(is_passed_over, names)))
+
+
+def column_holds(column: str, part: ColumnPart) -> bool:
+    """Not if it refused files that may be read today, or has a fact that has been corrected."""
+    facts = {alternative.strip().rpartition(".")[2] for alternative in column.split(";")}
+    return part.format > 1 or not (part.errors or facts.intersection(_CORRECTED_FACTS))

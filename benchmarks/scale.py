@@ -91,7 +91,7 @@ def one_rank(ranks: int) -> Figures:
     planner, rank_spec, position = Planner(batches._pipeline), RankSpec(0, ranks, "pad"), Position()
     while True:
         hand = rank_spec.deal(planner.order, position, 1024)
-        planner.work(0, hand.numbers)
+        planner.request(0, hand.numbers)
         if hand.final:
             return {"seconds": time.perf_counter() - began}
         position = Position(0, 0, int(hand.dealt[-1]))

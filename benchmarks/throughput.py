@@ -15,7 +15,7 @@ import numpy as np
 
 import wdsray
 from benchmarks import data, sides
-from wdsray.ray_data.worker import prepare_worker
+from wdsray.ray_data.worker import keep_freed_memory
 from wdsray.transforms.fused import transform_all
 
 Figures = dict[str, float]
@@ -75,7 +75,7 @@ def _decode(shards: list[str]) -> tuple[float, float]:
     transform = wdsray.image.RandomResizedCrop(sides.SIZE, flip=True)
     seeds = np.random.default_rng(0).integers(1 << 63, size=2 * len(jpegs)).tolist()
     jpegs, limits, singly, batched = 2 * jpegs, wdsray.Limits(), 0.0, 0.0
-    prepare_worker()
+    keep_freed_memory()
     for start in range(0, len(jpegs), 2 * sides.IMAGE_BATCH):
         one = slice(start, start + sides.IMAGE_BATCH)
         other = slice(one.stop, one.stop + sides.IMAGE_BATCH)

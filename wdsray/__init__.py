@@ -3,14 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wdsray import forks as forks
+
 if TYPE_CHECKING:
     from wdsray import image, train
     from wdsray.batches import Batches
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
     from wdsray.limits import Limits
+    from wdsray.mixing import mix
+    from wdsray.ray_data.datasink import Datasink
+    from wdsray.ray_data.datasource import Datasource
     from wdsray.readers import Readers
     from wdsray.samples import Samples
-    from wdsray.sources import mix, read
+    from wdsray.sources import read
     from wdsray.train import Loader
     from wdsray.transforms.collate import collate, pad
     from wdsray.writing import write
@@ -18,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Batches",
     "DataError",
+    "Datasink",
+    "Datasource",
     "Limits",
     "Loader",
     "Readers",
@@ -42,8 +49,11 @@ _HOMES = {
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
     "limits": ("Limits",),
     "samples": ("Samples",),
-    "sources": ("mix", "read"),
-    "train": ("Loader",),
+    "mixing": ("mix",),
+    "ray_data.datasink": ("Datasink",),
+    "ray_data.datasource": ("Datasource",),
+    "sources": ("read",),
+    "loader.loader": ("Loader",),
     "writing": ("write",),
 }
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
 from wdsray import checks
-from wdsray.pipeline.chain import Chain
+from wdsray.failures import Failures
+from wdsray.fluent.chain import Chain
+from wdsray.pipeline.batch_maps import MapBatchesStep
+from wdsray.pipeline.batching import BatchWithStep
 from wdsray.plan.order import everything
 from wdsray.plan.ranks import RankSpec, Tail
+from wdsray.reader.local import read_locally
+from wdsray.reader.spec import BatchMap
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,6 +42,39 @@ class Batches(Chain):
         frame.insert(0, "batch", np.repeat(np.arange(len(sizes)), sizes))
         return frame
 
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        *,
+        num_cpus: float | None = None,
+        num_gpus: float | None = None,
+        concurrency: int | None = None,
+    ) -> Batches:
+        """Apply a function to each whole batch, seeded from the batch's place in the plan.
+
+        A plain function runs where the batch was made. A class is constructed once in each of its
+        actors, which live as long as the loader. An exception always stops the run.
+
+        Example:
+            >>> scaled = batches.map_batches(lambda batch: {**batch, "png": batch["png"] / 255})
+
+        Args:
+            fn: A function from a collated batch to a batch, or a class whose instances are such
+                functions and whose constructor needs no arguments.
+            num_cpus: CPUs to hold for each worker. An actor holds none by default, so that it
+                cannot starve the read tasks.
+            num_gpus: GPUs to hold for each worker.
+            concurrency: The number of actors, by default 1; or the most tasks at a time.
+
+        Returns:
+            New `Batches`.
+        """
+        for name, amount in (("num_cpus", num_cpus), ("num_gpus", num_gpus)):
+            checks.amount(name, amount or 0, zero=True)
+        concurrency = checks.whole_or_none("concurrency", concurrency)
+        batch_map = BatchMap(checks.function("fn", fn), num_cpus, num_gpus, concurrency)
+        return self._then(MapBatchesStep(batch_map))
+
     def loader(
         self,
         rank: int = 0,
@@ -47,8 +85,13 @@ class Batches(Chain):
         *,
         pin_memory: bool | None = None,
         prefetch_bytes: int | None = None,
+        local: bool = False,
     ) -> Loader:
-        """The loader of one rank. It starts a local Ray if none runs, and indexes the shards.
+        """Make the loader of one rank. It indexes the shards, and starts a local Ray if none runs.
+
+        Example:
+            >>> for batch in batches.loader(local=True):
+            ...     pass
 
         Args:
             rank: This process among `world_size`. It takes batches rank, rank + world_size, ...
@@ -58,8 +101,12 @@ class Batches(Chain):
             format: "torch" turns arrays into tensors. "numpy" never imports torch.
             device: Where to move the tensors, ahead of the step that needs them.
             pin_memory: Whether to pin them. By default, only on the way to a CUDA device.
-            prefetch_bytes: About the most to read ahead, into Ray's object store. By default
-                2 GiB, or less where the store is small.
+            prefetch_bytes: About the most to hold ahead of the trainer, but always one batch. By
+                default 2 GiB, or less where Ray's object store is small.
+            local: Make the same batches in the calling thread, with no Ray and no prefetching.
+
+        Returns:
+            A `Loader` at the start of epoch 0.
         """
         from wdsray.loader import agreement
         from wdsray.loader.loader import Loader
@@ -70,23 +117,47 @@ class Batches(Chain):
             raise ValueError(f"rank={rank}: give one below world_size={world_size}")
         rank_spec = RankSpec(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
-        loader = Loader(
-            self._pipeline, rank_spec, Converter(format, device, pin_memory), prefetch_bytes
-        )
+        converter = Converter(format, device, pin_memory)
+        loader = Loader(self._pipeline, rank_spec, converter, prefetch_bytes, local=bool(local))
         # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.
         may_differ = world_size > 1 and any(
-            branch.leaf.policy.on_error != "raise" or "batch_with" in [s.name for s in branch.steps]
+            branch.leaf.policy.on_error != "raise" or branch.find(BatchWithStep)
             for branch in self._pipeline.branches()
         )
         if may_differ and (broadcast := agreement.torch_broadcast(rank, world_size)):
             agreement.check(loader, rank, broadcast)
         return loader
 
-    def to_ray(self, epoch: int = 0) -> ray.data.Dataset:
-        """One epoch with one row for each batch, which `wdsray.train.iter_batches` unpacks."""
+    def to_ray(
+        self, epoch: int = 0, *, rows: Literal["batches", "samples"] = "batches"
+    ) -> ray.data.Dataset:
+        """Turn one epoch into a Ray Dataset, in the plan's order.
+
+        Example:
+            >>> dataset = batches.to_ray(rows="samples")
+
+        Args:
+            epoch: Which epoch.
+            rows: "batches" gives a row for each batch, which `wdsray.train.iter_batches` unpacks.
+                "samples" gives ordinary columns, from batches that are dicts of equally long ones.
+
+        Returns:
+            A lazy Dataset.
+        """
         from wdsray.ray_data import datasets
 
-        return self._dataset(epoch, datasets.batch_blocks)
+        checks.one_of("rows", rows, ("batches", "samples"))
+        return datasets.of_batches(self._open("to_ray()", epoch), epoch, rows)
+
+    def __getitem__(self, index: int) -> Any:
+        """A batch of epoch 0, as `loader()` gives it, made in this process."""
+        from wdsray.loader.tensors import Converter
+
+        planner = self._planner
+        request = planner.request(0, np.array([self._position(index)]))
+        [result] = read_locally(planner.spec, request)
+        Failures().settle(result, planner.policies, at_end=False)
+        return Converter("torch", None, None).prepare(self._content_of(result))
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("Batches describe a plan. To go through them, use batches.loader()")
@@ -99,6 +170,6 @@ class Batches(Chain):
             if not name.startswith("_") and hasattr(Samples, name):
                 raise AttributeError(
                     f"{name}() works on samples: put it before the batch step. To change whole "
-                    "batches, pass collate= to that step"
+                    "batches, use map_batches()"
                 )
             raise AttributeError(f"'Batches' object has no attribute {name!r}")

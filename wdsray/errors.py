@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bdb
 import importlib
 import os
+import sys
 import traceback
+import warnings
 from collections.abc import Iterable
 from itertools import islice
 from types import ModuleType
@@ -59,6 +62,23 @@ class SampleError(DataError):
     """A sample cannot be decoded, lacks a field or made a `map` function fail."""
 
 
+class WdsrayWarning(UserWarning):
+    """Something was skipped, or is probably not what the user meant."""
+
+
+# Ray's cluster launcher sets PYTHONWARNINGS=ignore for all that it starts. Ours report lost data.
+if "ignore" in sys.warnoptions:
+    warnings.simplefilter("default", WdsrayWarning)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, WdsrayWarning, stacklevel=3)
+
+
+# These say nothing of the sample: the machine, the installation or a debugger is the cause.
+_NEVER_BAD_DATA = (MemoryError, ImportError, bdb.BdbQuit)
+
+
 def wrap_error(
     error: Exception, stage: str, field: str | None = None, *, skippable: bool = True
 ) -> WdsrayError:
@@ -69,6 +89,7 @@ def wrap_error(
     if isinstance(error, WdsrayError):
         return error.at(field=field) if isinstance(error, DataError) else error
     problem = f"{stage} raised {type(error).__name__}: {error}"
+    skippable = skippable and not isinstance(error, _NEVER_BAD_DATA)
     fix = "mend the sample or the code, or pass on_error='warn' to read() to skip such samples"
     wrapped = (
         SampleError(problem, fix, field=field) if skippable else WdsrayError(printable(problem))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import threading
-import warnings
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from wdsray.errors import DataError, ShardError, WdsrayError, printable
+from wdsray.errors import DataError, ShardError, WdsrayError, printable, warn
+
+if TYPE_CHECKING:
+    from wdsray.reader.result import BatchResult
 
 OnError = Literal["raise", "warn", "skip"] | Callable[[DataError], object]
 
@@ -29,17 +31,12 @@ class Policy:
     on_error: OnError
     budget: float
 
-    def apply(self, error: DataError) -> None:
-        """Raise the error, unless it is to be skipped."""
-        if self.on_error == "raise" or (callable(self.on_error) and self.on_error(error) is False):
-            raise error from None
-
 
 class Failures:
-    """Counts what one process has skipped. Safe between threads."""
+    """Applies `on_error`, and counts what one process has skipped. Safe between threads."""
 
     def __init__(self) -> None:
-        self.samples = self.shards = 0
+        self.samples = self.shards = self.filtered = 0
         self.reasons = Counter[str]()
         self._latest: DataError | None = None
         self._recent: dict[int, _Recent] = {}
@@ -47,7 +44,9 @@ class Failures:
 
     def report(self, policy: Policy, error: DataError) -> None:
         """Raise the error, or count it as skipped."""
-        policy.apply(error)
+        on_error = policy.on_error
+        if on_error == "raise" or (callable(on_error) and on_error(error) is False):
+            raise error from None
         reason = re.sub(r"\b\d[\d,.]*", "N", printable(error.problem))[:200]
         with self._lock:
             if isinstance(error, ShardError) and error.key is None:
@@ -57,10 +56,10 @@ class Failures:
             known = reason in self.reasons or len(self.reasons) < _MOST_REASONS
             self.reasons[reason if known else "other"] += 1
             self._latest, total = error, self.samples + self.shards
-        if policy.on_error == "warn" and total <= _MOST_WARNINGS:
-            warnings.warn(f"skipped {error}", stacklevel=2)
-        elif policy.on_error == "warn" and total % (10 * _MOST_WARNINGS) == _MOST_WARNINGS + 1:
-            warnings.warn(f"{total:,} skipped so far; the latest is {error}", stacklevel=2)
+        if on_error == "warn" and total <= _MOST_WARNINGS:
+            warn(f"skipped {error}")
+        elif on_error == "warn" and total % (10 * _MOST_WARNINGS) == _MOST_WARNINGS + 1:
+            warn(f"{total:,} skipped so far; the latest is {error}")
 
     def judge(self, policy: Policy, bad: int, total: int, what: str) -> None:
         """Stop the run if `bad` out of `total` is over the budget."""
@@ -72,12 +71,18 @@ class Failures:
                 f"{self._latest}\nTo go on regardless, pass read(..., failure_budget=1)"
             )
 
-    def watch(self, leaf: int, policy: Policy, bad: int, total: int, *, at_end: bool) -> None:
-        """Add a batch to a leaf's latest samples, and judge those once there are enough."""
-        recent = self._recent.setdefault(leaf, _Recent())
-        recent.add(bad, total)
-        if recent.total >= (FEWEST if at_end else _RECENT):
-            self.judge(policy, recent.bad, recent.total, "recent samples")
+    def settle(self, result: BatchResult, policies: Sequence[Policy], *, at_end: bool) -> None:
+        """Raise a batch's errors or count them, and judge each leaf's latest samples."""
+        if result.fatal:
+            raise result.fatal
+        self.filtered += result.filtered
+        for leaf, error in result.errors:
+            self.report(policies[leaf], error)
+        for leaf in range(len(policies)) if at_end else result.planned:
+            recent = self._recent.setdefault(leaf, _Recent())
+            recent.add(sum(own == leaf for own, _ in result.errors), result.planned.get(leaf, 0))
+            if recent.total >= (FEWEST if at_end else _RECENT):
+                self.judge(policies[leaf], recent.bad, recent.total, "recent samples")
 
 
 class _Recent:

@@ -13,15 +13,19 @@ from wdsray import checks
 class Readers:
     """The Ray tasks that index, fetch and decode. Pass to `read`.
 
+    Example:
+        >>> readers = wdsray.Readers(label_selector={"role": "reader"}, sample_timeout=60)
+
     Attributes:
         num_cpus: CPUs for each task.
         memory: Bytes of memory to reserve for each task.
         resources: Custom resources for each task, such as `{"reader": 1}`.
         label_selector: The labels of the nodes to run on, such as `{"role": "reader"}`.
-        concurrency: The most tasks at a time for each loader. By default, half as many
-            again as its share of the CPUs, so that one is always waiting.
-        patience: Seconds to wait while no node could ever run a task, before giving up. By
-            default 5, or 1,200 on a cluster that has an autoscaler.
+        concurrency: The most tasks at a time for each loader. By default, as many as find room.
+        patience: Seconds to wait while no node has room for a task, before giving up. By default
+            1,200 under an autoscaler or while other jobs hold the CPUs, and otherwise 5.
+        sample_timeout: Seconds after which a sample that is still being worked on is bad. Its
+            worker is ended. A local loader has no limit, so that a debugger can stop it.
     """
 
     num_cpus: float = 1
@@ -30,6 +34,7 @@ class Readers:
     label_selector: Mapping[str, str] | None = None
     concurrency: int | None = None
     patience: float | None = None
+    sample_timeout: float | None = None
 
     def __post_init__(self) -> None:
         checks.amount("num_cpus", self.num_cpus, zero=True)
@@ -37,6 +42,8 @@ class Readers:
         checks.amounts("resources", self.resources or {})
         checks.whole_or_none("concurrency", self.concurrency)
         checks.amount("patience", self.patience or 0, zero=True)
+        if self.sample_timeout is not None:
+            checks.amount("sample_timeout", self.sample_timeout)
         if not isinstance(self.label_selector or {}, Mapping):
             raise TypeError(f"label_selector={self.label_selector!r}: give a dict of node labels")
 

@@ -1,26 +1,21 @@
-"""`read` and `mix`: where pipelines begin."""
+"""`read`: where pipelines begin."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any
 
 from wdsray import checks
-from wdsray.batches import Batches
-from wdsray.errors import examples
 from wdsray.failures import OnError, Policy
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
 from wdsray.limits import Limits
-from wdsray.pipeline.description import Mixture, Pipeline, ShardSource
-from wdsray.plan.mix import Stop
+from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.readers import Readers
 from wdsray.samples import Samples
 from wdsray.storage import urls as url_rules
 from wdsray.storage.access import Storage
-
-Mixable = TypeVar("Mixable", Samples, Batches)
 
 
 def read(
@@ -37,10 +32,15 @@ def read(
     cache_bytes: int | None = None,
     retries: int = 8,
     timeout: float = 60,
+    outage_timeout: float = 600,
+    headers: Mapping[str, str] | None = None,
     limits: Limits | None = None,
     readers: Readers | None = None,
 ) -> Samples:
     """The samples in some tar shards. Nothing is opened until they are used.
+
+    Example:
+        >>> samples = wdsray.read("screen/part-{000..002}.tar", on_error="warn")
 
     Args:
         urls: A path, folder, glob, brace pattern, "a::b", or a list of them.
@@ -54,10 +54,16 @@ def read(
         allow_pipe: Whether to run the shell commands in "pipe:" URLs.
         cache_dir: Each node's folder for indexes and for remote or unpacked data.
         cache_bytes: The most data to keep there.
-        retries: Further tries after a passing fault in storage.
+        retries: Further tries, in quick succession, after a transient fault in storage.
         timeout: Seconds of silence after which a request has stalled.
+        outage_timeout: Seconds for which throttling, server errors and expired credentials are
+            waited out, before the run stops. `on_error` never skips them.
+        headers: HTTP headers for the hosts that `urls` name. No other host is sent them.
         limits: Sizes above which input is refused.
         readers: Where read tasks run, and with what.
+
+    Returns:
+        `Samples` in stored order. Each is a dict of bytes, with `__key__` and `__url__`.
     """
     if not callable(on_error):
         checks.one_of("on_error", on_error, ("raise", "warn", "skip"))
@@ -66,9 +72,11 @@ def read(
     for name, value, kind in (("limits", limits, Limits), ("readers", readers, Readers)):
         if not isinstance(value, kind | None):
             raise TypeError(f"{name}={value!r:.80}: give a wdsray.{kind.__name__}(...)")
+    urls = url_rules.separate(urls)
+    access = retries, timeout, outage_timeout, url_rules.bind_headers(headers, urls)
     shards = ShardSet(
-        url_rules.absolute(urls) if filesystem is None else url_rules.separate(urls),
-        Storage(filesystem, allow_pipe, cache_dir, cache_bytes, retries, timeout),
+        url_rules.absolute(urls) if filesystem is None else urls,
+        Storage(filesystem, allow_pipe, cache_dir, cache_bytes, *access),
         KeyRule(key, channels),
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
@@ -76,57 +84,3 @@ def read(
     return Samples(
         Pipeline(ShardSource(shards, Policy(on_error, failure_budget), readers or Readers()))
     )
-
-
-def mix(
-    sources: Mapping[str, Mixable],
-    weights: Mapping[str, float] | None = None,
-    stop: Stop = "first_exhausted",
-    max_passes: Mapping[str, float] | float | None = None,
-    seed: int = 0,
-) -> Mixable:
-    """Interleave `Samples`, or `Batches`, so that the shares hold over every short stretch.
-
-    Each pass through a source has a new order. In the next epoch, a source that was cut short
-    goes on where it stopped.
-
-    Args:
-        sources: The pipelines by name, which is their `__source__` and their key in `info.passes`.
-        weights: Each source's share. Without them, the sources take turns.
-        stop: An epoch ends when one source has made a pass ("first_exhausted"), when all have
-            ("all_exhausted"), when every item has come once
-            ("all_exhausted_without_replacement"), or "never".
-        max_passes: Caps, at which sources drop out; the epoch ends with the last. A source
-            without one makes one pass, or keeps going under "all_exhausted" and "never".
-        seed: Changes the order within every source, but for an unshuffled one's first pass.
-    """
-    if not isinstance(sources, Mapping) or not sources:
-        raise TypeError("mix(): give a dict from names to Samples or Batches, such as {'a': a}")
-    kinds, names = {type(source) for source in sources.values()}, list(sources)
-    if kinds not in ({Samples}, {Batches}):
-        found = examples(sorted(kind.__name__ for kind in kinds))
-        raise TypeError(f"mix(): the sources must be all Samples or all Batches, not {found}")
-    if bad := [name for name in names if not isinstance(name, str) or not name]:
-        raise TypeError(f"mix(): the sources' names must be text, not {examples(bad)}")
-    shares = checks.amounts(
-        "weights", dict.fromkeys(names, 1) if weights is None else weights, names
-    )
-    if lacking := [name for name in names if name not in shares]:
-        raise ValueError(f"weights lacks {examples(lacking)}: give 0 to leave a source out")
-    if not any(shares.values()):
-        raise ValueError("weights are all 0: give at least one source a share")
-    if max_passes is not None and not isinstance(max_passes, Mapping):
-        max_passes = dict.fromkeys(names, max_passes)
-    mixture = Mixture(
-        {name: source._pipeline for name, source in sources.items()},
-        {name: shares[name] for name in names},
-        checks.one_of("stop", stop, get_args(Stop)),
-        checks.amounts("max_passes", max_passes or {}, names),
-        checks.whole("seed", seed, 0),
-    )
-    pipeline = Pipeline(mixture)
-    chosen = [b.leaf.readers for b in pipeline.branches() if b.leaf.readers != Readers()]
-    if any(readers != chosen[0] for readers in chosen):
-        raise ValueError("mix(): one task reads all sources, so give them the same readers=")
-    _ = pipeline.traits
-    return kinds.pop()(pipeline)

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from wdsray import checks
+from wdsray.batches import Batches
 from wdsray.samples import Samples
+from wdsray.writer.inputs import WriteInput, of_iterable
+from wdsray.writer.job import WriteJob
 from wdsray.writer.output import Output
+from wdsray.writer.shards import Bounds
 
 if TYPE_CHECKING:
     import ray.data
 
-    from wdsray.writer.sources import WriteInput
-
-_DEFAULT_BYTES = 256 << 20
-
 
 def write(
-    data: Samples | ray.data.Dataset,
+    data: Samples | ray.data.Dataset | Iterable[Mapping[str, Any]],
     out: str | os.PathLike[str],
     *,
     max_samples: int | None = None,
@@ -28,36 +29,52 @@ def write(
     overwrite: bool = False,
     filesystem: Any = None,
 ) -> list[str]:
-    """Write tar shards, each with its index, and return their URLs without secrets.
+    """Write tar shards, each with its index.
 
     Fields are encoded by extension, and bytes pass through. The shards depend only on the samples,
     their order and the two bounds. Each appears whole or not at all, and an interrupted call, made
     again, writes only the rest.
 
+    Example:
+        >>> urls = wdsray.write([{"__key__": "a", "txt": "hello"}], "out/part-%03d.tar")
+
     Args:
-        data: `Samples`, of which the first epoch is written, or a Ray Dataset with a `__key__`.
+        data: `Samples`, of which the first epoch is written; a Ray Dataset with a `__key__`; or any
+            iterable of dicts, which needs no Ray, and in which a missing key is the dict's number.
         out: A pattern such as "s3://lab/out/part-%06d.tar", or a folder.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard, unless one sample is larger. With neither bound,
             256 MiB.
-        overwrite: Start afresh, and delete every shard that fits the pattern. Inputs never are.
+        overwrite: Start afresh, and delete every shard that fits the pattern. The inputs of
+            `Samples` or of a Dataset never are.
         filesystem: A pyarrow or fsspec file system for `out`.
+
+    Returns:
+        The shards' URLs, without secrets.
     """
-    import ray.data
+    return run(_opener(data), out, max_samples, max_bytes, overwrite, filesystem)["shards"]
 
-    from wdsray.writer.encoded import of_pipeline
-    from wdsray.writer.sources import of_dataset
 
-    if not isinstance(data, Samples | ray.data.Dataset):
-        raise TypeError(f"write() takes Samples or a Ray Dataset, not {type(data).__name__}")
+def _opener(data: Any) -> Callable[[], WriteInput]:
+    if isinstance(data, Samples):
+        from wdsray.ray_data.write_inputs import of_pipeline
 
-    if isinstance(data, Samples) and data._pipeline.traits.endless:
-        raise ValueError("write() needs an end, and this has none: add with_epoch(n) or take(n)")
+        data._pipeline.require_end("write()")
+        return partial(of_pipeline, data._pipeline)
+    if isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
+        from wdsray.ray_data.write_inputs import of_dataset
 
-    def source() -> WriteInput:
-        return of_pipeline(data._pipeline) if isinstance(data, Samples) else of_dataset(data)
+        return partial(of_dataset, data)
+    if isinstance(data, Batches | Mapping | str | bytes) or not _is_iterable(data):
+        raise TypeError(
+            "write() takes Samples, a Ray Dataset or an iterable of dicts, "
+            f"not {type(data).__name__}"
+        )
+    return partial(of_iterable, data)
 
-    return run(source, out, max_samples, max_bytes, overwrite, filesystem)["shards"]
+
+def _is_iterable(data: Any) -> bool:
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def run(
@@ -69,12 +86,7 @@ def run(
     filesystem: Any = None,
 ) -> dict[str, Any]:
     """Check the arguments, then open the source and write it. Returns the job's report."""
-    from wdsray.writer.job import WriteJob
-
-    samples = checks.whole_or_none("max_samples", max_samples)
-    nbytes = checks.whole_or_none("max_bytes", max_bytes) or (samples and math.inf)
+    bounds = Bounds.of(max_samples, max_bytes)
     checks.one_of("overwrite", overwrite, (True, False))
     output = Output.parse(out, filesystem)
-    return WriteJob(
-        source(), output, samples or math.inf, nbytes or _DEFAULT_BYTES, overwrite
-    ).run()
+    return WriteJob(source(), output, bounds, overwrite).run()

@@ -1,7 +1,6 @@
 """A loader reads ahead only so far, and leaves nothing behind."""
 
 import gc
-import logging
 import os
 import signal
 import subprocess
@@ -16,8 +15,6 @@ import ray
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
-from wdsray.ray_data.datasource import ShardDatasource
-from wdsray.ray_data.worker import prepare_worker
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -110,24 +107,6 @@ print("running" if ray.is_initialized() else "down")
     eventually(idle)
 
 
-def test_ended_executions_are_freed_though_the_collector_is_off(samples, monkeypatch):
-    monkeypatch.setattr("wdsray.ray_data.execution._MOST_GARBAGE", 1)
-
-    def sources():
-        return [found for found in gc.get_objects() if type(found) is ShardDatasource]
-
-    gc.collect()
-    gc.disable()
-    try:
-        before = len(sources())
-        with samples.take(4).batch(2).loader(format="numpy") as loader:
-            for _ in range(8):
-                list(loader)
-        assert len(sources()) - before <= 3
-    finally:
-        gc.enable()
-
-
 def test_validation_runs_in_the_middle_of_training(samples):
     train = samples.resample().map(lambda s: time.sleep(0.002) or s).batch(8).loader()
     validate = samples.batch(100).loader(tail="uneven")
@@ -154,28 +133,3 @@ def test_tasks_that_no_node_can_run_are_an_error(samples, tmp_path):
         with pytest.raises(wdsray.WdsrayError, match=r"can ever run .* labelled \{'role'"):
             list(wdsray.read(urls, readers=readers))
     eventually(lambda: set(threading.enumerate()) <= threads)
-
-
-def test_a_worker_that_was_cancelled_inside_logging_can_still_log_from_threads():
-    logging._lock.acquire()
-    prepare_worker()
-    thread = threading.Thread(target=logging.getLogger, args=("any",), daemon=True)
-    thread.start()
-    thread.join(30)
-    assert not thread.is_alive()
-
-
-def test_a_worker_that_inherited_an_ignored_interrupt_can_be_cancelled(tmp_path):
-    @ray.remote(max_calls=1)
-    def task():
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        prepare_worker()
-        (tmp_path / "began").touch()
-        for _ in range(600):
-            time.sleep(0.05)
-
-    ref = task.remote()
-    eventually((tmp_path / "began").exists)
-    ray.cancel(ref)
-    with pytest.raises(ray.exceptions.TaskCancelledError):
-        ray.get(ref)

@@ -12,15 +12,13 @@ from typing import Any, Self
 from wdsray import checks
 from wdsray.errors import WdsrayError
 from wdsray.loader import state as states
-from wdsray.loader.course import Delivery, RankCourse
+from wdsray.loader.feeds import Feed, LocalFeed, ray_feed
 from wdsray.loader.stats import Stats
 from wdsray.loader.tensors import Converter
-from wdsray.pipeline.description import Pipeline
+from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
-from wdsray.ray_data import cluster
-from wdsray.ray_data.feed import Feed
-from wdsray.transforms.collate import collate, pad
+from wdsray.ray_data import session
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,15 @@ class BatchInfo:
 
 
 class Loader:
-    """Made by `Batches.loader` or `wdsray.train.get_loader`. Each `for` loop is one epoch.
+    """One rank's batches, from `Batches.loader` or `wdsray.train.get_loader`.
 
-    A loader is a position in the plan. After a `break`, the next loop goes on from there.
+    Each `for` loop is one epoch. A loader is a position in the plan, so after a `break` the next
+    loop goes on from there.
+
+    Example:
+        >>> with batches.loader() as loader:
+        ...     for batch in loader:
+        ...         step = loader.info.step
 
     Attributes:
         info: The batch just delivered, or None before the first.
@@ -56,22 +60,26 @@ class Loader:
         pipeline: Pipeline,
         rank_spec: RankSpec,
         converter: Converter,
-        prefetch_bytes: int | None,
+        prefetch_bytes: int | None = None,
         *,
+        local: bool = False,
         epochs_ahead: int = 1,
     ) -> None:
-        cluster.connect()
+        if not local:
+            session.connect()
         self.info: BatchInfo | None = None
-        self._planner = Planner(pipeline, threaded=True)
-        _ = self._planner.origins  # Refuses unknown fields and unpicklable functions now.
-        self._rank_spec, self._converter = rank_spec, converter
-        self._prefetch_bytes, self._epochs_ahead = prefetch_bytes, epochs_ahead
+        self._planner = planner = Planner(pipeline, threaded=not local, local=local)
+        self._rank_spec, self._converter, self._epochs_ahead = rank_spec, converter, epochs_ahead
+        if local:
+            self._feed: Feed = LocalFeed(planner, rank_spec, converter)
+        else:
+            self._feed = ray_feed(planner, rank_spec, converter, prefetch_bytes)
+        weakref.finalize(self, self._feed.close)
         self._position = Position()
         self._restored = False  # Nothing has been delivered since `load_state_dict`.
         self._spent = False  # The epoch's last batch has been delivered, but its loop never ended.
         self._lag = 0  # How far a framework's epoch numbers are ahead of ours.
         self._resumed: int | None = None  # The epoch restored, until the next loop begins.
-        self._running: tuple[RankCourse, Feed[Delivery], weakref.finalize] | None = None
         self._loop: object = None
         self._stats = Stats()
 
@@ -81,7 +89,11 @@ class Loader:
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. A position just restored in that epoch is kept."""
+        """Go to the start of an epoch. A position just restored in that epoch is kept.
+
+        Args:
+            epoch: Any epoch, from 0.
+        """
         start = Position(checks.whole("epoch", epoch, 0))
         if self._spent and start.epoch == self.epoch + 1:
             self._next_epoch()
@@ -112,24 +124,22 @@ class Loader:
         if self._spent:
             self._next_epoch()
         loop = self._loop = object()
-        course, feed = self._start()
-        course.horizon = self.epoch + self._epochs_ahead
         stats, sources = self._stats, [source.name for source in self._planner.order.sources]
         asked = time.perf_counter()
         try:
             while not self._spent:
-                delivery = feed.get()
+                delivery = self._feed.get(self._position, self.epoch + self._epochs_ahead)
                 if delivery.planned:
                     policies, failures = self._planner.policies, self._planner.failures
-                    delivery.planned.settle(failures, policies, at_end=delivery.last)
+                    failures.settle(delivery.planned, policies, at_end=delivery.last)
                 self._position, self._spent, self._restored = delivery.after, delivery.last, False
-                if (outcome := delivery.outcome) is None:
+                if (result := delivery.result) is None:
                     continue
                 passes = dict(zip(sources, delivery.passes, strict=True))
                 step = delivery.after.step - 1
-                self.info = BatchInfo(self.epoch, step, outcome.keys, delivery.padding, passes)
-                batch = self._converter.hand_over(outcome.batch)
-                stats.add(outcome, delivery.padding)
+                self.info = BatchInfo(self.epoch, step, result.keys, delivery.padding, passes)
+                batch = self._converter.hand_over(result.batch)
+                stats.add(result, delivery.padding)
                 given = time.perf_counter()
                 stats.wait_seconds += given - asked
                 stats.seconds += given - asked
@@ -145,13 +155,17 @@ class Loader:
             self._next_epoch()
         except BaseException:
             if self._loop is loop and not self._spent:
-                self.close()
+                self._pause()
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the batches delivered so far, as plain JSON values.
+        """Save the position after the batches delivered so far.
 
-        It is under 2 kB, and the same on all ranks that have taken the same steps.
+        Example:
+            >>> saved = json.dumps(loader.state_dict())
+
+        Returns:
+            Plain JSON values, the same on all ranks that have taken the same steps.
         """
         state = states.save(self._planner, self._position)
         return state | {"lag": self._lag} if self._lag else state
@@ -166,10 +180,9 @@ class Loader:
         return self._stats.report(self._planner.failures)
 
     def close(self) -> None:
-        """Stop reading ahead, as dropping the loader does. A later loop starts it again."""
-        running, self._running, self._loop = self._running, None, None
-        if running:
-            running[2]()
+        """End the prefetching and its actors, as dropping the loader does. A loop starts them."""
+        self._loop = None
+        self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,17 +193,6 @@ class Loader:
     def __reduce__(self) -> Any:
         raise TypeError("a Loader cannot be pickled: send the Batches, and make the loader there")
 
-    def _start(self) -> tuple[RankCourse, Feed[Delivery]]:
-        if self._running is None or self._running[1].stopped:
-            planner, converter = self._planner, self._converter
-            # Pinning copies every array that it can see, and it sees all in our own batches.
-            plain = all(leaf.leaf.recipe.collate in (collate, pad) for leaf in planner.facts.leaves)
-            copies = converter.pins and plain
-            course = RankCourse(planner, self._rank_spec, self._position, converter.prepare, copies)
-            feed = Feed(course, planner.readers, self._rank_spec.world_size, self._prefetch_bytes)
-            self._running = course, feed, weakref.finalize(self, feed.stop)
-        return self._running[:2]
-
     def _follow(self, epoch: int) -> None:
         # With `max_steps`, Lightning skips an epoch number when it resumes at an epoch's end.
         if self._resumed is not None:
@@ -200,6 +202,10 @@ class Loader:
     def _next_epoch(self) -> None:
         self._position, self._spent, self._loop = Position(self.epoch + 1), False, None
 
+    def _pause(self) -> None:
+        self._loop = None
+        self._feed.pause()
+
     def _move(self, position: Position) -> None:
-        self.close()
+        self._pause()
         self._position, self._spent, self._restored = position, False, False

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 _SPARES = 4
+_LARGEST = 64 << 20  # Above this, a spare would hold more memory than its page faults are worth.
 
 
 class Recycler:
@@ -22,7 +23,8 @@ class Recycler:
         memory = self._take(len(data))
         memory[: len(data)] = data
         owner = pa.py_buffer(memory[: len(data)])
-        weakref.finalize(owner, self._spares.append, memory).atexit = False
+        if len(memory) <= _LARGEST:
+            weakref.finalize(owner, self._spares.append, memory).atexit = False
         return owner
 
     def _take(self, size: int) -> np.ndarray:

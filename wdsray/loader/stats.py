@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsray.failures import Failures
-from wdsray.reader.read import BatchResult
+from wdsray.reader.result import BatchResult
 
 
 @dataclass
@@ -20,13 +20,13 @@ class Stats:
     fetch_seconds: float = 0
     decode_seconds: float = 0
 
-    def add(self, outcome: BatchResult, padding: bool) -> None:
+    def add(self, result: BatchResult, padding: bool) -> None:
         self.batches += 1
         self.padding_batches += padding
-        self.samples += len(outcome.keys)
-        self.fetched_bytes += outcome.fetched_bytes
-        self.fetch_seconds += outcome.fetch_seconds
-        self.decode_seconds += outcome.decode_seconds
+        self.samples += len(result.keys)
+        self.fetched_bytes += result.fetched_bytes
+        self.fetch_seconds += result.fetch_seconds
+        self.decode_seconds += result.decode_seconds
 
     def report(self, failures: Failures) -> dict[str, Any]:
         return {
@@ -34,6 +34,7 @@ class Stats:
             "samples_per_second": self.samples / self.seconds if self.seconds else 0.0,
             "wait_share": self.wait_seconds / self.seconds if self.seconds else 0.0,
             "skipped_samples": failures.samples,
+            "filtered_samples": failures.filtered,
             "skipped_shards": failures.shards,
             "skip_reasons": dict(failures.reasons),
         }

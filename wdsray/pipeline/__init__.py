@@ -1,1 +1,1 @@
-"""What the fluent API describes, and the planner that turns it into work for Ray tasks."""
+"""A pipeline as immutable, typed steps, and the planner that opens it."""

@@ -12,35 +12,53 @@ import pyarrow as pa
 from wdsray import arrow
 from wdsray.errors import DataError, SampleError, WdsrayError, examples
 from wdsray.failures import Failures
+from wdsray.index.build import IndexJob
 from wdsray.index.catalog import Catalog
 from wdsray.index.columns import readings
-from wdsray.pipeline.description import Branch
 from wdsray.pipeline.join import Join
+from wdsray.pipeline.ordering import WindowStep
+from wdsray.pipeline.pipeline import Branch, ShardSource
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Mask, by_label, inverse
-from wdsray.ray_data import tasks
+from wdsray.ray_data import session, tasks
 from wdsray.transforms.fields import PLACE, advice
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# Up to this much is indexed sooner than a Ray could start.
+_FEW_SHARDS, _FEW_BYTES = 64, 4 << 30
+
+
+def _index(
+    leaf: ShardSource, local: bool, build: Callable[[IndexJob], Any], jobs: Sequence[IndexJob]
+) -> Iterator[tuple[int, Any]]:
+    shards = [job.shard for job in jobs]
+    few = len(shards) <= _FEW_SHARDS and sum(shard.size for shard in shards) <= _FEW_BYTES
+    quick = few and all(leaf.shards.storage.is_local(shard.url) for shard in shards)
+    if local or (quick and not session.is_running()):
+        return tasks.run_here("Indexing", build, jobs)
+    return tasks.distribute(leaf.readers, "Indexing", build, jobs)
+
 
 class IndexedSource:
     """One leaf with its shards listed and indexed."""
 
-    def __init__(self, branch: Branch, columns: Sequence[str], failures: Failures) -> None:
+    def __init__(
+        self, branch: Branch, columns: Sequence[str], failures: Failures, local: bool
+    ) -> None:
         self.leaf, self.source = branch.leaf, branch.source
         self._tables = {c: j for j in self.leaf.joins for c in (*j.columns, j.row_column)}
         self._rows: dict[Join, pa.Array] = {}
-        self.columns = [*(column for step in branch.steps for column in step.columns), *columns]
+        self.columns = [*(column for step in branch.steps for column in step.reads), *columns]
         names = dict.fromkeys([*self.columns, *map(self.leaf.recipe.stored_name, self.columns)])
         self._failures, self._left_out = failures, 0
         damaged = failures.shards
         self.catalog = Catalog(
             self.leaf.shards,
             [name for name in names if name not in PLACE and name not in self._tables],
-            partial(tasks.distribute, self.leaf.readers, "Indexing"),
+            partial(_index, self.leaf, local),
             partial(failures.report, self.leaf.policy),
-            keep_open=all(step.name != "window" for step in branch.steps),
+            keep_open=not branch.find(WindowStep),
         )
         counts, self.fields = self.catalog.summary.counts, self.catalog.summary.fields
         lost = min(failures.shards - damaged, counts.count(0))
@@ -101,9 +119,14 @@ class IndexFacts:
     """The `Facts` of a pipeline. `columns` are wanted beside those that its steps use."""
 
     def __init__(
-        self, branches: list[Branch], columns: Sequence[str], failures: Failures, threaded: bool
+        self,
+        branches: list[Branch],
+        columns: Sequence[str],
+        failures: Failures,
+        threaded: bool,
+        local: bool,
     ) -> None:
-        self.leaves = [IndexedSource(branch, columns, failures) for branch in branches]
+        self.leaves = [IndexedSource(branch, columns, failures, local) for branch in branches]
         self._threaded = threaded
         self._rejected: set[int] = set()
         known = list(dict.fromkeys(name for leaf in self.leaves for name in leaf.names))

@@ -1,4 +1,4 @@
-"""Opens a pipeline, and turns stretches of its plan into work for Ray tasks."""
+"""Opens a pipeline, and turns stretches of its plan into requests for the reader."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ import pyarrow as pa
 
 from wdsray.errors import SampleError, WdsrayError
 from wdsray.failures import Failures
-from wdsray.pipeline.description import Pipeline
 from wdsray.pipeline.indexed import IndexedSource, IndexFacts
-from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse, ranges
-from wdsray.plan.rng import derive, hashed
-from wdsray.reader.request import ReadRequest, SourceSpec, pickled
-from wdsray.readers import Readers
+from wdsray.pipeline.pipeline import Pipeline
+from wdsray.pipeline.step import BatchStep
+from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse
+from wdsray.reader import seeds
+from wdsray.reader.request import ReadRequest
+from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
 from wdsray.storage.access import Shard
 
 _PROBED_BATCHES = 16
@@ -31,21 +32,22 @@ class Planner:
         pipeline: What to plan.
         columns: Columns that the caller will ask for.
         threaded: Whether planning will run beside the caller's code.
+        local: Whether to index in this process, however many shards there are.
     """
 
     def __init__(
-        self, pipeline: Pipeline, columns: Sequence[str] = (), *, threaded: bool = False
+        self,
+        pipeline: Pipeline,
+        columns: Sequence[str] = (),
+        *,
+        threaded: bool = False,
+        local: bool = False,
     ) -> None:
         self.pipeline, self.failures, self.lock = pipeline, Failures(), threading.RLock()
-        self.facts = IndexFacts(pipeline.branches(), columns, self.failures, threaded)
+        self.facts = IndexFacts(pipeline.branches(), columns, self.failures, threaded, local)
         self.order = pipeline.order(self.facts)
         self.policies = [leaf.leaf.policy for leaf in self.facts.leaves]
         self.probe = lru_cache(8)(self._probe)
-
-    @property
-    def readers(self) -> Readers:
-        chosen = (leaf.leaf.readers for leaf in self.facts.leaves)
-        return next((readers for readers in chosen if readers != Readers()), Readers())
 
     def _probe(self, epoch: int) -> str:
         """A digest of an epoch's first batches, which tells its order from any other."""
@@ -54,16 +56,16 @@ class Planner:
             picks = self.order.at(epoch, np.arange(count))
         return fingerprint(picks)
 
-    def work(self, epoch: int, numbers: Ints) -> ReadRequest:
-        """All that tasks need to make these batches of an epoch."""
-        picks = self.order.at(epoch, numbers)
-        assert picks.sizes is not None
-        batch_seeds = np.repeat(hashed(derive(self.order.entropy, epoch), numbers), picks.sizes)
-        slots = ranges(np.zeros_like(picks.sizes), picks.sizes)
-        return self.work_for(picks, picks.sizes, hashed(batch_seeds, slots))
+    def request(self, epoch: int, numbers: Ints) -> ReadRequest:
+        """These items of an epoch. A sample that is in no batch comes as a batch of one."""
+        picks, entropy = self.order.at(epoch, numbers), self.order.entropy
+        if picks.sizes is None:
+            return self.request_for(picks, seeds.of_samples(entropy, epoch, numbers))
+        return self.request_for(picks, seeds.of_batches(entropy, epoch, numbers, picks.sizes))
 
-    def work_for(self, picks: Picks, sizes: Ints, seeds: np.ndarray) -> ReadRequest:
-        """The same for any samples, cut into batches of `sizes`."""
+    def request_for(self, picks: Picks, sample_seeds: seeds.Seeds) -> ReadRequest:
+        """The same for any samples."""
+        sizes = np.ones_like(picks.ids) if picks.sizes is None else picks.sizes
         groups = list(self.facts.by_leaf(picks.ids))
         shards: list[Shard] = []
         parts = []
@@ -78,7 +80,7 @@ class Planner:
         if len(parts) > 1:
             samples = samples.take(inverse([places for _, _, places in groups]))
         samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
-        samples = samples.append_column("seed", pa.array(seeds))
+        samples = samples.append_column("seed", pa.array(sample_seeds))
         joined: dict[tuple[int | None, str], pa.Array] = {
             (self.facts.leaves.index(leaf), name): self.facts.gather(
                 picks.ids, partial(_joined, leaf, name)
@@ -86,27 +88,24 @@ class Planner:
             for leaf, _, _ in groups
             for name in leaf.leaf.recipe.joined
         }
-        return ReadRequest(self.origins, shards, samples, joined, sizes)
+        return ReadRequest(shards, samples, joined, sizes)
 
     @cached_property
-    def origins(self) -> bytes:
-        """How to read each leaf, pickled once for all tasks."""
+    def spec(self) -> ReadSpec:
+        """How to read any request. Raises WdsrayError if a step names a field that none has."""
         leaves = self.facts.leaves
         expected = [_outputs(leaf) for leaf in leaves]
         # Leaves that one batch step serves can share a batch, so each expects the others' fields.
-        batchers = [
-            next((step for step in branch.steps if step.name.startswith("batch")), None)
-            for branch in self.pipeline.branches()
-        ]
-        origins = []
+        batchers = [next(iter(b.find(BatchStep)), None) for b in self.pipeline.branches()]
+        sources = []
         for leaf, batcher in zip(leaves, batchers, strict=True):
             mates = (names for names, b in zip(expected, batchers, strict=True) if b is batcher)
             fields = tuple(dict.fromkeys(name for names in mates for name in names))
             fields = fields if len(fields) <= _MOST_EXPECTED_FIELDS else ()
-            origins.append(
-                SourceSpec(leaf.leaf.shards.storage, leaf.leaf.recipe, leaf.source, fields)
-            )
-        return pickled(origins)
+            storage, recipe = leaf.leaf.shards.storage, leaf.leaf.recipe
+            sources.append(SourceSpec(storage, recipe, leaf.source, fields))
+        maps = tuple(BatchMapSpec(*found) for found in self.pipeline.batch_maps())
+        return ReadSpec(tuple(sources), maps)
 
 
 def _joined(owner: IndexedSource, column: str, leaf: IndexedSource, rows: Ints) -> pa.Array:

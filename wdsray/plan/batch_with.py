@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsray.errors import WdsrayError, examples
+from wdsray.generators import reseed, seeded
 from wdsray.plan.epochs import Restarted
 from wdsray.plan.order import ENDLESS, Order, Tally, everything
 from wdsray.plan.picks import Floats, Ints, Picks
 from wdsray.plan.rng import derive
-from wdsray.seeding import seeded
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -136,14 +136,13 @@ def _reseed(part: Any, seed: int) -> None:
     """Move a generator of the sampler's own to a state for this epoch, keeping its seed's say."""
     torch = sys.modules.get("torch")
     if isinstance(part, random.Random):
-        part.seed(derive(seed, part.getrandbits(63)))
+        reseed(part, derive(seed, part.getrandbits(63)))
     elif isinstance(part, np.random.RandomState):
-        part.seed(derive(seed, part.randint(1 << 31)) >> 32)
+        reseed(part, derive(seed, part.randint(1 << 31)))
     elif isinstance(part, np.random.Generator):
-        bits = part.bit_generator
-        bits.state = type(bits)(derive(seed, bits.random_raw())).state
+        reseed(part, derive(seed, part.bit_generator.random_raw()))
     elif torch is not None and isinstance(part, torch.Generator):
-        part.manual_seed(derive(seed, part.initial_seed()))
+        reseed(part, derive(seed, part.initial_seed()))
 
 
 def _indexes(batch: Any, number: int, count: int) -> Ints:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, warn
 from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
 from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
@@ -100,7 +99,7 @@ class Mix(Order):
                 caps.append(0)
                 if self._weights[source]:
                     name = self._names[source]
-                    warnings.warn(f"mix: source {name!r} is empty, so it is left out", stacklevel=2)
+                    warn(f"mix: source {name!r} is empty, so it is left out")
             elif unbounded or order.traits.endless:
                 caps.append(ENDLESS)
             else:

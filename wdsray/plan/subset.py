@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.arrow import to_numpy, to_python
-from wdsray.errors import WdsrayError, examples
+from wdsray.errors import WdsrayError, examples, warn
 from wdsray.plan.groups import Missing, complain, encode
 from wdsray.plan.order import ENDLESS, UNMIXED, Facts, MixSource, Order, Step, everything
 from wdsray.plan.picks import Floats, Ints, Mask, Picks
@@ -71,10 +70,9 @@ class Matches:
         hits = [not isinstance(v, list | dict) and v in self.test for v in distinct]
         mask = np.array(hits)[codes] & readable
         if not mask.any() and self.column != "__source__":
-            warnings.warn(
+            warn(
                 f"where({self.column!r}, {examples(self.test)}) keeps no sample; the column holds "
-                f"{examples(distinct[:-1])}",
-                stacklevel=2,
+                f"{examples(distinct[:-1])}"
             )
         return mask
 
@@ -117,10 +115,9 @@ class Share:
         fraction = (bits >> np.uint64(11)) / (1 << 53)
         mask = (self.low <= fraction) & (fraction < self.high) & readable
         if not mask.any() and self.low < self.high:
-            warnings.warn(
+            warn(
                 f"split: part {self.name!r} is empty, as none of the {len(np.unique(bits)):,} "
-                "groups hashed into it. Try another seed, or choose its groups with where()",
-                stacklevel=2,
+                "groups hashed into it. Try another seed, or choose its groups with where()"
             )
         return mask
 
@@ -151,5 +148,5 @@ class HasRow:
             problem = complain(facts, ids, ~found, f"have no row in {self.table}", fix)
             if self.missing == "error":
                 raise problem
-            warnings.warn(str(problem), stacklevel=2)
+            warn(str(problem))
         return found | (self.missing == "keep")

@@ -1,1 +1,1 @@
-"""Carries plans out on Ray. The only user of Ray Data."""
+"""Runs the reader and the writer on Ray. The only user of Ray Data."""

@@ -1,42 +1,41 @@
-"""Ray Data executions that run beside the user's code: quiet, and possible to cancel."""
+"""Runs a Dataset in a thread of its own: quietly, and so that it can be cancelled."""
 
 from __future__ import annotations
 
 import logging
-import os
 import threading
-import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
 
 import ray
 import ray.data
 
-NAME = "wdsray"
-_STOP_SECONDS = 10
-_SPARE_IDS: list[str] = []
+from wdsray.ray_data import settings
+
+_NAME = "wdsray"
 
 
 class Cancelled(Exception):
-    """Raised in a `Background` thread whose execution is no longer wanted."""
+    """Ends an execution that is no longer wanted."""
 
 
-class Background(threading.Thread):
-    """A running thread. Setting `cancelled` ends its executions, and their tasks, at once."""
+class ExecutionThread(threading.Thread):
+    """A running thread. Setting `cancelled` ends the execution of the `blocks` that it reads."""
 
-    def __init__(self, cancelled: threading.Event, target: Callable[..., None], *args: Any) -> None:
-        super().__init__(target=target, args=args, name=NAME, daemon=True)
+    def __init__(self, target: Callable[[], None], cancelled: threading.Event) -> None:
+        super().__init__(target=target, name=_NAME, daemon=True)
         self.cancelled = cancelled
         self.start()
 
 
-def give_way() -> None:
-    """Keep this thread from taking the core of the thread that wakes it. Its share stays."""
-    with suppress(OSError, AttributeError):  # Only Linux has this.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+def blocks(data: ray.data.Dataset) -> Iterator[ray.ObjectRef]:
+    """Each block, in order. Call it in an `ExecutionThread`."""
+    _silence_our_threads()
+    callbacks = [*getattr(data.context, settings.CALLBACKS), _Canceller]
+    settings.apply(data.context, {**settings.BACKGROUND, settings.CALLBACKS: callbacks})
+    data.set_name(_NAME)
+    for bundle in data.iter_internal_ref_bundles():
+        yield from bundle.block_refs
 
 
 class _Canceller:
@@ -53,45 +52,9 @@ class _Canceller:
         return lambda *args, **kwargs: None
 
 
-@contextmanager
-def running(data: ray.data.Dataset) -> Iterator[None]:
-    """Run a dataset inside this, in a `Background` thread. Other datasets stay as they are."""
-    _silence_our_threads()
-    context = data.context
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.memory_usage_poll_interval_s = None
-    context.issue_detectors_config.detectors = []
-    context.custom_execution_callback_classes = [
-        *context.custom_execution_callback_classes,
-        _Canceller,
-    ]
-    # Ray keeps a log file and a megabyte of metrics for each id, for as long as the cluster lives.
-    # So an execution takes over the id of one that has ended.
-    try:
-        name = _SPARE_IDS.pop()
-    except IndexError:
-        name = f"{NAME}_{uuid.uuid4().hex[:12]}"
-    data.get_dataset_id = lambda: name
-    try:
-        yield
-    finally:
-        _SPARE_IDS.append(name)
-
-
-def _is_ours() -> bool:
-    return NAME in threading.current_thread().name  # An executor's thread has its dataset's name.
-
-
 @cache
 def _silence_our_threads() -> None:
     """Ray Data announces each execution. Its log files keep that, and errors are raised anyway."""
     for handler in logging.getLogger("ray.data").handlers:
-        if handler.name == "console":
-            handler.addFilter(lambda record: not _is_ours())
-
-
-def join(threads: Iterable[threading.Thread]) -> None:
-    """Wait a while for cancelled threads, unless garbage collection has called from one of them."""
-    deadline = time.monotonic() + _STOP_SECONDS
-    for thread in () if _is_ours() else threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+        if handler.name == "console":  # An executor's thread is named after its Dataset.
+            handler.addFilter(lambda record: _NAME not in (record.threadName or ""))

@@ -1,102 +1,95 @@
-"""Cuts a stream of encoded samples into shards, and writes them with a Ray Datasink.
-
-Where a shard ends depends on the sizes of all samples before it, so one process must decide. The
-driver does, from keys and sizes alone. Payloads go from task to task through the object store.
-"""
+"""The Ray Datasink, and the encoding of a Dataset's rows."""
 
 from __future__ import annotations
 
-import gc
+import os
+import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-import ray
 import ray.data
+from ray.data.block import Block, BlockAccessor
 
-from wdsray.errors import WdsrayError, wrap_error
-from wdsray.ray_data import background, cluster
-from wdsray.readers import Readers
-from wdsray.writer.output import Output, checksum
-from wdsray.writer.tar import END
+from wdsray.errors import WdsrayError, examples
+from wdsray.reader.result import BatchResult
+from wdsray.storage.urls import redact
+from wdsray.writer.entries import Encoded, entry
+from wdsray.writer.output import Output
+from wdsray.writer.shards import Bounds, cut, store
+
+_BYTES, _SAMPLES = 16 << 20, 2048  # Encoded at a time.
 
 
-@dataclass
-class ShardPlan:
-    """One shard, as byte ranges of blocks.
+class Datasink(ray.data.Datasink):
+    """Writes rows with a `__key__` as tar shards, for `Dataset.write_datasink`.
+
+    Each of Ray's write tasks cuts its own shards, so `part-%06d.tar` gives `part-TASK-NUMBER.tar`
+    and a task's last shard may be small. For even shards that can be resumed, use `wdsray.write`.
+
+    Example:
+        >>> dataset.write_datasink(sink := wdsray.Datasink("out", max_samples=1000))
+        >>> samples = wdsray.read(sink.urls)
+
+    Args:
+        out: A pattern such as "s3://lab/out/part-%06d.tar", or a folder, with no shards yet.
+        max_samples: The most samples in a shard.
+        max_bytes: The largest size of a shard. With neither bound, 256 MiB.
+        filesystem: A pyarrow or fsspec file system for `out`.
 
     Attributes:
-        start: The position of its first sample in the source.
-        stop: The position after its last.
-        ranges: A block, a row of it, and the first and last byte wanted from that.
-        written: The checksum of the shard that is there already, if its index gives one.
+        urls: The shards, without secrets, once the write is complete.
     """
 
-    number: int
-    start: int
-    stop: int = 0
-    samples: int = 0
-    nbytes: int = len(END)
-    ranges: list[list[Any]] = field(default_factory=list)
-    written: str | None = None
+    def __init__(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        max_samples: int | None = None,
+        max_bytes: int | None = None,
+        filesystem: Any = None,
+    ) -> None:
+        self._output, self._bounds = (
+            Output.parse(out, filesystem),
+            Bounds.of(max_samples, max_bytes),
+        )
+        self.urls: list[str] = []
 
-    def add(self, position: int, ref: ray.ObjectRef, row: int, offset: int, size: int) -> None:
-        if not self.ranges or self.ranges[-1][:2] != [ref, row]:
-            self.ranges.append([ref, row, offset, offset])
-        self.ranges[-1][3] += size
-        self.stop, self.samples, self.nbytes = position + 1, self.samples + 1, self.nbytes + size
+    def get_name(self) -> str:
+        return "Shards"
 
-    def pieces(self) -> Iterator[Any]:
-        for ref, row, start, stop in self.ranges:
-            yield ray.get(ref)["tar"][row].as_buffer()[start:stop]
-        yield END
+    @property
+    def min_rows_per_write(self) -> int | None:
+        return self._bounds.samples if isinstance(self._bounds.samples, int) else None
 
+    def on_write_start(self, *_: Any, **__: Any) -> None:
+        output = self._output
+        before, after = map(re.escape, re.split(r"%\d*d", output.pattern))
+        names = output.storage.names(output.folder)
+        if old := sorted(name for name in names if re.fullmatch(f"{before}[0-9-]+{after}", name)):
+            raise WdsrayError(
+                f"{redact(output.folder)!r} already has {examples(old, 3)}.\nFix: write elsewhere, "
+                "or use wdsray.write(..., overwrite=True)"
+            )
 
-class ShardDatasink(ray.data.Datasink):
-    """Writes the cuts that the rows name. A task that runs twice writes the same bytes."""
-
-    def __init__(self, output: Output, cuts: list[ShardPlan]) -> None:
-        self.output, self.cuts = output, cuts
-        self.errors: list[WdsrayError] = []
-
-    def write(self, blocks: Iterable[pa.Table], ctx: Any) -> WdsrayError | None:
-        try:
-            for cut in (self.cuts[n] for block in blocks for n in block["item"].to_pylist()):
-                if cut.written is None:
-                    record = {"start": cut.start, "stop": cut.stop, "samples": cut.samples}
-                    self.output.put(cut.number, cut.pieces(), record)
-                elif cut.written != checksum(cut.pieces()):
-                    raise self.output.conflict([cut.number], "with other contents")
-        except (WdsrayError, OSError) as error:
-            return wrap_error(error, "writing a shard", skippable=False)
-        return None
+    def write(self, blocks: Iterable[Block], ctx: Any) -> list[str]:
+        pattern = re.sub(r"%\d*d", lambda m: f"{m[0] % ctx.task_idx}-%04d", self._output.pattern)
+        output, urls = replace(self._output, pattern=pattern), []
+        stream = (encoded for block in blocks for encoded in encode_rows(block))
+        for shard in filter(None, cut(stream, output, 0, self._bounds)):
+            store(output, [shard])
+            urls.append(redact(output.url(shard.number)))
+        return urls
 
     def on_write_complete(self, write_result: Any) -> None:
-        self.errors += filter(None, write_result.write_returns)
+        self.urls = sorted(url for urls in write_result.write_returns for url in urls)
 
 
-def this_node() -> dict[str, str]:
-    """The labels of the one node that is sure to see the caller's disk."""
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-
-
-def write_cuts(output: Output, cuts: list[ShardPlan], readers: Readers) -> None:
-    """Write these shards now. The tasks take no CPU, which the stream may be holding."""
-    local = output.storage.is_local(output.folder)
-    labels = this_node() if local else readers.label_selector
-    sink, slots = ShardDatasink(output, cuts), max(cluster.slots(readers), 1)
-    data = ray.data.from_items(list(range(len(cuts))), override_num_blocks=len(cuts))
-    data.context.op_resource_reservation_enabled = False
-    options = Readers(num_cpus=0, label_selector=labels).options()
-    concurrency = min(slots, len(cuts), 4 if local else slots)
-    # Ray Data is quiet in our threads.
-    with background.running(data), ThreadPoolExecutor(1, background.NAME) as pool:
-        pool.submit(
-            data.write_datasink, sink, ray_remote_args=options, concurrency=concurrency
-        ).result()
-    del data  # Its plan has cycles, which would keep the wave's blocks in the object store.
-    gc.collect()
-    if sink.errors:
-        raise sink.errors[0]
+def encode_rows(block: Block) -> Iterator[Encoded]:
+    whole = BlockAccessor.for_block(block)
+    count = whole.num_rows()
+    step = max(min(count * _BYTES // max(whole.size_bytes(), 1), _SAMPLES), 1)
+    for start in range(0, count, step):
+        part = BlockAccessor.for_block(whole.slice(start, min(start + step, count)))
+        rows = part.iter_rows(public_row_format=True)
+        yield Encoded.of(BatchResult([entry(row, 0, {}) for row in rows]))

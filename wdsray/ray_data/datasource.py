@@ -1,64 +1,86 @@
-"""The Ray Datasource: a list of read tasks whose blocks arrive in order."""
+"""Ray Datasources for one epoch of samples, or of batches."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import ray.data
-from ray.data.block import BlockMetadata
 
-from wdsray.ray_data import cluster
-from wdsray.ray_data.worker import prepare_worker
-from wdsray.readers import Readers
+from wdsray import checks
+from wdsray.pipeline.pipeline import ShardSource
+from wdsray.pipeline.planner import Planner
+from wdsray.ray_data import rows
+from wdsray.ray_data.read_tasks import Emit, Epoch, Planned, Streamed
+from wdsray.reader.result import BatchResult
+from wdsray.samples import Samples
+from wdsray.sources import read
+from wdsray.storage.urls import Urls
 
-Read = Callable[[], Iterable[pa.Table]]
 
+class Datasource(ray.data.Datasource):
+    """One epoch of samples, for `ray.data.read_datasource`, with a row for each.
 
-class ShardDatasource(ray.data.Datasource):
-    """Ray asks for the tasks several times, so they are made beforehand."""
+    Where no step orders, chooses or draws at random, it streams the shards and needs no index.
+    A `limit` or a `select_columns` on the Dataset makes it fetch less.
 
-    def __init__(self, reads: Sequence[Read]) -> None:
+    Example:
+        >>> source = wdsray.Datasource(wdsray.read("screen").decode())
+        >>> ray.data.read_datasource(source).select_columns(["cls"]).take(1)
+
+    Args:
+        samples: A pipeline; or URLs as for `wdsray.read`, whose fields then stay bytes.
+        epoch: Which epoch.
+    """
+
+    def __init__(self, samples: Samples | Urls, epoch: int = 0) -> None:
         super().__init__()
-        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        self._tasks = [ray.data.ReadTask(_Named(read), unknown) for read in reads]
+        pipeline = (samples if isinstance(samples, Samples) else read(samples))._pipeline
+        pipeline.require_end("A Dataset")
+        checks.whole("epoch", epoch, 0)
+        self._projection_map: dict[str, str] | None = None
+        leaf = pipeline.root
+        if isinstance(leaf, ShardSource) and not pipeline.steps and not leaf.recipe.draws:
+            self._epoch: Epoch = Streamed(leaf)
+        else:
+            self._epoch = Planned(Planner(pipeline), epoch)
 
-    def estimate_inmemory_data_size(self) -> None:
-        return None
+    def get_name(self) -> str:
+        return "Shards"
+
+    def supports_projection_pushdown(self) -> bool:
+        return True
+
+    def estimate_inmemory_data_size(self) -> int:
+        """The bytes as stored. Decoding makes most media larger."""
+        return self._epoch.nbytes
 
     def get_read_tasks(
-        self, parallelism: int, *args: Any, **kwargs: Any
+        self, parallelism: int, per_task_row_limit: int | None = None, *_: Any, **__: Any
     ) -> list[ray.data.ReadTask]:
-        return self._tasks
+        columns = None if self._projection_map is None else tuple(self._projection_map)
+        job = self._epoch.job(partial(_sample_blocks, columns), columns, per_task_row_limit)
+        return self._epoch.tasks(job, parallelism, counted=True)
 
 
-class _Named:
-    """Ray looks up a read function's `__name__`, which a `partial` lacks."""
+class BatchDatasource(ray.data.Datasource):
+    """One epoch of batches, which `emit` turns into blocks."""
 
-    NAME = __name__ = "read_shards"
+    def __init__(self, epoch: Planned, emit: Emit) -> None:
+        super().__init__()
+        self._epoch, self.job = epoch, epoch.job(emit)
 
-    def __init__(self, read: Read) -> None:
-        self._read = read
+    def estimate_inmemory_data_size(self) -> int:
+        return self._epoch.nbytes
 
-    def __call__(self) -> Iterable[pa.Table]:
-        prepare_worker()
-        return self._read()
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        return self._epoch.tasks(self.job, parallelism, counted=False)
 
 
-def dataset(reads: Sequence[Read], readers: Readers, concurrency: int | None) -> ray.data.Dataset:
-    """The blocks of the reads, one read after another. A retried read must repeat its blocks."""
-    cluster.connect()
-    # A task for many small samples is large because it lists them, not by mistake.
-    warnings.filterwarnings("ignore", f"The serialized size of .* named '{_Named.NAME}'")
-    data = ray.data.read_datasource(
-        ShardDatasource(reads or [lambda: [pa.table({})]]),
-        override_num_blocks=max(len(reads), 1),
-        compute=ray.data.TaskPoolStrategy(concurrency and min(concurrency, max(len(reads), 1))),
-        **readers.options(),
-    )
-    data.context.execution_options.preserve_order = True
-    data.context.execution_no_progress_timeout_s = -1  # A trainer may pause for hours.
-    data.context.max_errored_blocks = 0  # Whatever the user has set for other datasets.
-    return data
+def _sample_blocks(
+    columns: tuple[str, ...] | None, results: Iterable[BatchResult]
+) -> Iterator[pa.Table]:
+    if samples := [sample for result in results for sample in result.batch]:
+        yield rows.sample_rows(samples, columns)

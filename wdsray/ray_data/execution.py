@@ -1,94 +1,82 @@
-"""One short Ray Data execution, which makes a stretch of one rank's batches."""
+"""A loader's one execution, as its rank sees it."""
 
 from __future__ import annotations
 
-import gc
-import math
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
+import threading
+import uuid
+from concurrent import futures
+from typing import Any
 
 import pyarrow as pa
 import ray
 
-from wdsray.ray_data import background
-from wdsray.ray_data.datasource import dataset
-from wdsray.ray_data.rows import columns_for, pack, unpack
-from wdsray.reader.read import BatchResult, carry_out
+from wdsray.errors import WdsrayError
+from wdsray.ray_data import session
+from wdsray.ray_data.coordinator import coordinator
+from wdsray.ray_data.errors import unwrap
+from wdsray.ray_data.remote import RemoteReader, Stage
+from wdsray.ray_data.shared import Shared
 from wdsray.reader.request import ReadRequest
 from wdsray.readers import Readers
 
-_MOST_GARBAGE = 32 << 20
-_EXECUTION_BYTES = 1 << 18  # About what one holds beside its tasks.
-_garbage = 0
 
+class Execution:
+    """Takes requests, and gives a block for each. Safe between threads.
 
-@dataclass(frozen=True)
-class Task:
-    """A read task.
-
-    Attributes:
-        work: The batches to make.
-        stride: How many to fetch at a time.
-        per_block: How many to hand over at a time.
-        batch_bytes: The size to expect of one, if that is known.
+    Its threads wait on futures and never inside Ray, so the program may shut Ray down at any time.
     """
 
-    work: ReadRequest
-    stride: int
-    per_block: int
-    batch_bytes: float = 0
+    def __init__(self, spec: bytes, readers: Readers, stages: tuple[Stage, ...]) -> None:
+        self._coordinator, self._name = coordinator(), uuid.uuid4().hex
+        self._session, self._closed = session.current(), False
+        self._granted, self._lock = 0, threading.Lock()
+        self.reader = RemoteReader(Shared.put(spec), self._coordinator, readers, stages)
+        self._opened = self._call("open", self.reader).future()
 
     @property
-    def blocks(self) -> int:
-        return math.ceil(len(self.work) / self.per_block)
+    def is_open(self) -> bool:
+        return not self._closed and session.current() == self._session
 
+    def grant(self, request: ReadRequest, allowance: float) -> int:
+        """Have the request read, and return its ticket.
 
-def _blocks(task: Task, columns: int) -> Iterator[pa.Table]:
-    made = chain.from_iterable(carry_out(task.work, task.stride))
-    groups = iter(lambda: list(islice(made, task.per_block)), [])
-    return map(partial(pack, columns=columns), groups)
+        Once the task's batches take more than `allowance` bytes, it leaves the rest unmade.
+        """
+        with self._lock:
+            self.check()
+            self._call("grant", self._granted, [ray.put((request, allowance))])
+            self._granted += 1
+            return self._granted - 1
 
+    def take(self, ticket: int, stopped: threading.Event) -> pa.Table | None:
+        """Wait for a ticket's block. None if it was withdrawn, or once `stopped` is set."""
+        self._wait(self._opened, stopped)
+        found = self._wait(self._call("take", ticket).future(), stopped)
+        if isinstance(found, BaseException):
+            raise unwrap(found)
+        return self._wait(found[0].future(), stopped) if found else None
 
-def execute(
-    tasks: Sequence[Task], readers: Readers, concurrency: int
-) -> Iterator[tuple[ray.ObjectRef, int]]:
-    """Yield each block and its size in bytes, in order. Run it in a `Background` thread."""
-    columns = max(columns_for(task.per_block, task.batch_bytes) for task in tasks)
-    data = dataset([partial(_blocks, task, columns) for task in tasks], readers, concurrency)
-    context = data.context
-    context.target_max_block_size = 1  # RankSteps each block over at once.
-    # Ray Data's budget starts every execution at one task for a second, gives a rank no CPU when
-    # ranks outnumber them, and submits a task only after a CPU has gone idle. Without it the
-    # tasks queue in Ray's scheduler; the size of the execution bounds their memory.
-    context.op_resource_reservation_enabled = False
-    context.downstream_capacity_backpressure_ratio = None
-    # If a block is freed before its task has ended, Ray keeps the task's arguments for good.
-    recent = deque[ray.ObjectRef](maxlen=max(task.blocks for task in tasks))
-    with background.running(data):
-        for bundle in data.iter_internal_ref_bundles():
-            recent.extend(bundle.block_refs)
-            for ref in bundle.block_refs:
-                yield ref, bundle.size_bytes() // len(bundle.block_refs)
-    _sweep(_EXECUTION_BYTES + sum(task.work.samples.nbytes for task in tasks))
+    def withdraw(self) -> None:
+        """Take back every request so far."""
+        if self.is_open:
+            self._call("withdraw", self._granted)
 
+    def close(self) -> None:
+        if self.is_open:
+            self._call("close", self._granted)
+        self._closed = True
 
-def _sweep(nbytes: int) -> None:
-    """Free the tasks of ended executions, once they are worth a pause.
+    def _call(self, method: str, *args: Any) -> ray.ObjectRef:
+        self.check()  # Any call to Ray after its shutdown would start a new one.
+        return getattr(self._coordinator, method).remote(self._name, *args)
 
-    Ray's operators hold them in cycles, here and in the object store. Python seldom looks for old
-    cycles in a process as large as a trainer's, and some trainers tell it never to.
-    """
-    global _garbage
-    _garbage += nbytes
-    if _garbage > _MOST_GARBAGE:
-        _garbage = 0
-        gc.collect()
+    def check(self) -> None:
+        if not self.is_open:
+            raise WdsrayError("The loader was closed, or Ray shut down, in mid-loop.")
 
-
-def outcomes(work: ReadRequest, readers: Readers) -> list[BatchResult]:
-    """Make a few batches, now."""
-    refs = [ref for ref, _ in execute([Task(work, len(work), len(work))], readers, 1)]
-    return [outcome for block in ray.get(refs) for outcome in unpack(block)]
+    def _wait(self, future: futures.Future[Any], stopped: threading.Event) -> Any:
+        while not futures.wait([future], timeout=0.2).done:
+            if stopped.is_set():
+                return None
+            self.check()
+        return future.result()

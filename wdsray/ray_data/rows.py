@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from ray import cloudpickle
 
-from wdsray.reader.read import BatchResult
+from wdsray.errors import WdsrayError, examples
+from wdsray.reader.result import BatchResult
 
 _LARGE = 256 << 10
-_FEWEST_COLUMNS, _MOST_COLUMNS = 4, 96
+_MOST_COLUMNS = 96  # Each costs Ray time.
 _SCALARS = {
     bytes: pa.large_binary(),
     str: pa.string(),
@@ -24,32 +26,53 @@ _SCALARS = {
 }
 
 
-def columns_for(batches: int, batch_bytes: float) -> int:
-    """Room in a row for two large arrays of each batch. Even an empty column costs Ray time."""
-    return min(_FEWEST_COLUMNS + (2 * batches if batch_bytes >= _LARGE else 0), _MOST_COLUMNS)
+class Packer:
+    """Puts batches in one row, since Ray Data merges and slices blocks but never rows.
 
+    Each large array gets a column, from which the object store takes it without a copy of ours.
 
-def pack(outcomes: list[BatchResult], columns: int = _FEWEST_COLUMNS) -> pa.Table:
-    """One row, since Ray Data merges and slices blocks but never rows.
-
-    The first large arrays get one of the `columns` each, from which the object store takes them
-    without a copy of ours. All rows of a Dataset must have the same number.
+    Args:
+        columns: The number of such columns, where Ray may merge blocks and all must be alike.
     """
-    from ray import cloudpickle
 
-    file, large = io.BytesIO(), list[Any]()
+    def __init__(self, columns: int | None = None) -> None:
+        self._columns, self._count = columns, 0
+        self._file, self._arrays = io.BytesIO(), list[memoryview]()
 
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE or len(large) == columns:
+    @property
+    def nbytes(self) -> int:
+        return self._file.tell() + sum(array.nbytes for array in self._arrays)
+
+    def add(self, result: BatchResult) -> None:
+        cloudpickle.dump(result, self._file, protocol=5, buffer_callback=self._in_band)
+        self._count += 1
+
+    def row(self, earlier_bytes: int = 0) -> pa.Table:
+        """`earlier_bytes` is the most that the batches took between earlier operators."""
+        arrays = self._arrays + [memoryview(b"")] * ((self._columns or 0) - len(self._arrays))
+        return pa.table(
+            {
+                "count": [self._count],
+                "peak_bytes": [max(self.nbytes, earlier_bytes)],
+                "batches": _cell(self._file.getbuffer()),
+                **{f"array{number}": _cell(array) for number, array in enumerate(arrays)},
+            }
+        )
+
+    def _in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE or len(self._arrays) == (self._columns or _MOST_COLUMNS):
             return True
-        large.append(buffer.raw())
+        self._arrays.append(buffer.raw())
         return False
 
-    for outcome in outcomes:
-        cloudpickle.dump(outcome, file, protocol=5, buffer_callback=in_band)
-    large += [b""] * (columns - len(large))
-    arrays = {f"array{number}": _cell(data) for number, data in enumerate(large)}
-    return pa.table({"count": [len(outcomes)], "batches": _cell(file.getvalue()), **arrays})
+
+def pack(
+    results: Iterable[BatchResult], columns: int | None = None, earlier_bytes: int = 0
+) -> pa.Table:
+    packer = Packer(columns)
+    for result in results:
+        packer.add(result)
+    return packer.row(earlier_bytes)
 
 
 def _cell(data: Any) -> pa.Array:
@@ -60,6 +83,11 @@ def _cell(data: Any) -> pa.Array:
 def count(block: pa.Table) -> int:
     """How many batches packed rows hold."""
     return sum(block["count"].to_pylist())
+
+
+def peak_bytes(block: pa.Table) -> int:
+    """The most room that its batches have taken in the object store."""
+    return sum(block["peak_bytes"].to_pylist())
 
 
 def unpack(
@@ -75,11 +103,38 @@ def unpack(
             yield pickle.load(file, buffers=buffers)
 
 
-def sample_rows(samples: Sequence[Any]) -> pa.Table:
+def sample_rows(samples: Sequence[Any], columns: Sequence[str] | None = None) -> pa.Table:
     """One row for each sample, with every value as it is. What is no dict goes in `item`."""
     rows = [sample if isinstance(sample, Mapping) else {"item": sample} for sample in samples]
-    names = dict.fromkeys(chain.from_iterable(rows))
+    names = list(dict.fromkeys(chain.from_iterable(rows)))
+    if unknown := [name for name in columns or () if name not in names]:
+        raise WdsrayError(
+            f"There is no column {examples(unknown)} in these samples; they have {examples(names)}."
+            "\nFix: if only some have it, name it in select(), which gives None for the others"
+        )
+    names = list(columns or names)
     return pa.table({name: _column([row.get(name) for row in rows]) for name in names})
+
+
+def batch_rows(batch: Any) -> pa.Table:
+    """One row for each sample of a batch that is a dict of columns."""
+    if not isinstance(batch, Mapping):
+        raise WdsrayError(
+            f"to_ray(rows='samples') needs batches that are dicts, not a {type(batch).__name__}."
+            "\nFix: use select() in place of to_tuple(), and return dicts from map_batches()"
+        )
+    columns = {n: c.numpy(force=True) if hasattr(c, "detach") else c for n, c in batch.items()}
+    lengths = {name: _length(column) for name, column in columns.items()}
+    if None in lengths.values() or len(set(lengths.values())) > 1:
+        raise WdsrayError(
+            "to_ray(rows='samples') needs a value for each sample in every column, but their "
+            f"lengths are {examples(lengths.items(), 12)}.\nFix: repeat a value of the whole batch"
+        )
+    return pa.table({name: _column(list(column)) for name, column in columns.items()})
+
+
+def _length(column: Any) -> int | None:
+    return len(column) if isinstance(column, list | tuple) or np.ndim(column) else None
 
 
 def _column(cells: list[Any]) -> pa.Array:
@@ -92,7 +147,7 @@ def _column(cells: list[Any]) -> pa.Array:
     if len(present) == 1:
         kind = present.pop()
         try:
-            if kind in _SCALARS or issubclass(kind, np.number):
+            if kind in _SCALARS or issubclass(kind, np.number | np.bool_):
                 return pa.array(cells, _SCALARS.get(kind))
         except (OverflowError, UnicodeError, pa.ArrowException):
             pass

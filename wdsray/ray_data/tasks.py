@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.progress import progress
-from wdsray.ray_data.worker import prepare_worker
+from wdsray.ray_data import session
+from wdsray.ray_data.worker import cancellation_deferred, keep_freed_memory
 from wdsray.readers import Readers
 
 _MOST_JOBS_PER_TASK = 32
@@ -18,22 +20,36 @@ _TASKS_PER_SLOT = 4
 
 
 def _each(function: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any] | WdsrayError:
-    prepare_worker()
+    keep_freed_memory()
+    results = []
     try:
-        return [function(job) for job in jobs]
+        for job in jobs:
+            with cancellation_deferred(threading.Event()):
+                results.append(function(job))
     except WdsrayError as error:
         return error  # As a value, it reaches the user without Ray's frames around it.
+    return results
+
+
+def run_here(
+    label: str, function: Callable[[Any], Any], jobs: Sequence[Any]
+) -> Iterator[tuple[int, Any]]:
+    """Like `distribute`, in the calling process."""
+    with progress(label, len(jobs)) as advance:
+        for number, job in enumerate(jobs):
+            yield number, function(job)
+            advance(1)
 
 
 def distribute(
     readers: Readers, label: str, function: Callable[[Any], Any], jobs: Sequence[Any]
 ) -> Iterator[tuple[int, Any]]:
     """Yield (number, `function(job)`) for each job as it is done, under a progress bar."""
+    session.connect()
     import ray
 
     from wdsray.ray_data import cluster
 
-    cluster.connect()
     slots = readers.concurrency or max(cluster.slots(readers), 1)
     size = min(math.ceil(len(jobs) / (slots * _TASKS_PER_SLOT)), _MOST_JOBS_PER_TASK)
     options = {
@@ -56,10 +72,13 @@ def distribute(
                 if not done:
                     watch.check()
                 for ref in done:
-                    results = _unwrap(ray.get(ref))
+                    results = _raised(ray.get(ref))
                     yield from enumerate(results, running.pop(ref))
                     advance(len(results))
                     watch = cluster.Watch(readers)
+    except cluster.TrialStarved:
+        for start in [*running.values(), *starts]:
+            yield from enumerate(map(function, jobs[start : start + size]), start)
     finally:
         for ref in running:
             ray.cancel(ref)
@@ -80,16 +99,14 @@ def _guarded(function: Callable[[], Any]) -> Any:
 
 def elsewhere(function: Callable[[], Any]) -> Any:
     """Call `function` in another process. It asks for no CPU, so it never waits for one."""
+    session.connect()
     import ray
 
-    from wdsray.ray_data import cluster
-
-    cluster.connect()
     task = ray.remote(_guarded).options(num_cpus=0, scheduling_strategy="DEFAULT")
-    return _unwrap(ray.get(task.remote(function)))
+    return _raised(ray.get(task.remote(function)))
 
 
-def _unwrap(result: Any) -> Any:
+def _raised(result: Any) -> Any:
     if isinstance(result, WdsrayError):
         raise result
     return result

@@ -1,8 +1,8 @@
-"""The first half of a read task: from byte ranges to samples as they are stored."""
+"""The first half of the reader: from byte ranges to samples as they are stored."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,60 +12,66 @@ import numpy as np
 
 from wdsray.errors import ShardError
 from wdsray.plan.picks import by_label
-from wdsray.reader.request import ReadRequest, SourceSpec
-from wdsray.storage.fetch import fetch
+from wdsray.reader.request import ReadRequest
+from wdsray.reader.spec import SourceSpec
 from wdsray.transforms.steps import Channels
+
+# Takes the arguments of `wdsray.storage.fetch.fetch`.
+Fetch = Callable[..., list[bytes | ShardError]]
+
+# A request is fetched in parts of about this size, whichever is less.
+_PART_BYTES, _PART_SAMPLES = 12 << 20, 8192
 
 
 @dataclass
 class Fetched:
-    """The samples of some work as they lie in the shards, or the error in place of each."""
+    """The samples of a request as they lie in the shards, or the error in place of each."""
 
-    work: ReadRequest
+    request: ReadRequest
     samples: list[dict[str, Any] | ShardError]
     nbytes: int
 
 
-def fetched(origins: list[SourceSpec], parts: list[ReadRequest]) -> Iterator[Fetched]:
-    """Each part's samples. Remote ones are fetched while the part before is being decoded."""
-    urls = {shard.url for part in parts for shard in part.shards}
-    if all(origin.storage.is_local(url) for origin in origins for url in urls):
-        yield from (_fetch(origins, part) for part in parts)
+def fetched(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -> Iterator[Fetched]:
+    """The request, part by part. A remote part is fetched while the one before is decoded."""
+    parts = (request.part(*cut) for cut in request.cuts(_PART_BYTES, _PART_SAMPLES))
+    if all(source.storage.is_local(shard.url) for source in sources for shard in request.shards):
+        yield from (_fetch(sources, part, fetch) for part in parts)
         return
     with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(_fetch, origins, parts[0])
-        for part in parts[1:]:
-            current, ahead = ahead, pool.submit(_fetch, origins, part)
+        ahead = pool.submit(_fetch, sources, next(parts), fetch)
+        for part in parts:
+            current, ahead = ahead, pool.submit(_fetch, sources, part, fetch)
             yield current.result()
         yield ahead.result()
 
 
-def _fetch(origins: list[SourceSpec], work: ReadRequest) -> Fetched:
-    lists = work.samples["members"]
+def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -> Fetched:
+    lists = request.samples["members"]
     bounds = lists.offsets.to_numpy()
     coded, offsets, sizes, channels = lists.values.flatten()
     coded, offsets, sizes = coded.dictionary_encode(), offsets.to_numpy(), sizes.to_numpy()
     names, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
     owner = np.repeat(np.arange(len(lists)), np.diff(bounds))
-    shard, leaf = (work.samples[name].to_numpy() for name in ("shard", "leaf"))
-    runs = np.column_stack([work.samples[name].to_numpy() for name in ("start", "stop")])
+    shard, leaf = (request.samples[name].to_numpy() for name in ("shard", "leaf"))
+    runs = np.column_stack([request.samples[name].to_numpy() for name in ("start", "stop")])
 
     # A field that no step needs is not fetched; None stands in for it until it is dropped.
     data, nbytes = np.full(len(codes), None, object), 0
     for number, places in by_label(leaf[owner]):
-        origin, chosen = origins[number], np.arange(len(codes))[places]
+        source, chosen = sources[number], np.arange(len(codes))[places]
         stored = sizes[chosen].sum()
-        if origin.recipe.needed is not None:
-            chosen = chosen[np.array([n in origin.recipe.needed for n in names])[codes[chosen]]]
+        if source.recipe.needed is not None:
+            chosen = chosen[np.array([n in source.recipe.needed for n in names])[codes[chosen]]]
         wanted = offsets[chosen], sizes[chosen]
         # Fetching the neighbours whole pays only if most of their bytes are wanted.
         reach = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None
-        data[chosen] = fetch(origin.storage, work.shards, shard[owner[chosen]], *wanted, reach)
+        data[chosen] = fetch(source.storage, request.shards, shard[owner[chosen]], *wanted, reach)
         nbytes += int(wanted[1].sum())
 
     fields, payloads = np.array(names, object)[codes].tolist(), data.tolist()
-    urls = np.array([one.name for one in work.shards], object)[shard].tolist()
-    keys, samples = work.samples["key"].to_pylist(), list[Any]()
+    urls = np.array([one.name for one in request.shards], object)[shard].tolist()
+    keys, samples = request.samples["key"].to_pylist(), list[Any]()
     for key, url, (start, stop) in zip(keys, urls, pairwise(bounds.tolist()), strict=True):
         sample = {"__key__": key, "__url__": url}
         for member in range(start, stop):
@@ -81,4 +87,4 @@ def _fetch(origins: list[SourceSpec], work: ReadRequest) -> Fetched:
         for member, payload in enumerate(payloads):
             if isinstance(payload, ShardError):
                 samples[owner[member]] = payload
-    return Fetched(work, samples, nbytes)
+    return Fetched(request, samples, nbytes)

@@ -1,11 +1,10 @@
-"""What a read task does: fetch byte ranges, run the content steps and collate."""
+"""The reader: fetch byte ranges, run the content steps, collate, and map whole batches."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,123 +12,139 @@ import numpy as np
 
 from wdsray import arrow
 from wdsray.errors import DataError, ShardError, WdsrayError, wrap_error
-from wdsray.failures import Failures, Policy
-from wdsray.reader.fetch import Fetched, fetched
-from wdsray.reader.request import ReadRequest, SourceSpec, unpickled
-from wdsray.seeding import seed_globals
+from wdsray.generators import seed_all
+from wdsray.reader import seeds
+from wdsray.reader.fetch import Fetch, Fetched, fetched
+from wdsray.reader.request import ReadRequest
+from wdsray.reader.result import BatchResult
+from wdsray.reader.spec import ReadSpec, SourceSpec
+from wdsray.storage.fetch import fetch as fetch_directly
 from wdsray.transforms.collate import collate, collate_onto
 from wdsray.transforms.fused import FusedImages, fuses
-from wdsray.transforms.steps import ContentStep, apply
+from wdsray.transforms.steps import ContentStep, Filtered, apply
 
 
-@dataclass
-class BatchResult:
-    """One batch, with an account of its making.
+class Monitor:
+    """Follows the reader through a request. This one does nothing.
 
     Attributes:
-        batch: The collated samples. It means nothing if `keys` is empty.
-        keys: Those of the samples in it.
-        planned: For each leaf, how many samples the plan had here.
-        errors: The leaf and the error of each sample that is not in it.
-        fatal: An error that no policy can skip.
+        fuse: Whether a batch's images may be decoded together, ahead of their samples.
+        bad_rows: Samples not to touch, by their row in the request, with the error of each.
     """
 
-    batch: Any = None
-    keys: list[str] = field(default_factory=list)
-    planned: dict[int, int] = field(default_factory=dict)
-    errors: list[tuple[int, DataError]] = field(default_factory=list)
-    fatal: WdsrayError | None = None
-    fetched_bytes: int = 0
-    fetch_seconds: float = 0
-    decode_seconds: float = 0
+    fuse = True
+    bad_rows: Mapping[int, DataError] = {}
 
-    def settle(self, failures: Failures, policies: Sequence[Policy], *, at_end: bool) -> None:
-        """Raise this batch's errors or count them, as each leaf's policy says."""
-        if self.fatal:
-            raise self.fatal
-        for leaf, error in self.errors:
-            failures.report(policies[leaf], error)
-        for leaf in range(len(policies)) if at_end else self.planned:
-            bad = sum(own == leaf for own, _ in self.errors)
-            failures.watch(leaf, policies[leaf], bad, self.planned.get(leaf, 0), at_end=at_end)
+    def enter(self, batch: int | None, row: int | None = None) -> None:
+        """The reader turns to a sample of a batch, to a batch as a whole, or to fetching."""
 
 
-def carry_out(work: ReadRequest, stride: int) -> Iterator[list[BatchResult]]:
-    """Yield the work's batches, `stride` at a time. Errors come as values."""
+_UNMONITORED = Monitor()
+
+
+def read(
+    spec: ReadSpec,
+    request: ReadRequest,
+    monitor: Monitor = _UNMONITORED,
+    fetch: Fetch = fetch_directly,
+) -> Iterator[BatchResult]:
+    """Yield the request's batches, before any `map_batches`. It raises nothing: see `fatal`."""
     try:
-        origins = unpickled(work.origins)
-        parts = [work.part(start, start + stride) for start in range(0, len(work), stride)]
-        began = time.perf_counter()
-        for stored in fetched(origins, parts):
-            waited, count = time.perf_counter() - began, len(stored.work)
-            outcomes = list(_batches(origins, stored))
-            for outcome in outcomes:
-                outcome.fetch_seconds, outcome.fetched_bytes = (
-                    waited / count,
-                    stored.nbytes // count,
-                )
-            yield outcomes
-            began = time.perf_counter()
+        batch, began = 0, time.perf_counter()
+        for part in fetched(spec.sources, request, fetch):
+            waited, count = time.perf_counter() - began, len(part.request)
+            for result in _batches(spec.sources, part, monitor, batch, request.bounds[batch]):
+                result.fetch_seconds, result.fetched_bytes = waited / count, part.nbytes // count
+                yield result
+            monitor.enter(None)
+            batch, began = batch + count, time.perf_counter()
     except Exception as error:
-        yield [BatchResult(fatal=wrap_error(error, "a read task", skippable=False))]
+        yield BatchResult(fatal=wrap_error(error, "reading", skippable=False))
 
 
-def _batches(origins: list[SourceSpec], stored: Fetched) -> Iterator[BatchResult]:
-    work = stored.work
-    keys = work.samples["key"].to_pylist()
-    leaves, seeds = (work.samples[name].to_numpy().tolist() for name in ("leaf", "seed"))
+def map_batch(spec: ReadSpec, numbers: Sequence[int], result: BatchResult) -> BatchResult:
+    """Apply those of the numbered `map_batches` that are for this batch's source."""
+    for number in numbers if result.keys else ():
+        step, began = spec.batch_maps[number], time.perf_counter()
+        if next(iter(result.planned)) not in step.leaves:
+            continue
+        where = f"{step.batch_map.name}, on the batch that begins with key {result.keys[0]!r},"
+        try:
+            seed_all(seeds.for_batch_map(result.seed, number), step.generators)
+            result.batch = step.function(result.batch)
+            if result.batch is None:
+                raise WdsrayError(f"{where} returned None. It must return the batch")
+        except Exception as error:
+            return BatchResult(fatal=wrap_error(error, where, skippable=False))
+        result.decode_seconds += time.perf_counter() - began
+    return result
+
+
+def _batches(
+    sources: Sequence[SourceSpec], part: Fetched, monitor: Monitor, first_batch: int, first_row: int
+) -> Iterator[BatchResult]:
+    request, stored = part.request, part.samples
+    keys = request.samples["key"].to_pylist()
+    leaves, row_seeds = (request.samples[name].to_numpy().tolist() for name in ("leaf", "seed"))
     joined: dict[int, dict[str, list[Any]]] = {leaf: {} for leaf in set(leaves)}
-    for (owner, name), column in work.joined.items():
+    for (owner, name), column in request.joined.items():
         for leaf in joined.keys() if owner is None else joined.keys() & {owner}:
             joined[leaf][name] = arrow.to_python(column)
-    fused = {leaf for leaf in joined if fuses(origins[leaf].recipe.steps)}
+    fused = {leaf for leaf in joined if monitor.fuse and fuses(sources[leaf].recipe.steps)}
 
     def inputs(row: int) -> tuple[Sequence[ContentStep], Any, int, dict[str, Any]]:
-        origin, sample, columns = origins[leaves[row]], stored.samples[row], joined[leaves[row]]
+        source, sample, columns = sources[leaves[row]], stored[row], joined[leaves[row]]
         if isinstance(sample, ShardError):
             raise sample
-        if origin.source is not None:
-            sample["__source__"] = origin.source
-        extra = {name: column[row] for name, column in columns.items()} if columns else columns
-        return origin.recipe.steps, sample, seeds[row], extra
+        if source.source is not None:
+            sample["__source__"] = source.source
+        values = {name: column[row] for name, column in columns.items()} if columns else columns
+        return source.recipe.steps, sample, row_seeds[row], values
 
-    for start, stop in pairwise(work.bounds):
-        began, made, together, pixels = time.perf_counter(), [], FusedImages(), {}
-        outcome = BatchResult(planned=dict(Counter(leaves[start:stop])))
+    for batch, (start, stop) in enumerate(pairwise(request.bounds), first_batch):
+        began, samples, images, pixels = time.perf_counter(), [], FusedImages(), {}
+        result = BatchResult(planned=dict(Counter(leaves[start:stop])), seed=row_seeds[start])
+        monitor.enter(batch)
         for row in range(start, stop) if fused else ():
-            if leaves[row] in fused and not isinstance(stored.samples[row], ShardError):
-                pixels[row] = together.add(*inputs(row))
-        stacks = together.run()
+            if leaves[row] in fused and not isinstance(stored[row], ShardError):
+                pixels[row] = images.add(*inputs(row))
+        stacks = images.run()
         for row in range(start, stop):
             try:
-                made.append(apply(*inputs(row), pixels.get(row)))
-                outcome.keys.append(keys[row])
+                if first_row + row in monitor.bad_rows:
+                    raise monitor.bad_rows[first_row + row]
+                monitor.enter(batch, first_row + row)
+                own = sources[leaves[row]].generators
+                samples.append(apply(*inputs(row), pixels.get(row), own))
+                result.keys.append(keys[row])
+            except Filtered:
+                result.filtered += 1
             except DataError as error:
-                url = work.shards[work.samples["shard"][row].as_py()].name
-                outcome.errors.append((leaves[row], error.at(shard=url, key=keys[row])))
-        if made:
-            origin = origins[leaves[start]]
-            outcome.batch = _collate(origin, made, stacks, outcome.keys, seeds[start])
-        outcome.decode_seconds = time.perf_counter() - began
-        yield outcome
+                result.errors.append((leaves[row], error.at(**request.place(row))))
+        monitor.enter(batch)
+        if samples:
+            result.batch = _collate(sources[leaves[start]], samples, stacks, result)
+        result.decode_seconds = time.perf_counter() - began
+        del samples, images, pixels, stacks  # A batch can be too large to hold twice.
+        yield result
 
 
 def _collate(
-    origin: SourceSpec, samples: list[Any], stacks: list[np.ndarray], keys: list[str], seed: int
+    source: SourceSpec, samples: list[Any], stacks: list[np.ndarray], result: BatchResult
 ) -> Any:
-    if origin.recipe.collate is None:
+    if source.recipe.collate is None:
         return samples
     if type(samples[0]) is dict:
-        for name in origin.expected:
+        for name in source.expected:
             if name not in samples[0]:
                 for sample in samples:
                     if type(sample) is dict:
                         sample.setdefault(name, None)
-    seed_globals(~seed % (1 << 64))  # For collate functions that mix samples at random.
     try:
-        if origin.recipe.collate is collate:  # Another function may expect the two to be apart.
+        if source.recipe.collate is collate:  # Another function may expect the two to be apart.
             return collate_onto(samples, stacks)
-        return origin.recipe.collate(samples)
+        seed_all(seeds.for_collate(result.seed), source.generators)
+        return source.recipe.collate(samples)
     except Exception as error:
-        stage = f"collate, on the batch that begins with key {keys[0]!r},"
+        stage = f"collate, on the batch that begins with key {result.keys[0]!r},"
         raise wrap_error(error, stage, skippable=False) from None

@@ -1,39 +1,24 @@
-"""What a read task is given: byte ranges, and what to make of them."""
+"""What the reader is asked for: byte ranges, seeds and joined values."""
 
 from __future__ import annotations
 
-import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from wdsray.errors import WdsrayError
 from wdsray.plan.picks import Ints
-from wdsray.storage.access import Shard, Storage
-from wdsray.transforms.recipe import Recipe
-
-CHUNK = 32  # Samples that are not batched still travel this many at a time.
-
-
-@dataclass(frozen=True)
-class SourceSpec:
-    """How to read one leaf's samples. Batches get None for the `expected` fields they lack."""
-
-    storage: Storage
-    recipe: Recipe
-    source: str | None
-    expected: tuple[str, ...] = ()
+from wdsray.storage.access import Shard
 
 
 @dataclass(frozen=True)
 class ReadRequest:
-    """Consecutive batches, complete in themselves: a task needs no index and no plan.
+    """Consecutive batches, complete in themselves: the reader needs no index and no plan.
 
     Attributes:
-        origins: A pickled list with an `SourceSpec` for each leaf.
         shards: The shards that the samples lie in.
         samples: Their index rows, with `shard`, `leaf`, `seed`, and the bytes from `start` to
             `stop` that are worth fetching along with each.
@@ -41,7 +26,6 @@ class ReadRequest:
         sizes: The size of each batch.
     """
 
-    origins: bytes
     shards: list[Shard]
     samples: pa.RecordBatch
     joined: dict[tuple[int | None, str], pa.Array]
@@ -54,6 +38,18 @@ class ReadRequest:
     def bounds(self) -> list[int]:
         """Where each batch begins among the samples, and where the last ends."""
         return [0, *np.cumsum(self.sizes).tolist()]
+
+    @cached_property
+    def nbytes(self) -> Ints:
+        """The stored bytes of each batch."""
+        members = self.samples["members"]
+        before = np.append(0, np.cumsum(members.values.field("size").to_numpy()))
+        return np.diff(before[members.offsets.to_numpy()[self.bounds]])
+
+    def place(self, row: int) -> dict[str, str]:
+        """The shard and the key of a sample, for an error."""
+        shard, key = (self.samples[name][row].as_py() for name in ("shard", "key"))
+        return {"shard": self.shards[shard].name, "key": key}
 
     def part(self, start: int, stop: int) -> ReadRequest:
         """Some of the batches, holding on to nothing of the others."""
@@ -69,20 +65,8 @@ class ReadRequest:
             sizes=self.sizes[start:stop],
         )
 
-
-def pickled(origins: list[SourceSpec]) -> bytes:
-    from ray import cloudpickle
-
-    try:
-        return cloudpickle.dumps(origins)
-    except Exception as error:
-        raise WdsrayError(
-            f"A map, codec or collate function cannot be sent to Ray's workers: {error}.\nFix: "
-            "open files, locks and connections inside the function, not around it"
-        ) from None
-
-
-@lru_cache(8)
-def unpickled(origins: bytes) -> Any:
-    """Once per worker, so that a function that holds a tokenizer or a model loads it once."""
-    return pickle.loads(origins)
+    def cuts(self, nbytes: float, samples: float) -> Iterator[tuple[int, int]]:
+        """The bounds of parts that hold about that many stored bytes, or that many samples."""
+        shares = np.maximum(self.nbytes / nbytes, self.sizes / samples)
+        before = np.floor(np.cumsum(shares) - shares + 1e-9)
+        return pairwise([*np.flatnonzero(np.diff(before, prepend=-1)).tolist(), len(self)])

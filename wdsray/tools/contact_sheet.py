@@ -42,10 +42,8 @@ def draw(tiles: Sequence[Tile], limits: Limits, path: str, problems: Problems) -
         x, y = _GAP + number % _ACROSS * width, _GAP + number // _ACROSS * height
         pen.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), "#eef0f3")
         try:
-            picture = _thumbnail({field: sample[field]}, limits)
-            sheet.paste(
-                picture, (x + (_SIDE - picture.width) // 2, y + (_SIDE - picture.height) // 2)
-            )
+            tile = _thumbnail({field: sample[field]}, limits)
+            sheet.paste(tile, (x + (_SIDE - tile.width) // 2, y + (_SIDE - tile.height) // 2))
         except WdsrayError as error:
             if isinstance(error, DataError):  # Otherwise an extra is not installed.
                 problems.add(error.at(shard=sample["__url__"], key=sample["__key__"]))
@@ -71,13 +69,18 @@ def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
     [pixels] = apply([Decode(Decoder(limits=limits))], stored, 0, {}).values()
     if pixels.dtype == np.uint8 and type(*stored.values()) is bytes and pixels.shape[2:] == (4,):
         [pixels] = apply([Decode(Decoder("rgb", limits=limits))], stored, 0, {}).values()
-    elif pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
+    return picture(pixels)
+
+
+def picture(pixels: np.ndarray) -> Image.Image:
+    """A thumbnail of an image of any depth and number of channels."""
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
         pixels = _stretched(pixels)
-    picture = Image.fromarray(pixels).convert("RGB")
-    smooth = Image.Resampling.NEAREST if max(picture.size) < _SIDE else Image.Resampling.BICUBIC
-    scale = _SIDE / max(picture.size)
-    size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
-    return picture.resize(size, smooth)
+    image = Image.fromarray(pixels).convert("RGB")
+    smooth = Image.Resampling.NEAREST if max(image.size) < _SIDE else Image.Resampling.BICUBIC
+    scale = _SIDE / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    return image.resize(size, smooth)
 
 
 def _stretched(pixels: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode
 from wdsray.plan.order import everything
 from wdsray.plan.picks import Ints, Picks, by_label
-from wdsray.reader.read import carry_out
+from wdsray.reader.local import read_locally
 from wdsray.samples import Samples
 from wdsray.tools import contact_sheet
 from wdsray.tools.problems import Problems
@@ -117,14 +117,14 @@ def _fields(leaf: IndexedSource, ids: Ints) -> dict[str, _Field]:
 
 def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:
     """Fetch a few samples in this process, so that a cached index means no Ray."""
-    work = planner.work_for(Picks(ids), np.ones_like(ids), np.zeros(len(ids), np.uint64))
-    for sample, [outcome] in zip(ids.tolist(), carry_out(work, 1), strict=True):
-        if outcome.fatal:
-            raise outcome.fatal
-        for _, error in outcome.errors:
+    request = planner.request_for(Picks(ids), np.zeros(len(ids), np.uint64))
+    for sample, result in zip(ids.tolist(), read_locally(planner.spec, request), strict=True):
+        if result.fatal:
+            raise result.fatal
+        for _, error in result.errors:
             problems.add(error)
-        if outcome.keys:
-            yield sample, outcome.batch[0]
+        if result.keys:
+            yield sample, result.batch[0]
 
 
 def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Problems) -> str:

@@ -13,7 +13,7 @@ from wdsray.errors import SampleError, WdsrayError, examples
 
 if TYPE_CHECKING:
     from wdsray.tools.loose_files import LeftOut, Loose
-    from wdsray.writer.sources import WriteInput
+    from wdsray.writer.inputs import WriteInput
 
 _LABELS = ("cls", "label", "class")
 
@@ -122,13 +122,12 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
 
 
 def _source(samples: list[Loose]) -> WriteInput:
-    import numpy as np
 
     from wdsray.storage.store import digest
-    from wdsray.writer.sources import of_files
+    from wdsray.writer.inputs import of_files
 
     identity = "".join(digest(json.dumps(vars(sample), default=str), 8) for sample in samples)
-    return of_files(samples, np.array([sample.nbytes for sample in samples]), _fields, identity)
+    return of_files(samples, _fields, identity)
 
 
 def _fields(sample: Loose) -> dict[str, Any]:

@@ -11,7 +11,9 @@ import pyarrow as pa
 from wdsray import arrow, checks
 from wdsray.batches import Batches
 from wdsray.errors import WdsrayError
+from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep
 from wdsray.pipeline.planner import Planner
+from wdsray.pipeline.step import BatchStep
 from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.order import everything
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Floats, Ints
@@ -47,8 +49,8 @@ def plan(
     """
     checks.whole("ranks", ranks)
     checks.one_of("tail", tail, get_args(Tail))
-    group = list(group or _batched_by(batches, "batch_by"))
-    length = length or next(iter(_batched_by(batches, "batch_by_length")), None)
+    group = list(group or _batched_by(batches, BatchByStep))
+    length = length or next(iter(_batched_by(batches, BatchByLengthStep)), None)
     planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])
     picks = everything(planner.order, epoch)
     if picks.sizes is None or not len(picks.ids):
@@ -117,10 +119,10 @@ def drift_of(column: pa.Array, batch: Ints) -> float | None:
     return float(between / (filled - 1) / (spread / (total - 1))) if spread else None
 
 
-def _batched_by(batches: Batches, name: str) -> tuple[str, ...]:
+def _batched_by(batches: Batches, kind: type[BatchStep]) -> tuple[str, ...]:
     """The columns of a batch step, if all sources have it."""
     branches = batches._pipeline.branches()
-    found = {next((s.columns for s in b.steps if s.name == name), ()) for b in branches}
+    found = {next((step.reads for step in b.find(kind)), ()) for b in branches}
     return found.pop() if len(found) == 1 else ()
 
 

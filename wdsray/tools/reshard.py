@@ -32,8 +32,8 @@ def reshard(
         quality: For shrunk images in a lossy format, from 1 to 100.
     """
     from wdsray import checks, writing
+    from wdsray.ray_data.write_inputs import of_pipeline
     from wdsray.transforms.shrink import shrink_images
-    from wdsray.writer.encoded import of_pipeline
 
     if checks.whole("quality", quality) > 100:
         raise ValueError(f"quality={quality!r}: give a number from 1 to 100")

@@ -12,7 +12,6 @@ from wdsray.errors import WdsrayError
 from wdsray.loader import agreement
 from wdsray.loader.loader import Loader
 from wdsray.loader.tensors import Converter, Format
-from wdsray.ray_data.datasets import outcomes_in
 
 if TYPE_CHECKING:
     from wdsray.batches import Batches
@@ -52,6 +51,7 @@ def get_loader(
     device: Any = "auto",
     pin_memory: bool | None = None,
     prefetch_bytes: int | None = None,
+    local: bool = False,
 ) -> Loader:
     """This worker's loader, with its rank, world size and device from Ray Train.
 
@@ -75,6 +75,7 @@ def get_loader(
         device=_device(device, format),
         pin_memory=pin_memory,
         prefetch_bytes=prefetch_bytes,
+        local=local,
     )
     if world_size > 1:
         agreement.check(loader, rank, broadcast_from_rank_zero)
@@ -83,9 +84,11 @@ def get_loader(
 
 def iter_batches(shard: Any, *, format: Format = "torch", device: Any = None) -> Iterator[Any]:
     """The batches in a Dataset from `Batches.to_ray`, or in a worker's shard of one."""
+    from wdsray.ray_data.datasets import results_in
+
     converter = Converter(format, _device(device, format), None)
-    for outcome in outcomes_in(shard):
-        yield converter.hand_over(converter.prepare(outcome.batch))
+    for result in results_in(shard):
+        yield converter.hand_over(converter.prepare(result.batch))
 
 
 def report(metrics: Mapping[str, Any], loader: Loader, **stateful: Any) -> None:

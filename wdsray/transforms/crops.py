@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import math
+import random
 import struct
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Transform(ABC):
     size: int | tuple[int, int]
     _: KW_ONLY
     draft: bool = False
+    draws: ClassVar[bool] = True  # Whether `region` depends on the seed.
 
     def __post_init__(self) -> None:
         sides = self.size if isinstance(self.size, tuple | list) else (self.size, self.size)
@@ -60,11 +62,21 @@ class Transform(ABC):
         """The part of a `width` x `height` image that the output shows."""
 
     def __call__(
-        self, data: bytes, seed: int = 0, *, limits: Limits = _DEFAULT_LIMITS, grey: bool = False
+        self,
+        data: bytes,
+        seed: int | None = None,
+        *,
+        limits: Limits = _DEFAULT_LIMITS,
+        grey: bool = False,
     ) -> np.ndarray:
-        """An encoded image as uint8 RGB (H, W, 3), or as (H, W) if `grey`."""
+        """An encoded image as uint8 RGB (H, W, 3), or as (H, W) if `grey`.
+
+        Without a seed, one is drawn from Python's global generator, which `map` seeds.
+        """
         from wdsray.transforms.render import Renderer  # the resizer imports Pillow
 
+        if seed is None:
+            seed = random.getrandbits(64) if self.draws else 0
         pixels = np.empty((*self.shape, 1 if grey else 3), np.uint8)
         renderer = Renderer(self, pixels.shape[2], limits)
         renderer.render(renderer.prepare(data, seed), pixels)
@@ -128,6 +140,7 @@ class CenterCrop(Transform):
     """
 
     resize: int | None = None
+    draws: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from wdsray.transforms.fields import PLACE
-from wdsray.transforms.steps import AddColumns, ContentStep, Decode, Map, Rename, Select, ToTuple
+from wdsray.transforms.steps import (
+    AddColumns,
+    ContentStep,
+    Decode,
+    Filter,
+    Map,
+    Rename,
+    Select,
+    ToTuple,
+)
 
 Collate = Callable[[list[Any]], Any]
 
@@ -19,17 +28,40 @@ class Recipe:
 
     steps: tuple[ContentStep, ...] = ()
     collate: Collate | None = None
+    used: frozenset[str] | None = None  # The fields of the result that anyone will look at.
+
+    def then(self, step: ContentStep) -> Recipe:
+        """This recipe with one more step, which is refused now if it cannot work."""
+        if (
+            self.steps
+            and isinstance(self.steps[-1], ToTuple)
+            and not isinstance(step, Map | Decode)
+        ):
+            raise ValueError(f"{step.text} needs field names: put it before to_tuple()")
+        return replace(self, steps=(*self.steps, step))
+
+    @property
+    def functions(self) -> list[Callable[[Any], Any]]:
+        """The user's code in the steps."""
+        codecs = (step.decoder.codecs for step in self.steps if isinstance(step, Decode))
+        maps = [step.function for step in self.steps if isinstance(step, Map)]
+        return maps + [codec for named in codecs for codec in named.values()]
+
+    @property
+    def draws(self) -> bool:
+        """Whether the result may depend on a sample's seed."""
+        decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
+        return bool(self.functions) or any(getattr(d.image, "draws", False) for d in decoders)
 
     @cached_property
     def needed(self) -> frozenset[str] | None:
         """The stored fields that can reach the result, or None for all of them."""
-        needed: set[str] | None = None
+        needed = None if self.used is None else _with_audio(self.used)
         for step in reversed(self.steps):
             if isinstance(step, Map):
                 needed = None
             elif isinstance(step, Select | ToTuple):
-                needed = {name for wanted in step.wanted for name in wanted.spellings}
-                needed |= {name.removesuffix(".rate") for name in needed}
+                needed = _with_audio({name for field in step.wanted for name in field.spellings})
             elif isinstance(step, Rename) and needed is not None:
                 renamed = (wanted for new, wanted in step.wanted.items() if new in needed)
                 needed |= {name for wanted in renamed for name in wanted.spellings}
@@ -59,6 +91,8 @@ class Recipe:
         """
         names = dict.fromkeys([*PLACE, *stored], True)  # False for those that may not exist.
         for step in self.steps:
+            if isinstance(step, Filter):
+                continue
             if isinstance(step, Map):
                 return []  # Only the function knows what it returns.
             if isinstance(step, Decode):
@@ -68,6 +102,11 @@ class Recipe:
             else:
                 names = _reshaped(step, names)
         return [name for name, certain in names.items() if certain and name not in PLACE]
+
+
+def _with_audio(names: Iterable[str]) -> set[str]:
+    """A rate comes from its recording."""
+    return {form for name in names for form in (name, name.removesuffix(".rate"))}
 
 
 def _reshaped(step: Select | Rename | ToTuple, names: dict[str, bool]) -> dict[str, bool]:

@@ -10,7 +10,8 @@ from typing import Any
 from wdsray.codecs.decoder import Decoder, Waveform
 from wdsray.codecs.values import kind_of
 from wdsray.errors import SampleError, WdsrayError, wrap_error
-from wdsray.seeding import seed_globals
+from wdsray.generators import seed_all
+from wdsray.reader.seeds import for_codecs
 from wdsray.transforms.fields import PLACE, FieldName, dotted
 
 
@@ -27,13 +28,15 @@ class Context:
         joined: Its values from joined tables.
         stored_as: For a renamed field, the name whose extension gives its type.
         transformed: What the first `decode` will make of some fields, where that is known.
-        seeded: Whether the global generators have been seeded for it.
+        generators: Those that the user's functions hold.
+        seeded: Whether they and the global generators have been seeded for it.
     """
 
     seed: int
     joined: Mapping[str, Any]
     stored_as: dict[Any, str]
     transformed: dict[Any, Any] | None = None
+    generators: Sequence[Any] = ()
     seeded: bool = False
 
 
@@ -46,6 +49,8 @@ class Decode:
         if isinstance(sample, tuple):
             decoded = self(dict(enumerate(sample)), context)
             return tuple(decoded[place] for place in range(len(sample)))
+        if self.decoder.codecs and not context.seeded:
+            seed_all(for_codecs(context.seed), context.generators)
         decoded = {}
         for name, value in _fields(sample, "decode").items():
             if (kind := type(value)) is bytes or kind is Channels:
@@ -150,22 +155,41 @@ class Map:
     text = "map()"
 
     def __call__(self, sample: Any, context: Context) -> Any:
-        if not context.seeded:
-            seed_globals(context.seed)
-            context.seeded = True
         is_dict = isinstance(sample, dict)
         place = {name: sample[name] for name in PLACE if name in sample} if is_dict else {}
-        try:
-            result = self.function(sample)
-        except Exception as error:
-            name = getattr(self.function, "__name__", type(self.function).__name__)
-            raise wrap_error(error, f"map({name})") from None
+        result = self._call(sample, context)
         if result is None:
             raise WdsrayError(
                 f"map(): the function returned None for key {place.get('__key__')!r}. It must "
-                "return the sample. To leave samples out, use where()"
+                "return the sample. To leave samples out, use where() or filter()"
             )
         return place | result if type(result) is dict else result
+
+    def _call(self, sample: Any, context: Context) -> Any:
+        if not context.seeded:
+            seed_all(context.seed, context.generators)
+            context.seeded = True
+        try:
+            return self.function(sample)
+        except Exception as error:
+            name = getattr(self.function, "__name__", type(self.function).__name__)
+            raise wrap_error(error, self.text.replace("()", f"({name})")) from None
+
+
+class Filtered(Exception):
+    """A `filter` has dropped the sample. That is no error."""
+
+
+class Filter(Map):
+    text = "filter()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        keep = self._call(sample, context)
+        if keep is None or getattr(keep, "ndim", 0) > 0:
+            raise WdsrayError(f"filter(): the function returned {keep!r:.80}, not True or False")
+        if not keep:
+            raise Filtered
+        return sample
 
 
 ContentStep = Decode | Select | Rename | ToTuple | AddColumns | Map
@@ -185,12 +209,14 @@ def apply(
     seed: int,
     joined: Mapping[str, Any],
     transformed: dict[Any, Any] | None = None,
+    generators: Sequence[Any] = (),
 ) -> Any:
     """Run the steps on one sample, which is left as it was."""
     had_torch = "torch" in sys.modules
-    context, result = Context(seed, joined, {}, transformed), dict(sample)
+    context, result = Context(seed, joined, {}, transformed, generators), dict(sample)
     for step in steps:
         result = step(result, context)
     if not had_torch and "torch" in sys.modules:
-        return apply(steps, sample, seed, joined)  # A step imported torch, too late to seed it.
+        # A step imported torch, too late to seed it.
+        return apply(steps, sample, seed, joined, None, generators)
     return result

@@ -1,1 +1,1 @@
-"""Writes shards on Ray: tasks encode samples, the driver cuts them, and a Datasink stores them."""
+"""Writes shards: samples become tar entries, one process cuts them, and each cut is stored."""

@@ -1,18 +1,20 @@
-"""What a write's tasks make of samples: tar entries, in blocks."""
+"""Samples as tar entries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-from ray import cloudpickle
-
 from wdsray.errors import WdsrayError, wrap_error
-from wdsray.reader.read import BatchResult
+from wdsray.pipeline.pipeline import ShardSource
+from wdsray.reader.result import BatchResult
+from wdsray.transforms.steps import Context, Decode, Map
 from wdsray.writer import tar
 from wdsray.writer.fields import files
+
+POSITION = "__position__"  # A joined value: the sample's place in the input.
 
 
 class Entry(NamedTuple):
@@ -41,17 +43,34 @@ def entry(
         raise wrapped.at(key=key) if hasattr(wrapped, "at") else wrapped from None
 
 
-def block(outcome: BatchResult) -> pa.Table:
-    """One row: the entries joined, and apart from them an account that has only their sizes."""
-    made = outcome.batch or []
-    account = replace(outcome, batch=[(key, position, len(data)) for key, position, data in made])
-    cells = {"account": cloudpickle.dumps(account), "tar": b"".join(one.data for one in made)}
-    return pa.table({name: pa.array([cell], pa.large_binary()) for name, cell in cells.items()})
+class Encoded(NamedTuple):
+    """Some samples' entries.
+
+    Attributes:
+        account: Its batch has the key, the position and the size of each.
+        data: The entries, joined: bytes, or something that gives them when it is sliced.
+    """
+
+    account: BatchResult
+    data: Any
+
+    @classmethod
+    def of(cls, result: BatchResult) -> Encoded:
+        """From a batch of `Entry`s."""
+        entries = result.batch or []
+        sizes = [(key, position, len(data)) for key, position, data in entries]
+        return cls(replace(result, batch=sizes), b"".join(one.data for one in entries))
 
 
-def attempt(entries: Iterable[Entry]) -> pa.Table:
-    """A block of the entries. An error goes as a value, to arrive without Ray's frames."""
-    try:
-        return block(BatchResult(list(entries)))
-    except Exception as error:
-        return block(BatchResult(fatal=wrap_error(error, "reading a sample", skippable=False)))
+class _Encode(Map):
+    def __call__(self, sample: Any, context: Context) -> Entry:
+        encode: Any = self.function
+        return encode(sample, context.joined[POSITION], context.stored_as)
+
+
+def with_encoding(leaf: ShardSource, undot: bool) -> ShardSource:
+    """The leaf with `entry` as its last content step, whose errors then follow `on_error`."""
+    recipe = leaf.recipe
+    verbatim = not any(type(step) in (Decode, Map) for step in recipe.steps)
+    step = _Encode(partial(entry, undot=undot, columns=recipe.joined, verbatim=verbatim))
+    return replace(leaf, recipe=replace(recipe, steps=(*recipe.steps, step), collate=None))

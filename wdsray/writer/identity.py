@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.generators import is_installed
+
 # A job's digest is stored beside its shards, so ours count under the names that the first version
 # of that file saw. A field that a dataclass has gained since then counts only if it is set.
 _FIRST_NAMES = {
@@ -91,11 +93,11 @@ def _parts(item: Any) -> Any:
         return [item.co_code, item.co_consts, item.co_names]
     if isinstance(item, FunctionType):
         held = [item.__qualname__, item.__defaults__, item.__kwdefaults__, item.__closure__]
-        if _is_installed(item.__globals__.get("__name__")):
+        if is_installed(item.__globals__.get("__name__")):
             return [_address(item)[0], *held]
         return [*held, item.__code__, list(_globals(item.__code__, item.__globals__))]
     if isinstance(item, type):
-        if _is_installed(item.__module__):
+        if is_installed(item.__module__):
             return _address(item)
         own = {k: v for k, v in vars(item).items() if not k.startswith("__") or callable(v)}
         return [item.__qualname__, item.__bases__, sorted(own.items())]
@@ -119,14 +121,8 @@ def _parts(item: Any) -> Any:
 def _globals(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
     for name in code.co_names:
         yield (value := scope.get(name))
-        if isinstance(value, ModuleType) and not _is_installed(value.__name__):
+        if isinstance(value, ModuleType) and not is_installed(value.__name__):
             yield [vars(value).get(attribute) for attribute in code.co_names]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals(constant, scope)
-
-
-def _is_installed(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in ("wdsray", *sys.stdlib_module_names) or "-packages" in path

@@ -3,44 +3,30 @@
 from __future__ import annotations
 
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-import ray
-
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, warn
 from wdsray.progress import progress
-from wdsray.ray_data import cluster
-from wdsray.ray_data.datasink import ShardPlan, write_cuts
-from wdsray.ray_data.stream import stream
-from wdsray.reader.read import BatchResult
+from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
+from wdsray.writer.entries import Encoded
 from wdsray.writer.identity import identify
+from wdsray.writer.inputs import WriteInput
 from wdsray.writer.output import Output
-from wdsray.writer.sources import WriteInput
+from wdsray.writer.shards import Bounds, ShardPlan, cut
 
-# Shards are written in waves, since an execution takes a while to start. A wave goes after this
-# long, or sooner if it fills this share of the object store.
+# Whole shards wait this long for others, to be stored side by side.
 _WAVE_SECONDS = 2
-_WAVE_SHARE = 0.2
 
 
 class WriteJob:
     """Raises, before anything is changed, if the output holds an input or another job's shards."""
 
-    def __init__(
-        self,
-        source: WriteInput,
-        output: Output,
-        max_samples: float,
-        max_bytes: float,
-        overwrite: bool,
-    ) -> None:
-        self._source, self._output = source, output
-        self._max_samples, self._max_bytes = max_samples, max_bytes
-        self._id = identify([source.identity, max_samples, max_bytes])
+    def __init__(self, source: WriteInput, output: Output, bounds: Bounds, overwrite: bool) -> None:
+        self._source, self._output, self._bounds = source, output, bounds
+        self._id = identify([source.identity, bounds.samples, bounds.nbytes])
         self._old = output.numbers()
         self._resumed = self._claimed = not overwrite and output.belongs_to(self._id)
         if self._old and not self._resumed:
@@ -58,16 +44,15 @@ class WriteJob:
 
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
-        cluster.connect()
         source, wave, due = self._source, list[ShardPlan](), time.monotonic() + _WAVE_SECONDS
-        room = ray.cluster_resources().get("object_store_memory", 0) * _WAVE_SHARE
         with progress("Writing", source.length, "samples") as advance:
             advance(sum(self._counts.values()))
             try:
-                with closing(self._cuts()) as cuts:  # type: ignore[type-var]
-                    for cut in cuts:
-                        wave += [cut] if cut else []
-                        if wave and (time.monotonic() > due or sum(c.nbytes for c in wave) > room):
+                with closing(self._shards()) as shards:
+                    for shard in shards:
+                        wave += [shard] if shard else []
+                        full = sum(waiting.nbytes for waiting in wave) > source.most_waiting
+                        if full or (wave and time.monotonic() > due):
                             advance(self._write(wave))
                             due = time.monotonic() + _WAVE_SECONDS
             except WdsrayError:
@@ -87,51 +72,37 @@ class WriteJob:
         if self._source.length is None or start < self._source.length:
             yield number, start, self._source.length or 0
 
-    def _cuts(self) -> Iterator[ShardPlan | None]:
+    def _shards(self) -> Generator[ShardPlan | None, None, None]:
         """Each shard once it is whole, and None now and then."""
-        source = self._source
         for number, start, stop in self._gaps():
-            cut, keys = None, set[str]()
-            for item in stream(source.stretch(start, stop), source.readers):
-                ref, outcomes = item or (None, [])
-                for row, outcome in enumerate(outcomes):
-                    outcome.settle(source.failures, source.policies, at_end=False)
-                    offset = 0
-                    for key, position, size in outcome.batch:
-                        if cut and cut.nbytes + size > self._max_bytes:
-                            yield cut
-                            cut = None
-                        if cut is None:
-                            cut, keys, number = ShardPlan(number, position), set(), number + 1
-                        if key in keys:
-                            raise _repeated(key, self._output.url(cut.number))
-                        keys.add(key)
-                        cut.add(position, ref, row, offset, size)
-                        offset += size
-                        if cut.samples >= self._max_samples:
-                            yield cut
-                            cut = None
-                yield None
-            BatchResult().settle(source.failures, source.policies, at_end=True)
-            yield cut
+            with closing(self._source.stretch(start, stop)) as stream:
+                yield from cut(self._settled(stream), self._output, number, self._bounds)
+
+    def _settled(self, stream: Iterator[Encoded | None]) -> Iterator[Encoded | None]:
+        failures, policies = self._source.failures, self._source.policies
+        for encoded in stream:
+            if encoded:
+                failures.settle(encoded.account, policies, at_end=False)
+            yield encoded
+        failures.settle(BatchResult(), policies, at_end=True)
 
     def _write(self, wave: list[ShardPlan]) -> int:
         """Write the wave and empty it. Old shards go only now that there are new ones."""
-        cuts, wave[:] = wave[:], []
-        if cuts and not self._claimed:
+        shards, wave[:] = wave[:], []
+        if shards and not self._claimed:
             self._output.claim(self._id, self._old)
             self._claimed = True
-        for cut in cuts:
-            cut.written = self._found.get(cut.number, {}).get("sha256")
-            self._counts[cut.number] = cut.samples
-        self._waiting += [cut for cut in cuts if cut.number not in self._unconfirmed]
-        if present := [cut for cut in cuts if cut.number in self._unconfirmed]:
-            write_cuts(self._output, present, self._source.readers)
-            self._unconfirmed -= {cut.number for cut in present}
+        for shard in shards:
+            shard.written = self._found.get(shard.number, {}).get("sha256")
+            self._counts[shard.number] = shard.samples
+        self._waiting += [shard for shard in shards if shard.number not in self._unconfirmed]
+        if present := [shard for shard in shards if shard.number in self._unconfirmed]:
+            self._source.store(self._output, present)
+            self._unconfirmed -= {shard.number for shard in present}
         if self._waiting and not self._unconfirmed:
             new, self._waiting = self._waiting, []
-            write_cuts(self._output, new, self._source.readers)
-        return sum(cut.samples for cut in cuts)
+            self._source.store(self._output, new)
+        return sum(shard.samples for shard in shards)
 
     def _report(self) -> dict[str, Any]:
         source, count, samples = self._source, len(self._counts), sum(self._counts.values())
@@ -144,14 +115,13 @@ class WriteJob:
         if stale := sorted(number for number in present if number >= count):
             raise self._output.conflict(stale, f"but this job makes only {count:,} shards")
         # Those that the index or the plan withheld have no position; earlier runs left no reason.
-        skipped = (source.length or samples) - samples + source.withheld
+        skipped = (source.length or samples) - samples + source.withheld - source.failures.filtered
         reasons = dict(source.failures.reasons.most_common())
         if skipped or source.failures.shards:
             why = "; ".join(f"{text} ({n:,})" for text, n in list(reasons.items())[:3])
-            warnings.warn(
+            warn(
                 f"write() skipped {skipped:,} samples and {source.failures.shards:,} damaged "
                 f"shards: {why or 'see the earlier run of this job'}",
-                stacklevel=4,
             )
         return {
             "shards": [redact(self._output.url(number)) for number in range(count)],
@@ -161,11 +131,3 @@ class WriteJob:
             "skipped_shards": source.failures.shards,
             "reasons": reasons,
         }
-
-
-def _repeated(key: str, url: str) -> WdsrayError:
-    return WdsrayError(
-        f"Two samples of {redact(url)!r} would have the key {key!r}, and readers could not tell "
-        "them apart.\nFix: make '__key__' unique in map(), such as by putting the name of the "
-        "sample's shard, from '__url__', before it. Or write each input to a pattern of its own"
-    )

@@ -1,0 +1,1 @@
+"""The methods of `Samples` and `Batches`, by topic. They check arguments and do no work."""

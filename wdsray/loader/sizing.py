@@ -1,0 +1,113 @@
+"""Sizes requests, and the prefetching, from the index and from what batches have cost so far.
+
+None of this changes a batch. It trades Ray's overhead against latency and memory.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+import ray
+
+from wdsray.plan.picks import Floats
+from wdsray.ray_data import cluster
+from wdsray.reader.request import ReadRequest
+from wdsray.readers import Readers
+
+# A task and its block cost Ray several milliseconds of CPU, in four processes. A trainer that runs
+# dry can wait as long as a task takes, so the first ones are short.
+_FIRST_SECONDS, _TASK_SECONDS = 0.1, 0.9
+_BLOCK_BYTES = 128 << 20
+
+_PREFETCH_BYTES = 2 << 30
+_OBJECT_STORE_SHARE = 0.25
+_PREFETCH_SECONDS = 10.0
+# Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
+# it have stopped prefetching. Where ranks outnumber CPUs, all their prefetching fits in this time.
+_ROUND_SECONDS = 4.0
+
+_FIRST_REQUESTS = 4  # Granted before anyone knows how large a batch becomes.
+_PLANNED_SAMPLES = 1 << 17
+_LOOK_SECONDS = 20  # A thousand ranks must not all keep asking for the list of nodes.
+_MEMORY = 32  # Batches; the weight of older ones in the averages fades.
+
+
+class Grant(NamedTuple):
+    """How many batches to ask for.
+
+    Attributes:
+        shares: For each of them, the share of the prefetching that it is expected to take up.
+        allowance: The bytes above which the expectation has proved wrong.
+    """
+
+    shares: Floats
+    allowance: float
+
+
+class _Cost(NamedTuple):
+    """Of an average batch."""
+
+    samples: float
+    stored_bytes: float
+    seconds: float
+    nbytes: float
+
+
+class RequestSizer:
+    """One loader's costs. The thread that plans reads them, and the one that unpacks adds."""
+
+    def __init__(self, readers: Readers, ranks: int, prefetch_bytes: int | None) -> None:
+        self._readers, self._ranks = readers, ranks
+        store = ray.cluster_resources().get("object_store_memory", 0)
+        self._budget = prefetch_bytes or min(_PREFETCH_BYTES, _OBJECT_STORE_SHARE * store / ranks)
+        self._cost: _Cost | None = None
+        self._observed = 0
+        self._cpus, self._looked = 1.0, -math.inf
+
+    def observe(self, request: ReadRequest, batches: int, seconds: float, nbytes: int) -> None:
+        """Note what the first `batches` of a request have cost."""
+        totals = request.bounds[batches], request.nbytes[:batches].sum(), seconds, nbytes
+        cost = np.maximum(np.array(totals) / batches, 1e-5)
+        # The first batch of all pays for imports, so the next one replaces it.
+        weight = min(batches / max(min(self._observed + batches - 1, _MEMORY), 1), 1)
+        self._observed += batches
+        self._cost = _Cost(*(weight * cost + (1 - weight) * np.array(self._cost or cost)))
+
+    def batches_to_plan(self) -> int:
+        if time.monotonic() - self._looked > _LOOK_SECONDS:
+            self._cpus = (
+                self._readers.concurrency or max(cluster.slots(self._readers), 1) / self._ranks
+            )
+            self._looked = time.monotonic()
+        if not (cost := self._cost):
+            return _FIRST_REQUESTS
+        return math.ceil(min(self._seconds_ahead / cost.seconds, _PLANNED_SAMPLES / cost.samples))
+
+    def grant(self, request: ReadRequest, start: int, granted: int) -> Grant:
+        """The next task's part of a request, after `granted` other tasks in this stretch."""
+        stored, slots = request.nbytes[start:], math.ceil(self._cpus)
+        if not (cost := self._cost):
+            share = max(stored[0] / self._budget, 1 / min(slots + 1, _FIRST_REQUESTS))
+            return Grant(np.array([share]), math.inf)
+        scale = np.maximum(request.sizes[start:] / cost.samples, stored / cost.stored_bytes)
+        seconds, nbytes = scale * cost.seconds, scale * cost.nbytes
+        longest = min(
+            _FIRST_SECONDS * (1 + granted / slots), _TASK_SECONDS, self._seconds_ahead / 2
+        )
+        largest = min(_BLOCK_BYTES, self._budget / (2 * slots + 1))
+        # Even parts, so that no task is a stub, and enough of them for every CPU.
+        parts = np.cumsum(np.maximum(seconds / longest, nbytes / largest))
+        count = max(int(np.searchsorted(parts, parts[-1] / math.ceil(parts[-1]) + 1e-9)), 1)
+        count = min(count, math.ceil(len(request) / slots))
+        # However slow a batch is, every CPU may have one, and one more may wait.
+        time_shares = np.minimum(seconds[:count] / self._seconds_ahead, 1 / (slots + 1))
+        shares = np.maximum(nbytes[:count] / self._budget, time_shares)
+        return Grant(shares, 2 * self._budget * shares.sum())
+
+    @property
+    def _seconds_ahead(self) -> float:
+        """The work that may be prefetched."""
+        return self._cpus * (_PREFETCH_SECONDS if self._cpus >= 1 else _ROUND_SECONDS)

@@ -1,0 +1,113 @@
+"""Cuts a stream of encoded samples into shards, and stores them.
+
+Where a shard ends depends on the sizes of all samples before it, so one process must decide. It
+needs only keys and sizes, and the bytes can stay where they were encoded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from wdsray import checks
+from wdsray.errors import WdsrayError, wrap_error
+from wdsray.storage.urls import redact
+from wdsray.writer.entries import Encoded
+from wdsray.writer.output import Output, checksum
+from wdsray.writer.tar import END
+
+_DEFAULT_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The most that a shard holds, unless one sample is larger."""
+
+    samples: float
+    nbytes: float
+
+    @classmethod
+    def of(cls, max_samples: int | None, max_bytes: int | None) -> Bounds:
+        samples = checks.whole_or_none("max_samples", max_samples)
+        nbytes = checks.whole_or_none("max_bytes", max_bytes) or (samples and math.inf)
+        return cls(samples or math.inf, nbytes or _DEFAULT_BYTES)
+
+
+@dataclass
+class ShardPlan:
+    """One shard, as byte ranges of encoded samples.
+
+    Attributes:
+        start: The position of its first sample in the input.
+        stop: The position after its last.
+        ranges: The `data` of some encoded samples, and the first and last byte wanted from it.
+        written: The checksum of the shard that is there already, if its index gives one.
+    """
+
+    number: int
+    start: int
+    stop: int = 0
+    samples: int = 0
+    nbytes: int = len(END)
+    ranges: list[list[Any]] = field(default_factory=list)
+    written: str | None = None
+
+    def add(self, position: int, data: Any, offset: int, size: int) -> None:
+        if not self.ranges or self.ranges[-1][0] is not data:
+            self.ranges.append([data, offset, offset])
+        self.ranges[-1][2] += size
+        self.stop, self.samples, self.nbytes = position + 1, self.samples + 1, self.nbytes + size
+
+    def pieces(self) -> Iterator[Any]:
+        yield from (data[start:stop] for data, start, stop in self.ranges)
+        yield END
+
+
+def cut(
+    stream: Iterable[Encoded | None], output: Output, number: int, bounds: Bounds
+) -> Iterator[ShardPlan | None]:
+    """Each shard once it is whole, numbered from `number`; and a None for each in the stream."""
+    shard, keys = None, set[str]()
+    for encoded in stream:
+        if encoded is None:
+            yield None
+            continue
+        offset = 0
+        for key, position, size in encoded.account.batch:
+            if shard and shard.nbytes + size > bounds.nbytes:
+                yield shard
+                shard = None
+            if shard is None:
+                shard, keys, number = ShardPlan(number, position), set(), number + 1
+            if key in keys:
+                raise _repeated(key, output.url(shard.number))
+            keys.add(key)
+            shard.add(position, encoded.data, offset, size)
+            offset += size
+            if shard.samples >= bounds.samples:
+                yield shard
+                shard = None
+    yield shard
+
+
+def store(output: Output, shards: Iterable[ShardPlan]) -> None:
+    """Write the shards, or check those that are written. Doing it twice changes nothing."""
+    try:
+        for shard in shards:
+            if shard.written is None:
+                record = {"start": shard.start, "stop": shard.stop, "samples": shard.samples}
+                output.put(shard.number, shard.pieces(), record)
+            elif shard.written != checksum(shard.pieces()):
+                raise output.conflict([shard.number], "with other contents")
+    except OSError as error:
+        raise wrap_error(error, "writing a shard", skippable=False) from None
+
+
+def _repeated(key: str, url: str) -> WdsrayError:
+    return WdsrayError(
+        f"Two samples of {redact(url)!r} would have the key {key!r}, and readers could not tell "
+        "them apart.\nFix: make '__key__' unique in map(), such as by putting the name of the "
+        "sample's shard, from '__url__', before it. Or write each input to a pattern of its own"
+    )

@@ -18,13 +18,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wdsray.errors import WdsrayError, examples
+from wdsray.index.tar.clutter import is_clutter
 from wdsray.storage.access import Storage
 from wdsray.storage.urls import redact
 from wdsray.tables.read import read_table
 from wdsray.writer.tar import check_key, without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
+_RESERVED = re.compile(r"__[^/]*__\.[^/]*")  # Such as __init__.py, whose key no reader would take.
 
 _Read = Callable[..., pa.Table]  # Reads the table, with its keys in the column `on`.
 
@@ -100,7 +101,7 @@ def top_folders(root: Path, output: str) -> set[str]:
 
 
 def _is_hidden(path: Path) -> bool:
-    return path.name.startswith(".") or path.name.lower() in _CLUTTER
+    return path.name.startswith(".") or is_clutter(path.name) or is_clutter(f"{path.name}/x")
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut) -> Iterator[str]:
@@ -110,9 +111,9 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
         raise WdsrayError(f"{str(folder)!r} cannot be listed: {error.strerror}") from None
     for path in paths:
         name = prefix + path.name
-        if path.name.startswith(".wdsray-job-"):
+        if path.name.startswith(".wdsray-"):
             continue
-        if _is_hidden(path):
+        if _is_hidden(path) or _RESERVED.fullmatch(name):
             left_out["hidden_files"].append(name)
         elif path.is_file():
             yield name

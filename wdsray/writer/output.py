@@ -7,8 +7,10 @@ import json
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,11 +33,15 @@ _STEP = 8 << 20
 
 @dataclass(frozen=True)
 class Output:
-    """The files in `folder` whose names are `pattern % number`, with or without `.idx`."""
+    """The files in `folder` whose names are `pattern % number`, with or without `.idx`.
+
+    With a `job`, which a `Claim` gives it, it stores shards only while the job file names that.
+    """
 
     storage: Storage
     folder: str
     pattern: str
+    job: str = ""
 
     @classmethod
     def parse(cls, out: str | os.PathLike[str], filesystem: Any = None) -> Output:
@@ -80,29 +86,54 @@ class Output:
             f"elsewhere, or pass overwrite=True (--overwrite) to replace every {self.pattern!r}"
         )
 
-    def belongs_to(self, job: str) -> bool:
-        return self.storage.read_file(self._marker) == _marking(job)
+    def contested(self, how: str) -> WdsrayError:
+        return WdsrayError(
+            f"Cannot write {self.pattern!r} in {urls.redact(self.folder)!r}: another write {how}.\n"
+            "Fix: give each write a folder or pattern of its own. Or, once the other has ended, "
+            "pass overwrite=True (--overwrite) to replace its shards"
+        )
 
-    def claim(self, job: str, old: Iterable[int]) -> None:
-        """Delete the old shards. Until the last is gone they belong to no job."""
-        self.storage.delete(self._marker)
+    def belongs_to(self, job: str) -> bool:
+        return self.owner() == job
+
+    def claim(self, job: str, old: list[int]) -> None:
+        replace(self, job=job).replace_owner(old)
+
+    def owner(self) -> str | None:
+        """The job that the job file names, if there is such a file and it can be understood."""
+        with suppress(ValueError, KeyError, TypeError):
+            marking = json.loads(self.storage.read_file(self._marker) or b"")
+            return marking["job"] if marking["format"] == FORMAT else None
+        return None
+
+    def replace_owner(self, old: list[int]) -> None:
+        """Delete the old shards, and name this job. Until the last is gone they belong to none."""
+        if old:
+            self.storage.delete(self._marker)
         for url in map(self.url, old):
             self.storage.delete(urls.sidecar_url(url))
             self.storage.delete(url)
-        self.storage.write_file(self._marker, _marking(job))
+        marking = json.dumps({"format": FORMAT, "job": self.job})
+        self.storage.write_file(self._marker, marking.encode())
+
+    def expect_ownership(self) -> None:
+        if self.job and self.owner() != self.job:
+            raise self.contested("has taken this one's place")
 
     @property
     def _marker(self) -> str:
         return urls.join(self.folder, f".wdsray-job-{digest(self.pattern, 4)}.json")
 
     def finished(self, numbers: list[int]) -> dict[int, dict[str, Any]]:
-        """What `put` recorded, for the shards that are whole and have their own index."""
+        """What `put` recorded, for the shards that are whole, indexed and no other job's."""
         shards = ShardSet((), self.storage, KeyRule(), _NO_LIMITS, None)
 
         def record(number: int) -> dict[str, Any] | None:
             shard = self.storage.stat(self.url(number))
             index = shard and sidecar_index(shards, replace(shard, sidecar=True))
-            return index.facts.get("written") if index else None
+            written = index.facts.get("written") if index else None
+            # A run that was displaced while it stored a shard can leave that behind.
+            return written if written and written.get("job") in (None, "", self.job) else None
 
         with ThreadPoolExecutor(THREADS, "wdsray-list") as pool:
             return {n: r for n, r in zip(numbers, pool.map(record, numbers), strict=True) if r}
@@ -112,19 +143,34 @@ class Output:
         url, content = self.url(number), hashlib.sha256()
         with self.storage.create(url) as file:
             for piece in pieces:
-                file.write(piece)
+                with self._disk(url):
+                    file.write(piece)
                 content.update(piece)
-            file.flush()
-            if self._checksum(url) not in (None, content.hexdigest()):
-                raise self.conflict([number], "with other contents")
+            with self._disk(url):
+                file.flush()
             size, fd = file.tell(), file.fileno()
             # The readers' own scan makes the index, so the two cannot disagree.
             index = scan(lambda at, n: pread(fd, at, n), size, rule=KeyRule(), limits=_NO_LIMITS)
             if index.problems:
                 raise index.problems[0].at(shard=urls.redact(url))
             facts = sidecar_facts(size, [pread(fd, *edge) for edge in edge_ranges(size)])
-        facts["written"] = {**record, "sha256": content.hexdigest()}
+            self.expect_ownership()
+            if self._checksum(url) not in (None, content.hexdigest()):
+                raise self.conflict([number], "with other contents")
+        facts["written"] = {**record, "sha256": content.hexdigest(), "job": self.job}
         self.storage.write_file(urls.sidecar_url(url), replace(index, facts=facts).to_bytes())
+
+    @contextmanager
+    def _disk(self, url: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            local = self.storage.is_local(url)
+            disk = "its disk" if local else f"{tempfile.gettempdir()!r}, which it passes through"
+            raise WdsrayError(
+                f"{urls.redact(url)!r} cannot be written: {error.strerror}.\nFix: free some space "
+                f"on {disk}, and run this again without overwrite. Finished shards are kept"
+            ) from None
 
     def _checksum(self, url: str) -> str | None:
         if (shard := self.storage.stat(url)) is None:
@@ -138,10 +184,6 @@ def checksum(pieces: Iterator[Any]) -> str:
     for piece in pieces:
         content.update(piece)
     return content.hexdigest()
-
-
-def _marking(job: str) -> bytes:
-    return json.dumps({"format": FORMAT, "job": job}).encode()
 
 
 def _place(storage: Storage, url: str) -> str:

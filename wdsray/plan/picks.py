@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,23 +26,39 @@ class Picks:
         reach: Per sample, the first and last id of the neighbours that will be wanted at about
             the same time. Readers fetch them in one request. None where there is no such hint.
         sizes: The size of each batch, or None if the items are single samples.
+        marks: What a batch step says of each sample; a mark that is absent counts as 0.
+            `reused` is 1 for a sample's extra turns in a pass. Packing puts items `start` to
+            `stop` of the sample's `length` in a `row` of the batch.
     """
 
     ids: Ints
     reach: Ints | None = None
     sizes: Ints | None = None
+    marks: Mapping[str, Ints] = field(default_factory=dict)
+
+    def mark(self, name: str) -> Ints:
+        return self.marks[name] if name in self.marks else np.zeros_like(self.ids)
+
+    @property
+    def counted(self) -> Mask:
+        """True once for each sample that a pass draws, however often it is reused or cut."""
+        return (self.mark("reused") == 0) & (self.mark("start") == 0)
 
     def take(self, items: Ints) -> Picks:
         """The given items: whole batches if there are batches, else samples."""
         if self.sizes is None:
-            return Picks(self.ids[items], None if self.reach is None else self.reach[items])
+            return self._samples(items, None)
         starts = np.cumsum(self.sizes) - self.sizes
         return self.batches(starts[items], self.sizes[items])
 
     def batches(self, starts: Ints, sizes: Ints) -> Picks:
         """One batch for each stretch of samples."""
-        rows = ranges(starts, sizes)
-        return Picks(self.ids[rows], None if self.reach is None else self.reach[rows], sizes)
+        return self._samples(ranges(starts, sizes), sizes)
+
+    def _samples(self, places: Ints, sizes: Ints | None) -> Picks:
+        reach = None if self.reach is None else self.reach.take(places, axis=0)
+        marks = {name: mark[places] for name, mark in self.marks.items()}
+        return Picks(self.ids[places], reach, sizes, marks)
 
 
 NOTHING = Picks(np.empty(0, np.int64))
@@ -60,7 +76,9 @@ def concat(parts: Sequence[Picks]) -> Picks:
         )
     sizes = [part.sizes for part in parts if part.sizes is not None]
     ids = np.concatenate([part.ids for part in parts])
-    return Picks(ids, reach, np.concatenate(sizes) if sizes else None)
+    names = dict.fromkeys(name for part in parts for name in part.marks)
+    marks = {name: np.concatenate([part.mark(name) for part in parts]) for name in names}
+    return Picks(ids, reach, np.concatenate(sizes) if sizes else None, marks)
 
 
 def ranges(starts: Ints, sizes: Ints) -> Ints:

@@ -1,0 +1,57 @@
+"""Columns from the named groups of a regular expression over the keys."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsray.errors import examples
+from wdsray.pipeline.additions import Addition
+from wdsray.transforms.fields import PLACE
+
+if TYPE_CHECKING:
+    from wdsray.pipeline.rows import Rows
+
+
+@dataclass(frozen=True)
+class KeyPattern(Addition):
+    """A group's column holds text, and is null where the group matches nothing."""
+
+    pattern: str
+
+    def __post_init__(self) -> None:
+        fix = (
+            r"give a regular expression with named groups, such as r'(?P<plate>\w+)/(?P<well>\w+)'"
+        )
+        if not isinstance(self.pattern, str):
+            raise TypeError(f"key_pattern={self.pattern!r:.80}: {fix}")
+        try:
+            names = self.names
+        except re.error as error:
+            raise ValueError(f"key_pattern={self.pattern!r} is wrong ({error}): {fix}") from None
+        if not names:
+            raise ValueError(f"key_pattern={self.pattern!r}: {fix}")
+        if taken := [name for name in names if name in PLACE]:
+            raise ValueError(
+                f"key_pattern: {examples(taken)} is a column already; rename the group"
+            )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(re.compile(self.pattern).groupindex)
+
+    def apply(self, rows: Rows) -> Rows:
+        return rows
+
+    def _groups(self, keys: pa.Array) -> list[pa.Array]:
+        # Arrow makes no Python object for a key, but its \w is ASCII and it has no lookarounds.
+        if not pc.string_is_ascii(keys).false_count:
+            with suppress(pa.ArrowInvalid):
+                return pc.extract_regex(keys, self.pattern).flatten()
+        found = list(map(re.compile(self.pattern).search, keys.to_pylist()))
+        return [pa.array([m and m[name] for m in found], keys.type) for name in self.names]

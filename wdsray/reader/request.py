@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from wdsray.errors import ShardError
 from wdsray.plan.picks import Ints
-from wdsray.storage.access import Shard
+from wdsray.storage.access import Shard, Storage
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,14 @@ class ReadRequest:
             `stop` that are worth fetching along with each.
         joined: Their values from joined tables, by leaf (None for all) and name.
         sizes: The size of each batch.
+        attached: More fields for them, in other shards.
     """
 
     shards: list[Shard]
     samples: pa.RecordBatch
     joined: dict[tuple[int | None, str], pa.Array]
     sizes: Ints
+    attached: tuple[Attached, ...] = ()
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -44,7 +48,12 @@ class ReadRequest:
         """The stored bytes of each batch."""
         members = self.samples["members"]
         before = np.append(0, np.cumsum(members.values.field("size").to_numpy()))
-        return np.diff(before[members.offsets.to_numpy()[self.bounds]])
+        nbytes = np.diff(before[members.offsets.to_numpy()[self.bounds]])
+        for side in self.attached:
+            np.add.at(
+                nbytes, np.searchsorted(self.bounds, side.rows, "right") - 1, side.request.nbytes
+            )
+        return nbytes
 
     def place(self, row: int) -> dict[str, str]:
         """The shard and the key of a sample, for an error."""
@@ -53,7 +62,8 @@ class ReadRequest:
 
     def part(self, start: int, stop: int) -> ReadRequest:
         """Some of the batches, holding on to nothing of the others."""
-        rows = np.arange(self.bounds[start], self.bounds[min(stop, len(self))])
+        first, last = self.bounds[start], self.bounds[min(stop, len(self))]
+        rows, sides = np.arange(first, last), (side.part(first, last) for side in self.attached)
         samples = self.samples.take(rows)
         used, numbers = np.unique(samples["shard"].to_numpy(), return_inverse=True)
         place = samples.schema.get_field_index("shard")
@@ -63,6 +73,7 @@ class ReadRequest:
             samples=samples.set_column(place, "shard", pa.array(numbers)),
             joined={name: column.take(rows) for name, column in self.joined.items()},
             sizes=self.sizes[start:stop],
+            attached=tuple(side for side in sides if len(side.rows)),
         )
 
     def cuts(self, nbytes: float, samples: float) -> Iterator[tuple[int, int]]:
@@ -70,3 +81,25 @@ class ReadRequest:
         shares = np.maximum(self.nbytes / nbytes, self.sizes / samples)
         before = np.floor(np.cumsum(shares) - shares + 1e-9)
         return pairwise([*np.flatnonzero(np.diff(before, prepend=-1)).tolist(), len(self)])
+
+
+@dataclass(frozen=True)
+class Attached:
+    """Fields in other shards. `request` has a batch of one for each of the samples at `rows`."""
+
+    storage: Storage
+    rows: Ints
+    request: ReadRequest
+
+    def part(self, first: int, last: int) -> Attached:
+        """What belongs to the samples from row `first` up to `last`."""
+        start, stop = np.searchsorted(self.rows, [first, last]).tolist()
+        return Attached(self.storage, self.rows[start:stop] - first, self.request.part(start, stop))
+
+    def merge(self, fetched: list[Any], into: list[Any]) -> None:
+        """Add the fetched fields to their samples, which keep their own key and URL."""
+        for row, fields in zip(self.rows.tolist(), fetched, strict=True):
+            if isinstance(fields, ShardError):
+                into[row] = fields
+            elif not isinstance(into[row], ShardError):
+                into[row] = into[row] | fields | {"__url__": into[row]["__url__"]}

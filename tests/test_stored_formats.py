@@ -97,6 +97,9 @@ def test_a_stored_cache_is_used_without_opening_the_shard(tmp_path, version):
     catalog, _ = catalog_of(shard, ["cls"], built, index_dir=folder)
     assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}
     assert (catalog.values("cls", np.arange(2)).to_pylist(), built) == ([0, 1], [])
+    assert catalog.summary.digests == [
+        ShardIndex.from_buffer((STORED / "1.index").read_bytes()).digest[:10]
+    ]
     assert catalog.summary.digest == json.loads((STORED / "1.json").read_text())["digest"]
     assert ShardIndex.from_buffer(next(folder.glob("*.index")).read_bytes()).format == 2
 

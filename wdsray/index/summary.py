@@ -25,6 +25,7 @@ class Summary:
         fields: For each field, the samples that have it.
         problems: The shard's number, whether the shard itself is at fault, and the error's parts.
         digest: Of all the shards' contents, in order. Moving them does not change it.
+        digests: The start of each shard's own digest; empty for one that is left out.
         ignored: Files that belong to no sample.
         columns: The columns that have been extracted from every shard.
         channels: For each field with channels, each label and the first shard that has it.
@@ -38,6 +39,7 @@ class Summary:
     fields: dict[str, int] = field(default_factory=dict)
     problems: list[list] = field(default_factory=list)
     digest: str = ""
+    digests: list[str] = field(default_factory=list)
     ignored: int = 0
     columns: list[str] = field(default_factory=list)
     channels: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class Summary:
     @classmethod
     def of(cls, indexes: Iterable[ShardIndex | ShardError], all_channels: bool) -> Summary:
         """With `all_channels`, a shard must have each channel that the field has in any other."""
-        summary, fields, digests, stacked = cls(), Counter[str](), {}, []
+        summary, fields, digests, stacked = cls(), Counter[str](), dict[int, str](), []
         for number, index in enumerate(indexes):
             if isinstance(index, ShardError):
                 summary.counts.append(0)
@@ -71,6 +73,7 @@ class Summary:
                 fields -= Counter(own)
                 del digests[number]
         summary.fields, summary.digest = dict(fields), digest("".join(digests.values()))
+        summary.digests = [digests.get(number, "")[:10] for number in range(len(summary.counts))]
         return summary
 
     def errors(self) -> list[tuple[int, DataError]]:

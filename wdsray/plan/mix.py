@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
 from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
 from wdsray.plan.rng import derive
+from wdsray.plan.schedule import Shares
 from wdsray.plan.shuffle import renewed
 from wdsray.plan.turns import Turns
 
@@ -22,137 +23,175 @@ Stop = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replac
 
 @dataclass(frozen=True)
 class _Epoch:
-    schedule: Turns
+    turns: Turns
     length: int
 
     def taken(self, source: int) -> int:
-        return int(self.schedule.taken(source, np.array([self.length]))[0])
+        return int(self.turns.taken(source, np.array([self.length]))[0])
 
 
 class Mix(Order):
-    """Sources take turns by a `Turns`. One that is cut short goes on in the next epoch."""
+    """Sources take turns by a `Turns`. One that is cut short goes on in the next epoch.
+
+    Args:
+        orders: The sources.
+        shares: Their weights.
+        stop: The rule that ends an epoch.
+        max_passes: The caps.
+        size_of: What an item of a source counts for, given its name and order.
+    """
 
     def __init__(
         self,
         orders: Mapping[str, Order],
-        weights: Mapping[str, float],
+        shares: Shares,
         stop: Stop,
         max_passes: Mapping[str, float],
+        size_of: Callable[[str, Order], float],
     ) -> None:
-        self._names, self._orders = list(orders), [renewed(order) for order in orders.values()]
-        self._weights = [weights[name] for name in orders]
+        self.names, self.orders = list(orders), [renewed(order) for order in orders.values()]
+        self._shares, self._size_of = shares, size_of
+        self._used = [shares.used(source) for source in range(len(orders))]
         self._stop, self._caps = stop, [max_passes.get(name) for name in orders]
-        self._once_each = stop == "all_exhausted_without_replacement" and not max_passes
+        self._once_each = stop.endswith("replacement") and not max_passes and shares.constant
         for name, order in orders.items():
             if order.traits.endless and (name in max_passes or stop.endswith("replacement")):
                 raise ValueError(
                     f"mix(): source {name!r} never ends, so it has no pass for max_passes or "
                     f"stop={stop!r} to count. Drop its repeat() or resample(), or add take(n)"
                 )
-        self.facts = self._orders[0].facts
-        self.entropy = derive(0, *(order.entropy for order in self._orders))
-        self.leaves = range(self._orders[0].leaves.start, self._orders[-1].leaves.stop)
+        self.facts = self.orders[0].facts
+        self.entropy = derive(0, *(order.entropy for order in self.orders))
+        self.leaves = range(self.orders[0].leaves.start, self.orders[-1].leaves.stop)
         self.sources, self.traits = self._sources(), self._traits()
 
-        self._epoch = lru_cache(4)(self._schedule)
-        self._stream = lru_cache(4 * len(orders))(lambda s, first: Stream(self._orders[s], first))
+        self._epoch = lru_cache(4)(self._plan_epoch)
+        self._stream = lru_cache(4 * len(orders))(lambda s, first: Stream(self.orders[s], first))
         self._offsets = [np.zeros(len(orders), np.int64)]
 
     def _sources(self) -> tuple[MixSource, ...]:
         sources = []
-        for name, order in zip(self._names, self._orders, strict=True):
+        for name, order in zip(self.names, self.orders, strict=True):
             inner = order.sources if order.mixed else ()
             sources.append(MixSource(name, order.leaves, order))
             sources += [MixSource(f"{name}/{s.name}", s.leaves, s.order) for s in inner]
         return tuple(sources)
 
     def _traits(self) -> Traits:
-        used = [s for s, weight in enumerate(self._weights) if weight]
-        traits = [self._orders[s].traits for s in used]
+        used = np.flatnonzero(self._used).tolist()
+        traits = [self.orders[s].traits for s in used]
         uncapped = any(self._caps[s] is None for s in used)
         return Traits(
             batched=traits[0].batched,
             endless=all(t.endless for t in traits) or (self._stop == "never" and uncapped),
             window=max((t.window for t in traits if t.window), default=None),
             varies=True,
-            independent=all(t.independent for t in traits),
+            independent=self._shares.constant and all(t.independent for t in traits),
             scans=any(t.scans for t in traits),
             same_samples=self._once_each and all(t.same_samples for t in traits),
-            same_length=all(t.same_length or t.endless for t in traits),
+            same_length=self._shares.constant and all(t.same_length or t.endless for t in traits),
         )
 
     @property
     def mixed(self) -> bool:
         return True
 
-    def _schedule(self, epoch: int) -> _Epoch:
+    @cached_property
+    def _sizes(self) -> Floats:
+        sources = zip(self.names, self.orders, self._used, strict=True)
+        return np.array([self._size_of(n, order) if used else 1.0 for n, order, used in sources])
+
+    def _source_length(self, source: int, epoch: int, enough: int) -> int:
+        return self.orders[source].length(epoch, enough) if self._used[source] else 0
+
+    def _goal(self, source: int, epoch: int, length: int, passes: float) -> int:
+        """The items with which a source has made so many passes in an epoch."""
+        return int(length * passes + 1e-9)
+
+    def _plan_epoch(self, epoch: int) -> _Epoch:
         capped = any(cap is not None for cap in self._caps)
         # Whether a source without a cap of its own drops out after one pass.
         one_pass = self._stop.endswith("replacement") or (
             capped and self._stop == "first_exhausted"
         )
         caps, goals = [], {}
-        for source, (order, cap) in enumerate(zip(self._orders, self._caps, strict=True)):
+        for source, (order, cap) in enumerate(zip(self.orders, self._caps, strict=True)):
             unbounded = cap is None and self.traits.endless
-            length = self._weights[source] and order.length(epoch, 1 if unbounded else ENDLESS)
-            if not length:
+            if not (length := self._source_length(source, epoch, 1 if unbounded else ENDLESS)):
                 caps.append(0)
-                if self._weights[source]:
-                    name = self._names[source]
-                    warn(f"mix: source {name!r} is empty, so it is left out")
+                if self._used[source]:
+                    warn(f"mix: source {self.names[source]!r} is empty, so it is left out")
             elif unbounded or order.traits.endless:
                 caps.append(ENDLESS)
             else:
-                goals[source] = int(length * (1 if cap is None else cap) + 1e-9)
+                goals[source] = self._goal(source, epoch, length, 1 if cap is None else cap)
                 caps.append(goals[source] if cap is not None or one_pass else ENDLESS)
-        schedule = Turns(self._weights, caps)
-        ends = [schedule.slots_for(source, goal) for source, goal in goals.items() if goal]
+        offset = 0 if self._shares.constant else self.position(epoch)
+        turns = Turns(self._shares, self._sizes, caps, offset)
         if self.traits.endless and ENDLESS in caps:
-            return _Epoch(schedule, ENDLESS)
-        if not goals and ENDLESS in caps:
-            raise WdsrayError("mix(): every source that could end the epoch is empty")
-        first = self._stop == "first_exhausted" and not capped
-        return _Epoch(schedule, (min if first else max)(ends, default=0))
+            if turns.end < ENDLESS:
+                raise WdsrayError(
+                    f"mix(): at position {offset + turns.end:,}, every source that has a weight is "
+                    "empty or at its cap, yet the mix never ends. Give another one a weight there"
+                )
+            return _Epoch(turns, ENDLESS)
+        ends = [turns.slots_for(source, goal) if goal else 0 for source, goal in goals.items()]
+        if not (self._stop == "first_exhausted" and not capped):
+            ends = [max((end for end in ends if end < ENDLESS), default=ENDLESS)]
+        if (length := min([turns.end, *ends])) == ENDLESS:
+            raise WdsrayError(
+                "mix(): every source that could end the epoch is empty or has no weight"
+            )
+        return _Epoch(turns, length)
 
     def _plan(self, epoch: int) -> _Epoch:
         return self._epoch(0 if self.traits.same_length else epoch)
 
-    def _resume(self, epoch: int, source: int) -> tuple[Stream, int]:
-        """A source's stream, and the position in it where this epoch starts."""
-        if self.traits.endless or self._once_each:
-            return self._stream(source, epoch), 0
+    def _taken_before(self, epoch: int) -> Ints:
+        """Each source's items in the earlier epochs."""
+        sources = range(len(self.orders))
         if self.traits.same_length:
-            return self._stream(source, 0), epoch * self._plan(0).taken(source)
+            return epoch * np.array([self._plan(0).taken(source) for source in sources])
         while len(self._offsets) <= epoch:
             earlier = self._plan(len(self._offsets) - 1)
-            taken = [earlier.taken(s) for s in range(len(self._orders))]
-            self._offsets.append(self._offsets[-1] + taken)
-        return self._stream(source, 0), int(self._offsets[epoch][source])
+            self._offsets.append(self._offsets[-1] + [earlier.taken(source) for source in sources])
+        return self._offsets[epoch]
+
+    def position(self, epoch: int) -> int:
+        """Where in the schedule an epoch begins."""
+        return 0 if self.traits.endless else int(self._taken_before(epoch).sum())
+
+    def drawn(self, epoch: int, source: int, counts: Ints) -> tuple[Stream, Ints]:
+        """A source's stream, and how far into it the epoch's first `counts` items lead."""
+        taken = self._plan(epoch).turns.taken(source, counts)
+        if not self._used[source]:
+            return self._stream(source, 0), taken
+        if self.traits.endless or self._once_each:
+            return self._stream(source, epoch), taken
+        if self.traits.same_length:
+            return self._stream(source, 0), taken + epoch * self._plan(0).taken(source)
+        return self._stream(source, 0), taken + self._taken_before(epoch)[source]
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return self._plan(epoch).length
 
     def pass_size(self) -> int:
-        return sum(o.pass_size() for o in self._orders) if self.traits.endless else self.length(0)
+        return sum(o.pass_size() for o in self.orders) if self.traits.endless else self.length(0)
 
     def at(self, epoch: int, positions: Ints) -> Picks:
-        schedule = self._plan(epoch).schedule
-
         def pick(source: int, slots: Ints) -> Picks:
-            stream, start = self._resume(epoch, source)
-            return stream.at(start + schedule.taken(source, slots))
+            stream, places = self.drawn(epoch, source, slots)
+            return stream.at(places)
 
-        return gather(schedule.sources(positions), positions, pick)
+        return gather(self._plan(epoch).turns.sources(positions), positions, pick)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
-        schedule = self._plan(epoch).schedule
         columns = []
-        for source, order in enumerate(self._orders):
-            if not self._weights[source] or not order.length(0, 1):
+        for source, order in enumerate(self.orders):
+            if not self._source_length(source, 0, 1):
                 columns.append(np.zeros((len(counts), 1 + order.mixed * len(order.sources))))
                 continue
-            stream, start = self._resume(epoch, source)
-            drawn = start + schedule.taken(source, counts)
+            stream, drawn = self.drawn(epoch, source, counts)
             inner = stream.passes(drawn)
             columns.append(inner.min(axis=1) if order.traits.endless else _passes(stream, drawn))
             if order.mixed:

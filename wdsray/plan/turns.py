@@ -10,7 +10,9 @@ from functools import lru_cache
 import numpy as np
 
 from wdsray.plan.order import ENDLESS
-from wdsray.plan.picks import Ints, by_label
+from wdsray.plan.picks import Floats, Ints, by_label
+from wdsray.plan.ramp import Ramp
+from wdsray.plan.schedule import Shares
 
 _SHORTEST_ROUNDED_CYCLE = 1 << 15
 _LONGEST_CYCLE = 1 << 19
@@ -58,8 +60,12 @@ class Cycle:
             turns[source].append(slot)
             if len(turns[source]) < quotas[source]:
                 heapq.heappush(waiting, (time(source, len(turns[source]), 1), source))
-        self.series = np.array(series, np.int64)
+        self._series = np.array(series, np.int64)
         self._turns = [np.array(slots, np.int64) for slots in turns]
+
+    def sources(self, slots: Ints) -> Ints:
+        """Whose turn each slot is."""
+        return self._series[slots % self.length]
 
     def taken(self, source: int, slots: Ints) -> Ints:
         """How many turns `source` has in the first `slots`."""
@@ -77,26 +83,44 @@ _cycle = lru_cache(128)(Cycle)
 
 @dataclass(frozen=True)
 class _Phase:
-    """A stretch in which the same sources are active."""
+    """A stretch with the same sources active, and no point of the schedule inside it."""
 
     start: int
     taken: list[int]
-    cycle: Cycle
+    series: Cycle | Ramp
 
 
 class Turns:
-    """Turns by weight, with each source dropping out at its cap (`ENDLESS` for none)."""
+    """Turns by weight, with each source dropping out at its cap.
 
-    def __init__(self, weights: Sequence[float], caps: Sequence[int]) -> None:
+    Args:
+        shares: The weights.
+        sizes: What one turn of each source counts for.
+        caps: The most turns of each source, or `ENDLESS`.
+        offset: The position in `shares` of the first slot.
+
+    Attributes:
+        end: The slot at which no source is left that has a weight, or `ENDLESS`.
+    """
+
+    def __init__(self, shares: Shares, sizes: Floats, caps: Sequence[int], offset: int) -> None:
         self._phases: list[_Phase] = []
-        sources = range(len(weights))
-        start, taken = 0, [0] * len(weights)
-        while start < ENDLESS and (active := [s for s in sources if taken[s] < caps[s]]):
-            cycle = _cycle(tuple(weights[s] if s in active else 0.0 for s in sources))
-            self._phases.append(_Phase(start, taken, cycle))
-            slots = min(ENDLESS, *(cycle.slots_for(s, caps[s] - taken[s]) for s in active))
-            taken = [taken[s] + int(cycle.taken(s, np.array([slots]))[0]) for s in sources]
+        sources = range(len(caps))
+        start, taken = 0, [0] * len(caps)
+        while start < ENDLESS:
+            *ends, slots = shares.stretch(offset + start)
+            first, last = (np.where(np.less(taken, caps), end, 0.0) for end in ends)
+            if not (active := np.flatnonzero(first + last).tolist()):
+                break
+            if (first == last).all():
+                series: Cycle | Ramp = _cycle(tuple((first / sizes).tolist()))
+            else:
+                series = Ramp(first, last, sizes, slots)
+            self._phases.append(_Phase(start, taken, series))
+            slots = min(slots, *(series.slots_for(s, caps[s] - taken[s]) for s in active))
+            taken = [taken[s] + int(series.taken(s, np.array([slots]))[0]) for s in sources]
             start += slots
+        self.end, self._totals = min(start, ENDLESS), taken
         self._starts = np.array([phase.start for phase in self._phases], np.int64)
 
     def _phase_of(self, slots: Ints) -> Ints:
@@ -107,7 +131,7 @@ class Turns:
         sources = np.empty_like(slots)
         for number, places in by_label(self._phase_of(slots)):
             phase = self._phases[number]
-            sources[places] = phase.cycle.series[(slots[places] - phase.start) % phase.cycle.length]
+            sources[places] = phase.series.sources(slots[places] - phase.start)
         return sources
 
     def taken(self, source: int, slots: Ints) -> Ints:
@@ -115,11 +139,13 @@ class Turns:
         taken = np.zeros_like(slots)
         for number, places in by_label(self._phase_of(slots)) if self._phases else ():
             phase = self._phases[number]
-            since = phase.cycle.taken(source, slots[places] - phase.start)
+            since = phase.series.taken(source, slots[places] - phase.start)
             taken[places] = phase.taken[source] + since
         return taken
 
     def slots_for(self, source: int, turns: int) -> int:
-        """How many slots it takes for `source` to have `turns`, from 1 up to its cap."""
+        """How many slots it takes for `source` to have `turns`, from 1 up; or ENDLESS."""
+        if turns > self._totals[source]:
+            return ENDLESS
         phase = next(phase for phase in reversed(self._phases) if phase.taken[source] < turns)
-        return phase.start + phase.cycle.slots_for(source, turns - phase.taken[source])
+        return phase.start + phase.series.slots_for(source, turns - phase.taken[source])

@@ -1,0 +1,92 @@
+"""Turns in a mix while its weights move in a straight line."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+import numpy as np
+
+from wdsray.plan.order import ENDLESS
+from wdsray.plan.picks import Floats, Ints
+
+_STAIRS = 4096
+
+
+class Ramp:
+    """A series of `length` turns, with the methods of a `Cycle`.
+
+    The ramp is cut into stairs. The sources are halved again and again, and at each cut the two
+    halves share a stair's turns as evenly as whole numbers allow. So any turn is found by
+    arithmetic, and each halving puts a source at most one turn off its share.
+
+    Args:
+        first: The weights at the start.
+        last: The weights at the end.
+        sizes: What one turn of each source counts for.
+        length: The number of turns.
+    """
+
+    def __init__(self, first: Floats, last: Floats, sizes: Floats, length: int) -> None:
+        stairs = min(length, _STAIRS)
+        self._edges = np.arange(stairs + 1) * length // stairs
+        middles = ((self._edges[:-1] + self._edges[1:]) / (2 * length))[:, None]
+        weights = (first * (1 - middles) + last * middles) / sizes
+        turns = _share_out(np.diff(self._edges), weights)
+        self._before = np.cumsum(turns, axis=0) - turns  # A source's turns in earlier stairs.
+        self._below = np.pad(np.cumsum(turns, axis=1), ((0, 0), (1, 0)))  # Of earlier sources.
+        self._length, self._count = length, len(first)
+
+    def _locate(self, slots: Ints) -> tuple[Ints, Ints]:
+        stairs = np.searchsorted(self._edges[:-1], slots, side="right") - 1
+        return stairs, slots - self._edges[stairs]
+
+    def _lower_half(self, stairs: Ints, turns: Ints, low: Ints | int, high: Ints | int) -> Ints:
+        """How many of the first `turns` of sources `low` to `high` go to their lower half."""
+        base = self._below[stairs, low]
+        half, whole = self._below[stairs, (low + high) // 2], self._below[stairs, high]
+        return (turns * (half - base) + (whole - base) // 2) // np.maximum(whole - base, 1)
+
+    def sources(self, slots: Ints) -> Ints:
+        """Whose turn each slot is."""
+        stairs, turns = self._locate(slots)
+        low, high = np.zeros_like(slots), np.full_like(slots, self._count)
+        while (high - low > 1).any():
+            earlier = self._lower_half(stairs, turns, low, high)
+            lower = self._lower_half(stairs, turns + 1, low, high) > earlier
+            middle, turns = (low + high) // 2, np.where(lower, earlier, turns - earlier)
+            low, high = np.where(lower, low, middle), np.where(lower, middle, high)
+        return low
+
+    def taken(self, source: int, slots: Ints) -> Ints:
+        """How many turns `source` has in the first `slots`."""
+        stairs, turns = self._locate(np.minimum(slots, self._length))
+        low, high = 0, self._count
+        while (middle := (low + high) // 2) > low:
+            lower = self._lower_half(stairs, turns, low, high)
+            if source < middle:
+                turns, high = lower, middle
+            else:
+                turns, low = turns - lower, middle
+        return self._before[stairs, source] + turns
+
+    def slots_for(self, source: int, turns: int) -> int:
+        """How many slots it takes for `source` to have `turns`; ENDLESS if the ramp ends first."""
+
+        def taken(slots: int) -> int:
+            return int(self.taken(source, np.array([slots]))[0])
+
+        if taken(self._length) < turns:
+            return ENDLESS
+        return bisect_left(range(self._length), turns, key=taken)
+
+
+def _share_out(turns: Ints, weights: Floats) -> Ints:
+    """Each stair's turns (rows) for each source (columns). Rounding carries to the next stair."""
+    if weights.shape[1] == 1:
+        return turns[:, None]
+    halves = np.split(weights, [weights.shape[1] // 2], axis=1)
+    # Running sums add in one order on every machine.
+    lower, upper = (np.cumsum(half, axis=1)[:, -1] for half in halves)
+    due = np.cumsum(turns * (lower / np.maximum(lower + upper, 1e-300)))
+    given = np.clip(np.diff(np.floor(due + 0.5).astype(np.int64), prepend=0), 0, turns)
+    return np.hstack([_share_out(given, halves[0]), _share_out(turns - given, halves[1])])

@@ -1,0 +1,48 @@
+"""`weigh_by`: what an item of a source counts for, in tokens, seconds or the like."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.arrow import decoded, to_python
+from wdsray.errors import WdsrayError, examples
+from wdsray.plan.groups import complain
+from wdsray.plan.order import Order
+
+_MOST_SAMPLES, _MOST_BATCHES = 1 << 20, 1 << 12
+_PASSES_OF_ENDLESS = 64
+
+
+def mean_size(source: Order, column: str, name: str) -> float:
+    """The mean of a column for each item of a pass; of a long pass, for its first items.
+
+    It looks at the second pass, which is shuffled even where the first is in stored order.
+    """
+    most = _MOST_BATCHES if source.traits.batched else _MOST_SAMPLES
+    if source.traits.endless:
+        most = min(most, _PASSES_OF_ENDLESS * source.pass_size())
+    if not (count := min(source.length(1, most), most)):
+        return 1.0
+    picks, facts = source.at(1, np.arange(count)), source.facts
+    ids = picks.ids[picks.counted]
+    values = decoded(facts.values(column, ids))
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
+    if not any(kind(values.type) for kind in kinds):
+        raise WdsrayError(
+            f"mix(weigh_by={column!r}) needs numbers, but source {name!r} holds "
+            f"{examples(to_python(values[:6]))}. Name a column such as 'wav.duration'"
+        )
+    sizes = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    known = np.isfinite(sizes) & (sizes >= 0)
+    if (lacking := ~known & ~facts.unreadable(column, ids)).any():
+        problem = f"of source {name!r} have no {column!r} from 0 up to weigh by"
+        raise complain(facts, ids, lacking, problem, "leave them out with where()")
+    if not (total := math.fsum(sizes[known].tolist())):
+        raise WdsrayError(
+            f"mix(weigh_by={column!r}): it is 0 throughout source {name!r}, which so can never "
+            "have its share. Give that source the weight 0"
+        )
+    return total / count

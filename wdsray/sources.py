@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsray import checks
@@ -27,6 +27,7 @@ def read(
     filesystem: Any = None,
     key: str = "first_dot",
     channels: str | None = None,
+    select_channels: Sequence[str | int] | None = None,
     allow_pipe: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
@@ -51,6 +52,8 @@ def read(
         filesystem: A pyarrow or fsspec file system for the paths.
         key: Whether a key ends at the "first_dot" or the "last_dot" of a file's name.
         channels: A regular expression that finds a channel's label at the end of a key.
+        select_channels: The labels of the channels to read, in the order to stack them, such as
+            ["3", "1"]. The others are not fetched. By default all, in natural order.
         allow_pipe: Whether to run the shell commands in "pipe:" URLs.
         cache_dir: Each node's folder for indexes and for remote or unpacked data.
         cache_bytes: The most data to keep there.
@@ -77,7 +80,7 @@ def read(
     shards = ShardSet(
         url_rules.absolute(urls) if filesystem is None else urls,
         Storage(filesystem, allow_pipe, cache_dir, cache_bytes, *access),
-        KeyRule(key, channels),
+        KeyRule(key, channels, select_channels),
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
     )

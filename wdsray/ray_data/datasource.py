@@ -42,7 +42,7 @@ class Datasource(ray.data.Datasource):
         checks.whole("epoch", epoch, 0)
         self._projection_map: dict[str, str] | None = None
         leaf = pipeline.root
-        if isinstance(leaf, ShardSource) and not pipeline.steps and not leaf.recipe.draws:
+        if isinstance(leaf, ShardSource) and not pipeline.steps and _needs_no_index(leaf):
             self._epoch: Epoch = Streamed(leaf)
         else:
             self._epoch = Planned(Planner(pipeline), epoch)
@@ -77,6 +77,11 @@ class BatchDatasource(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         return self._epoch.tasks(self.job, parallelism, counted=False)
+
+
+def _needs_no_index(leaf: ShardSource) -> bool:
+    """Seeds depend on a sample's place among all, and channels are compared across shards."""
+    return not leaf.recipe.draws and leaf.shards.rule.channels is None
 
 
 def _sample_blocks(

@@ -14,6 +14,7 @@ import ray
 
 from wdsray.errors import SampleError, WdsrayError, warn
 from wdsray.ray_data.crashes import NOWHERE, Place
+from wdsray.ray_data.worker import value_of
 from wdsray.reader.read import Monitor
 
 _WARNING_SECONDS = 60
@@ -43,7 +44,7 @@ class TaskMonitor(Monitor):
         self._timeout, self._task = timeout, ray.get_runtime_context().get_task_id()
         self.cancelled, self._ended = threading.Event(), threading.Event()
         self._place = self._reported = NOWHERE
-        self._attempts = ray.get(coordinator.begin.remote(self._task))
+        self._attempts = value_of(coordinator.begin.remote(self._task))
         self._retried = bool(self._attempts.deaths)
         few = sum(sizes) <= _FEW_SAMPLES
         self._traced = range(len(sizes)) if few else self._attempts.suspect_batches
@@ -80,7 +81,7 @@ class TaskMonitor(Monitor):
             )
         if (batch, row) != self._reported:
             self._reported = batch, row
-            ray.get(self._coordinator.enter.remote(self._task, self._reported))
+            value_of(self._coordinator.enter.remote(self._task, self._reported))
 
     def _bad(self, timed_out: bool) -> SampleError:
         fix = "pass on_error='warn' to read() to skip such samples, or look at it with get(key)"
@@ -109,7 +110,7 @@ class TaskMonitor(Monitor):
                     "up on such samples, pass read(readers=wdsray.Readers(sample_timeout=...))"
                 )
             if limit and waited > limit:
-                ray.get(self._coordinator.enter.remote(self._task, place, timed_out=True))
+                value_of(self._coordinator.enter.remote(self._task, place, timed_out=True))
                 os._exit(1)
         self._arm(None)
 

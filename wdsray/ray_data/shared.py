@@ -12,6 +12,7 @@ import ray
 from ray import cloudpickle
 
 from wdsray.errors import WdsrayError
+from wdsray.ray_data.worker import value_of
 
 
 def pickled(value: Any) -> bytes:
@@ -38,7 +39,7 @@ class Shared:
     def get(self) -> Any:
         """The value. A worker keeps it, so a function that holds a model loads it once."""
         if not (box := _box(self.digest)):
-            box.append(pickle.loads(ray.get(self.ref)))
+            box.append(pickle.loads(value_of(self.ref)))
         return box[0]
 
 

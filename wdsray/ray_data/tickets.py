@@ -16,6 +16,7 @@ from ray.data.block import BlockMetadata
 
 from wdsray.ray_data import rows, session, settings
 from wdsray.ray_data.remote import RemoteReader, Stage
+from wdsray.ray_data.worker import value_of
 from wdsray.reader.result import BatchResult
 
 
@@ -63,10 +64,9 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
 
 def read_batches(ticket: pa.Table, name: str, reader: RemoteReader) -> pa.Table:
     """As many of the request's batches as fit its allowance, and at least one."""
-    packer = rows.Packer()
-    for request, allowance in ray.get(
-        ray.get(reader.coordinator.request.remote(name, ticket["ticket"][0].as_py()))
-    ):
+    packer, number = rows.Packer(), ticket["ticket"][0].as_py()
+    for granted in value_of(reader.coordinator.request.remote(name, number)):
+        request, allowance = value_of(granted)
         for result in reader.read(request):
             packer.add(result)
             if packer.nbytes > allowance:

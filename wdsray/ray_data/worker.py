@@ -8,8 +8,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def value_of(ref: Any) -> Any:
+    """`ray.get` for a task. That would free the task's CPU, and Ray would start more workers."""
+    return ref.future().result()
 
 
 @cache

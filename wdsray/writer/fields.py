@@ -19,6 +19,14 @@ _BYTES = bytes | bytearray | memoryview
 _NOT_IN_NAMES = re.compile(r"[/\x00-\x1f\x7f]")
 
 
+class NamedChannels(Channels):
+    """Channels whose files keep their own endings of the key, such as `_w1`."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files.values())
+        self.endings = list(files)
+
+
 def files(
     key: str,
     sample: Mapping[Any, Any],
@@ -50,7 +58,9 @@ def files(
         if name in in_audio and not isinstance(value, _BYTES):
             continue
         if isinstance(value, Channels):
-            yield from ((f"{key}_c{n}", field, data) for n, data in enumerate(value))
+            numbered = (f"_c{n}" for n in range(len(value)))
+            endings = value.endings if isinstance(value, NamedChannels) else numbered
+            yield from ((key + end, field, data) for end, data in zip(endings, value, strict=True))
         elif verbatim and type(value) is bytes:
             yield key, field, value
         else:

@@ -11,6 +11,7 @@ from wdsray.errors import WdsrayError, warn
 from wdsray.progress import progress
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
+from wdsray.writer.claim import Claim
 from wdsray.writer.entries import Encoded
 from wdsray.writer.identity import identify
 from wdsray.writer.inputs import WriteInput
@@ -25,10 +26,11 @@ class WriteJob:
     """Raises, before anything is changed, if the output holds an input or another job's shards."""
 
     def __init__(self, source: WriteInput, output: Output, bounds: Bounds, overwrite: bool) -> None:
-        self._source, self._output, self._bounds = source, output, bounds
-        self._id = identify([source.identity, bounds.samples, bounds.nbytes])
-        self._old = output.numbers()
-        self._resumed = self._claimed = not overwrite and output.belongs_to(self._id)
+        job = identify([source.identity, bounds.samples, bounds.nbytes])
+        self._claim = claim = Claim(output, job, overwrite, repeatable=source.length is not None)
+        self._source, self._bounds = source, bounds
+        self._output = output = claim.output
+        self._old, self._resumed = claim.old, claim.resumed
         if self._old and not self._resumed:
             output.protect(self._old, source.inputs)
             if not overwrite:
@@ -45,7 +47,7 @@ class WriteJob:
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
         source, wave, due = self._source, list[ShardPlan](), time.monotonic() + _WAVE_SECONDS
-        with progress("Writing", source.length, "samples") as advance:
+        with self._claim, progress("Writing", source.length, "samples") as advance:
             advance(sum(self._counts.values()))
             try:
                 with closing(self._shards()) as shards:
@@ -89,9 +91,8 @@ class WriteJob:
     def _write(self, wave: list[ShardPlan]) -> int:
         """Write the wave and empty it. Old shards go only now that there are new ones."""
         shards, wave[:] = wave[:], []
-        if shards and not self._claimed:
-            self._output.claim(self._id, self._old)
-            self._claimed = True
+        if shards:
+            self._claim.take()
         for shard in shards:
             shard.written = self._found.get(shard.number, {}).get("sha256")
             self._counts[shard.number] = shard.samples

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import tarfile
 from collections.abc import Iterable
 
 from wdsray.errors import SampleError
-from wdsray.index.tar.headers import BLOCK
+from wdsray.index.tar.clutter import is_passed_over
+from wdsray.index.tar.headers import BLOCK, written_header
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.padding import END_MARKER
 
@@ -55,13 +55,13 @@ def entries(files: Iterable[tuple[str, str, bytes]]) -> bytes:
         name = f"{key}.{field.lower()}"
         if not field or "/" in field or _UNWRITABLE.search(field) or _METADATA.match(name):
             raise SampleError("this name cannot be part of a file's name", "rename it", field=field)
+        if is_passed_over(name):
+            raise SampleError(f"readers pass over a file named {name!r}", "rename it", field=field)
         if name in seen:
             raise SampleError(f"two fields would be written as {name!r}", "rename one", field=field)
         seen.add(name)
-        header = tarfile.TarInfo(name)
-        header.size = len(payload)
         padding = bytes(-len(payload) % BLOCK)
-        pieces += [header.tobuf(tarfile.PAX_FORMAT, "utf-8"), payload, padding]
+        pieces += [written_header(name, len(payload)), payload, padding]
     if not pieces:
         raise SampleError("the sample has no field to write", "give it one that is not None")
     return b"".join(pieces)

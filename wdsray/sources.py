@@ -11,6 +11,7 @@ from wdsray.failures import OnError, Policy
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
 from wdsray.limits import Limits
+from wdsray.pipeline.key_pattern import KeyPattern
 from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.readers import Readers
 from wdsray.samples import Samples
@@ -26,6 +27,7 @@ def read(
     index_dir: str | os.PathLike[str] | None = None,
     filesystem: Any = None,
     key: str = "first_dot",
+    key_pattern: str | None = None,
     channels: str | None = None,
     select_channels: Sequence[str | int] | None = None,
     allow_pipe: bool = False,
@@ -51,6 +53,8 @@ def read(
         index_dir: Where indexes are kept, on disk or object storage. By default, in `cache_dir`.
         filesystem: A pyarrow or fsspec file system for the paths.
         key: Whether a key ends at the "first_dot" or the "last_dot" of a file's name.
+        key_pattern: A regular expression that is searched for in each key. Its named groups
+            become columns.
         channels: A regular expression that finds a channel's label at the end of a key.
         select_channels: The labels of the channels to read, in the order to stack them, such as
             ["3", "1"]. The others are not fetched. By default all, in natural order.
@@ -84,6 +88,6 @@ def read(
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
     )
-    return Samples(
-        Pipeline(ShardSource(shards, Policy(on_error, failure_budget), readers or Readers()))
-    )
+    additions = () if key_pattern is None else (KeyPattern(key_pattern),)
+    policy = Policy(on_error, failure_budget)
+    return Samples(Pipeline(ShardSource(shards, policy, readers or Readers(), additions=additions)))

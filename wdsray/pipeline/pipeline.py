@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 from wdsray.errors import examples
 from wdsray.failures import Policy
 from wdsray.index.shardset import ShardSet
+from wdsray.pipeline.additions import Addition
 from wdsray.pipeline.batch_maps import MapBatchesStep
 from wdsray.pipeline.join import Join
 from wdsray.pipeline.mixture import Mixture
@@ -35,6 +36,7 @@ class ShardSource:
     readers: Readers
     joins: tuple[Join, ...] = ()
     recipe: Recipe = field(default_factory=Recipe)
+    additions: tuple[Addition, ...] = ()
 
 
 @dataclass(frozen=True)

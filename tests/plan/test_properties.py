@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import wdsray
-from tests.support.plans import epoch_of, flat, imagine, items, order_of, steps_of
+from tests.support.plans import counted, epoch_of, flat, imagine, items, order_of, steps_of
 from wdsray.plan.picks import ROW_BITS
 from wdsray.plan.ranks import Position, RankSpec
 
@@ -22,6 +22,7 @@ quick = settings(
 def short_windows(monkeypatch):
     """So that these small streams cross the boundaries that long ones do."""
     monkeypatch.setattr("wdsray.plan.order.ENDLESS_WINDOW", 32)
+    monkeypatch.setattr("wdsray.plan.regroup._BOOKMARKS_KEPT", 3)
     monkeypatch.setattr("wdsray.plan.epochs._MOST_EMPTY_PASSES", 50)
 
 
@@ -43,14 +44,23 @@ COUNTING = step("repeat", st.none() | st.integers(1, 3)) | step("take", counts)
 COUNTING |= step("with_epoch", counts)
 CHOOSING = step("where", st.just("group"), st.sets(st.integers(0, 4), min_size=3))
 CHOOSING |= step("resample", seed=seeds, balance=st.none() | st.just("group"))
+GROUPING = {
+    "quota": st.none() | st.tuples(st.just("third"), st.sampled_from([{0: 1}, {0: 2, 1: 1}])),
+    "groups": st.none() | st.integers(1, 3),
+    "even": st.booleans(),
+    "together": st.booleans(),
+}
 BATCHING = st.one_of(
     step("batch", small),
     step("batch_by", st.just("group"), st.none() | small),
+    step("batch_by", st.just("pair"), small),
+    step("batch_by", st.just("group"), small, **GROUPING),
+    step("batch_by", st.just("group"), small, groups=small),
     step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),
     step("batch_with", st.just(ragged)),
 )
 DROPPING = step("batch", small, st.just(True))
-DROPPING |= step("batch_by", st.just("group"), small, st.just(True))
+DROPPING |= step("batch_by", st.just("group"), small, st.just(True), groups=st.none() | small)
 
 
 def extend(chain, steps):
@@ -149,10 +159,12 @@ def test_resuming_at_any_step_gives_the_rest_on_any_ranks(chain, epoch, before, 
 def test_a_pass_holds_each_sample_once(count, steps, batching, passes, epoch):
     chain = extend(imagine(count), [*steps, batching])
     assume(isinstance(chain, wdsray.Batches))
-    stream = flat(epoch_of(chain.repeat(passes), epoch))
-    assert len(stream) == passes * count
+    order = order_of(chain.repeat(passes))
+    stream = flat(counted(order, epoch))
+    kept = [sample for sample in range(count) if sample not in order.facts.rejected]
+    assert len(stream) == passes * len(kept)
     for number in range(passes):
-        assert sorted(stream[number * count : (number + 1) * count]) == list(range(count))
+        assert sorted(stream[number * len(kept) : (number + 1) * len(kept)]) == kept
 
 
 @quick
@@ -188,7 +200,9 @@ def test_passes_count_what_was_delivered_after_later_steps(sizes, stop, steps, b
     assume(isinstance(chain, wdsray.Batches))
     order, seen = order_of(chain), Counter()
     for epoch in range(3):
-        for number, batch in enumerate(items(order, epoch), 1):
+        delivered = counted(order, epoch)
+        assume(not order.facts.rejected)
+        for number, batch in enumerate(delivered, 1):
             seen.update(sample >> ROW_BITS for sample in batch)
             expected = [seen[leaf] / size for leaf, size in enumerate(sizes)]
             assert order.passes_at(epoch, number) == pytest.approx(expected)

@@ -5,6 +5,7 @@ import pandas as pd
 import pyarrow as pa
 
 import wdsray
+from wdsray.plan.order import everything
 from wdsray.plan.picks import ROW_BITS, ROW_MASK
 from wdsray.plan.ranks import Position
 
@@ -14,6 +15,9 @@ COLUMNS = {
     "group": lambda rows: rows * rows % 7,
     "rare": lambda rows: rows % 10 == 0,
     "length": lambda rows: 1 + rows * 7919 % 1000 / 100,
+    "pair": lambda rows: rows // 2,
+    "third": lambda rows: rows // 7 % 3,
+    "tokens": lambda rows: rows * 7919 % 1000 // 60,
     "same": lambda rows: np.full(len(rows), 100),
     "shard": lambda rows: rows // 1000,
 }
@@ -63,6 +67,15 @@ def items(order, epoch=0, positions=None):
     if picks.sizes is None:
         return picks.ids.tolist()
     return [batch.tolist() for batch in np.split(picks.ids, np.cumsum(picks.sizes)[:-1])]
+
+
+def counted(order, epoch=0):
+    """The epoch's batches, without the extra turns of reused samples and the rest of cut ones."""
+    if not order.length(epoch):
+        return []
+    picks = everything(order, epoch)
+    parts = np.split(np.where(picks.counted, picks.ids, -1), np.cumsum(picks.sizes)[:-1])
+    return [part[part >= 0].tolist() for part in parts]
 
 
 def epoch_of(chain, epoch=0):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from wdsray import checks
 from wdsray.batches import Batches
@@ -12,6 +14,7 @@ from wdsray.fluent.chain import MISSING, Chain, Columns
 from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep, BatchWithStep, FixedBatchStep
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.step import BatchStep
+from wdsray.plan.batch_by import Grouping, Quota
 from wdsray.plan.groups import Missing
 from wdsray.transforms.collate import collate as default_collate
 from wdsray.transforms.recipe import Collate
@@ -21,7 +24,19 @@ class BatchMethods(Chain):
     def batch(
         self, size: int, drop_last: bool = False, *, collate: Collate | None = None
     ) -> Batches:
-        """Batches of a fixed size."""
+        """Put consecutive samples in batches of a fixed size.
+
+        Example:
+            >>> batches = samples.shuffle().decode().batch(32)
+
+        Args:
+            size: The samples in a batch.
+            drop_last: Whether to leave out a short last batch.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
+        """
         return self._batched(FixedBatchStep(checks.whole("size", size), bool(drop_last)), collate)
 
     def batch_by(
@@ -30,19 +45,57 @@ class BatchMethods(Chain):
         size: int | None = None,
         drop_last: bool = False,
         *,
+        quota: tuple[str, Mapping[Any, int]] | None = None,
+        groups: int | None = None,
+        even: bool = False,
+        together: bool = False,
         missing: Missing = "error",
         collate: Collate | None = None,
     ) -> Batches:
-        """One group per batch: all of it, or pieces of `size`.
+        """Make each batch from one group of samples: all of it, or a piece of it.
 
-        After `shuffle`, the batches come in a new random order on each pass. Samples without a
-        value are an "error", or you "drop" them, or "keep" them as one more group.
+        After `shuffle`, the batches come in a new random order on each pass. `loader.info.group`
+        names a batch's group, and `loader.stats()` counts the samples that were reused.
+
+        Example:
+            >>> plates = samples.shuffle().batch_by("json.experiment", 4, quota=("cls", {0: 1}))
+
+        Args:
+            column: The column, or columns, whose values make a group.
+            size: The most samples in a piece. By default, a group is not cut.
+            drop_last: Whether to leave out short pieces, and batches that are short of `groups`.
+            quota: A column and counts by its values, such as `("role", {"negcon": 8})`. Then 8 of
+                every piece's `size` are such samples of its own group, reused in turn where there
+                are too few. The others come once.
+            groups: How many pieces, each of another group, make a batch. A short piece is filled
+                up by reusing its group's samples, unless there is a `quota` or `even` is set.
+            even: Whether a group's pieces are of near-equal size, and not full but for the last.
+            together: Whether a group's pieces come in a row.
+            missing: Samples without a value are an "error", or you "drop" them, or "keep" them as
+                one more group.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
         """
         columns, size = checks.names("column", column), checks.whole_or_none("size", size)
-        if drop_last and size is None:
-            raise ValueError("batch_by(drop_last=True) drops short pieces, so it needs size=")
-        checks.one_of("missing", missing, MISSING)
-        return self._batched(BatchByStep(columns, size, bool(drop_last), missing), collate)
+        groups = checks.whole_or_none("groups", groups)
+        needy = {"drop_last": drop_last, "quota": quota, "groups": groups, "even": even}
+        if size is None and (name := next((n for n, used in needy.items() if used), None)):
+            raise ValueError(f"batch_by({name}=) is about the pieces of a group, so it needs size=")
+        if even and drop_last:
+            raise ValueError("batch_by(even=True) leaves no short piece to drop: omit drop_last")
+        grouping = Grouping(
+            columns,
+            size,
+            bool(drop_last),
+            checks.one_of("missing", missing, MISSING),
+            None if quota is None else _quota(quota, size or 0, columns),
+            groups,
+            bool(even),
+            bool(together),
+        )
+        return self._batched(BatchByStep(grouping), collate)
 
     def batch_by_length(
         self,
@@ -52,9 +105,21 @@ class BatchMethods(Chain):
         *,
         collate: Collate | None = None,
     ) -> Batches:
-        """Samples of similar length, so that longest x count <= budget.
+        """Batch samples of similar length, so that longest x count <= budget.
 
         Membership varies by pass. A sample that is over the budget alone follows `on_error`.
+
+        Example:
+            >>> batches = clips.decode().batch_by_length("wav.duration", 16, collate=wdsray.pad)
+
+        Args:
+            column: Each sample's length, in any unit.
+            budget: The most that a padded batch may hold, in that unit.
+            max_size: The most samples in a batch.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
         """
         [column], budget = checks.names("column", [column]), checks.amount("budget", budget)
         max_size = checks.whole_or_none("max_size", max_size)
@@ -83,3 +148,19 @@ class BatchMethods(Chain):
             return replace(leaf, recipe=replace(leaf.recipe, collate=chosen))
 
         return Batches(self._pipeline.each_leaf(collated).then(step))
+
+
+def _quota(given: Any, size: int, columns: tuple[str, ...]) -> Quota:
+    column, counts = given if isinstance(given, tuple | list) and len(given) == 2 else (None, None)
+    fix = f"quota={given!r:.80}: give a column and counts by value, as ('role', {{'negcon': 8}})"
+    if not isinstance(column, str) or not isinstance(counts, Mapping) or not counts:
+        raise TypeError(fix)
+    values = tuple(value.item() if isinstance(value, np.generic) else value for value in counts)
+    if not all(isinstance(value, str | int | float) for value in values):
+        raise TypeError(fix)
+    if column in columns:
+        raise ValueError(f"quota: {column!r} has one value in each group, so name another column")
+    numbers = tuple(checks.whole(f"quota[{value!r}]", count) for value, count in counts.items())
+    if sum(numbers) >= size:
+        raise ValueError(f"quota: {sum(numbers)} of size={size} leaves no room for other samples")
+    return Quota(column, values, numbers)

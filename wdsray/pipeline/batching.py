@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from wdsray.pipeline.step import BatchStep, PlanStep, call
 from wdsray.plan.batch import Batch
-from wdsray.plan.batch_by import BatchBy
+from wdsray.plan.batch_by import BatchBy, Grouping
 from wdsray.plan.batch_by_length import BatchByLength
 from wdsray.plan.batch_with import BatchWith
-from wdsray.plan.groups import Missing
 from wdsray.plan.order import Order
 
 
@@ -31,22 +30,20 @@ class FixedBatchStep(BatchStep):
 
 @dataclass(frozen=True)
 class BatchByStep(BatchStep):
-    columns: tuple[str, ...]
-    size: int | None
-    drop_last: bool
-    missing: Missing
+    grouping: Grouping
 
     @property
     def text(self) -> str:
-        options = {"size": self.size, "drop_last": self.drop_last, "missing": self.missing}
-        return call("batch_by", *self.columns, **options)
+        options = asdict(self.grouping)
+        return call("batch_by", *options.pop("columns"), **options)
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return self.columns
+        quota = self.grouping.quota
+        return (*self.grouping.columns, *([quota.column] if quota else []))
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return BatchBy(parent, self.columns, self.size, self.drop_last, self.missing)
+        return BatchBy(parent, self.grouping)
 
 
 @dataclass(frozen=True)

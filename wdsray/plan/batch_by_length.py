@@ -9,7 +9,7 @@ from wdsray.arrow import to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Order
 from wdsray.plan.picks import Floats, Ints
-from wdsray.plan.regroup import Partition, Regroup
+from wdsray.plan.regroup import Partition, Pool, Regroup
 
 # Samples whose lengths differ by less than this share may change places between passes.
 _JITTER = 0.04
@@ -31,8 +31,8 @@ class BatchByLength(Regroup):
         super().__init__(parent, same_length=same_length, varies=True)
         self._column, self._budget, self._max_size = column, budget, max_size
 
-    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Partition:
-        lengths = self._lengths(ids)
+    def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
+        lengths = self._lengths(pool.samples.ids)
         places = np.flatnonzero(~np.isnan(lengths))
         rng.shuffle(places)
         jittered = lengths[places] * rng.uniform(1, 1 + _JITTER, len(places))
@@ -43,7 +43,7 @@ class BatchByLength(Regroup):
         leftovers = places[:0]
         if len(sizes) and spare < sizes[-1]:
             sizes[-1] = spare
-            if not last:
+            if not pool.last:
                 # Any of the two shortest batches' samples fit the full one. The newest wait, so
                 # that a very short sample is not carried for ever.
                 places[-sizes[-2:].sum() :].sort()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsray.arrow import to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Facts
 from wdsray.plan.picks import Ints, Mask
@@ -54,6 +55,23 @@ def group_codes(facts: Facts, columns: Sequence[str], ids: Ints, missing: Missin
         combined = codes
     assert combined is not None
     return combined
+
+
+def group_hashes(facts: Facts, columns: Sequence[str], ids: Ints) -> Ints:
+    """Like `group_codes`, but equal from call to call in one process. Groups may collide."""
+    hashes = np.zeros(len(ids), np.int64)
+    for column in columns:
+        codes, dictionary = encode(facts.values(column, ids))
+        distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
+        own = [hash(repr(v) if isinstance(v, list | dict) else v) for v in distinct]
+        hashes = hashes * 0x5851F42D4C957F2D + np.array(own, np.int64)[codes]
+    return hashes
+
+
+def group_names(facts: Facts, columns: Sequence[str], ids: Ints) -> list[Any]:
+    """Each sample's value, or a tuple of its values if there are several columns."""
+    values = [to_python(facts.values(column, ids)) for column in columns]
+    return values[0] if len(columns) == 1 else list(zip(*values, strict=True))
 
 
 def members(codes: Ints) -> tuple[Ints, Ints, Ints]:

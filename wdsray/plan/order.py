@@ -108,6 +108,10 @@ class Order(ABC):
         """The number of items that make one pass."""
         return self.length(0)
 
+    def reshuffled(self) -> Order | None:
+        """What stands in for it where passes must differ, if its items may not be shuffled."""
+        return None
+
     @property
     def mixed(self) -> bool:
         return self.sources[0].leaves != self.leaves or self.sources[0].name != UNMIXED
@@ -182,13 +186,20 @@ class Tally:
         spans = [source.leaves for source in self._order.sources]
         return [np.flatnonzero((leaves >= span.start) & (leaves < span.stop)) for span in spans]
 
+    def drawn(self, counts: Ints) -> Ints:
+        """How many of the first `counts` samples (rows) come from each source (columns)."""
+        if not self._order.mixed:
+            return counts[:, None]
+        return np.column_stack([np.searchsorted(places, counts) for places in self._places])
+
     def after(self, counts: Ints) -> Floats:
         """The passes that the first `counts` samples amount to."""
-        drawn = (
-            [np.searchsorted(p, counts) for p in self._places] if self._order.mixed else [counts]
-        )
-        sizes = [max(source.order.pass_size(), 1) for source in self._order.sources]
-        return np.column_stack(drawn) / sizes
+        return self.drawn(counts) / pass_sizes(self._order)
+
+
+def pass_sizes(order: Order) -> Ints:
+    """The number of items in a pass through each source, but at least 1."""
+    return np.array([max(source.order.pass_size(), 1) for source in order.sources])
 
 
 def positions_of(span: range) -> Ints:

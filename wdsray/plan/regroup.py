@@ -4,59 +4,113 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from bisect import bisect_right
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from wdsray.errors import WdsrayError
-from wdsray.plan.order import ENDLESS, Order, Step, Tally, positions_of
-from wdsray.plan.picks import NOTHING, Floats, Ints, Picks, by_label, concat, gather
+from wdsray.plan.carry import Carry
+from wdsray.plan.order import ENDLESS, Order, Step, Tally, pass_sizes, positions_of
+from wdsray.plan.picks import NOTHING, Floats, Ints, Picks, concat, inverse
 from wdsray.plan.rng import generator
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
-_MARKS_KEPT = 512
+_BOOKMARKS_KEPT = 512
+_SCANS_KEPT = 4
 _MOST_BARREN_WINDOWS = 1000
 
 
 @dataclass(frozen=True)
+class Pool:
+    """The samples to cut into batches: `carried` from earlier windows, then a window's own.
+
+    The `last` pool of an epoch must leave nothing over.
+    """
+
+    samples: Picks
+    carried: int
+    last: bool
+
+
+@dataclass(frozen=True)
 class Partition:
-    """How a pool of samples is cut: batch i is `places[starts[i]:][:sizes[i]]`."""
+    """How a pool is cut: batch i is `places[starts[i]:][:sizes[i]]`.
+
+    `marks` are the `Picks.marks` of the `places`, and `leftover_marks` those of the `leftovers`.
+    """
 
     places: Ints
     starts: Ints
     sizes: Ints
     leftovers: Ints
+    marks: Mapping[str, Ints] = field(default_factory=dict)
+    leftover_marks: Mapping[str, Ints] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class _Mark:
-    """Where a window begins: all that it takes to cut it again."""
+class _Bookmark:
+    """Where a window begins: all that it takes to cut it again.
+
+    Attributes:
+        window: Its number.
+        batch: The number of its first batch.
+        carried: The leftovers that join its pool.
+        waiting: How many leftovers each source has in all.
+    """
 
     window: int
     batch: int
-    leftovers: Picks
+    carried: Picks
+    waiting: Ints | int
 
 
-_START = _Mark(0, 0, NOTHING)
+_START = _Bookmark(0, 0, NOTHING, 0)
 
 
 @dataclass
 class _Scan:
-    marks: list[_Mark] = field(default_factory=lambda: [_START])
-    total: int | None = None
+    """A walk through an epoch's windows. `ahead` is the next one, which has no leftovers yet."""
+
+    carry: Carry
+    bookmarks: list[_Bookmark] = field(default_factory=list)
+    ahead: _Bookmark = _START
+    ended: bool = False
 
 
 class _Batches:
     """The batches of one window."""
 
-    def __init__(self, order: Order, pool: Picks, cut: Partition, last: bool) -> None:
-        self._samples, self._starts, self.sizes = pool.take(cut.places), cut.starts, cut.sizes
-        self.leftovers, self.last = pool.take(cut.leftovers), last
-        self.tally = Tally(order, lambda: self.at(np.arange(len(self.sizes))).ids)
+    def __init__(self, order: Order, pool: Pool, cut: Partition) -> None:
+        self._samples = replace(pool.samples.take(cut.places), marks=cut.marks)
+        self._starts, self.sizes = cut.starts, cut.sizes
+        self._tally = Tally(order, lambda: _counted(self.at(np.arange(len(self.sizes)))))
 
     def at(self, numbers: Ints) -> Picks:
         return self._samples.batches(self._starts[numbers], self.sizes[numbers])
+
+    @cached_property
+    def _drawn(self) -> Ints:
+        sizes = self.sizes
+        if self._samples.marks:
+            before = np.append(0, np.cumsum(self._samples.counted))
+            sizes = before[self._starts + sizes] - before[self._starts]
+        return np.append(0, np.cumsum(sizes))
+
+    def passes(self, counts: Ints) -> Floats:
+        """The passes that the first `counts` batches amount to."""
+        return self._tally.after(self._drawn[counts])
+
+
+def _counted(picks: Picks) -> Ints:
+    return picks.ids[picks.counted] if picks.marks else picks.ids
+
+
+def _make_room(cache: dict[Any, Any], most: int) -> None:
+    if len(cache) >= most:
+        del cache[next(iter(cache))]
 
 
 class Regroup(Step):
@@ -72,87 +126,118 @@ class Regroup(Step):
             same_length=same_length,
             scans=windowed,
         )
-        self._scan = lru_cache(4)(lambda epoch: _Scan())
+        self._scans: dict[int, _Scan] = {}
+        self._totals: dict[int, int] = {}
         self._recent: dict[tuple[int, int], _Batches] = {}
         self._kept = 8 if windowed else 2
 
     @abstractmethod
-    def cut(self, ids: Ints, rng: np.random.RandomState, last: bool) -> Partition:
-        """Cut a pool, in which earlier leftovers come first. The `last` leaves nothing over."""
+    def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
+        """Cut a pool that is not empty."""
 
-    def _window(self, epoch: int, mark: _Mark) -> _Batches:
-        key = (epoch, mark.window)
-        if key not in self._recent:
-            if len(self._recent) >= self._kept:
-                del self._recent[next(iter(self._recent))]
-            seen = self.parent.seen(epoch, mark.window)
-            fresh = self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
-            pool = concat([mark.leftovers, fresh])
-            last = self.parent.length(epoch, seen.stop + 1) <= seen.stop
-            if len(pool.ids):
-                cut = self.cut(pool.ids, generator(self.entropy, "batches", *key), last)
-            else:
-                cut = Partition(pool.ids, pool.ids, pool.ids, pool.ids)
-            self._recent[key] = _Batches(self, pool, cut, last)
-        return self._recent[key]
+    def carry(self) -> Carry:
+        """A new place for an epoch's leftovers to wait in."""
+        return Carry()
 
-    def _find(self, epoch: int, batch: int) -> _Mark:
+    def _fresh(self, epoch: int, window: int) -> tuple[Picks, bool]:
+        """A window's own samples, and whether it is the last."""
+        seen = self.parent.seen(epoch, window)
+        fresh = self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
+        return fresh, self.parent.length(epoch, seen.stop + 1) <= seen.stop
+
+    def _cut(self, epoch: int, window: int, pool: Pool) -> Partition:
+        """Cut a window's pool, and keep its batches among the recent ones."""
+        if len(ids := pool.samples.ids):
+            cut = self.cut(pool, generator(self.entropy, "batches", epoch, window))
+        else:
+            cut = Partition(ids, ids, ids, ids)
+        self._recent[epoch, window] = _Batches(self, pool, cut)
+        return cut
+
+    def _window(self, epoch: int, at: _Bookmark) -> _Batches:
+        if (epoch, at.window) not in self._recent:
+            _make_room(self._recent, self._kept)
+            fresh, last = self._fresh(epoch, at.window)
+            pool = Pool(concat([at.carried, fresh]), len(at.carried.ids), last)
+            self._cut(epoch, at.window, pool)
+        return self._recent[epoch, at.window]
+
+    def _advance(self, epoch: int, scan: _Scan) -> int:
+        """Cut the next window, and return its number of batches."""
+        _make_room(self._recent, self._kept)
+        fresh, last = self._fresh(epoch, scan.ahead.window)
+        at = replace(scan.ahead, carried=scan.carry.release(fresh, last))
+        pool = Pool(concat([at.carried, fresh]), len(at.carried.ids), last)
+        cut = self._cut(epoch, at.window, pool)
+        leftovers = replace(pool.samples.take(cut.leftovers), marks=cut.leftover_marks)
+        scan.carry.hold(leftovers, cut.leftovers)
+        waiting = at.waiting + self._by_source(leftovers) - self._by_source(at.carried)
+        scan.ahead = _Bookmark(at.window + 1, at.batch + len(cut.sizes), NOTHING, waiting)
+        scan.bookmarks, scan.ended = [*scan.bookmarks, at][-_BOOKMARKS_KEPT:], last
+        if last:
+            self._totals[epoch] = scan.ahead.batch
+        return len(cut.sizes)
+
+    def _by_source(self, picks: Picks) -> Ints:
+        ids = _counted(picks)
+        return Tally(self, lambda: ids).drawn(np.array([len(ids)]))
+
+    def _find(self, epoch: int, batch: int) -> _Bookmark:
         """The window that holds `batch`, or the last one."""
-        scan = self._scan(epoch)
-        marks = scan.marks
-        if batch < marks[0].batch:
+        if epoch in self._scans and batch < self._scans[epoch].bookmarks[0].batch:
             if batch < len(self._window(epoch, _START).sizes):
                 return _START
-            marks[:] = [_START]
-        barren = 0
-        while marks[-1].batch <= batch:
-            mark = marks[-1]
-            batches = self._window(epoch, mark)
-            stop = mark.batch + len(batches.sizes)
-            if batches.last:
-                scan.total = stop
-            if batches.last or batch < stop:
-                break
-            marks.append(_Mark(mark.window + 1, stop, batches.leftovers))
-            del marks[:-_MARKS_KEPT]
-            barren = 0 if len(batches.sizes) else barren + 1
+            del self._scans[epoch]
+        # The scan is taken out while it runs, so that an error leaves no half-made one behind.
+        scan, barren = self._scans.pop(epoch, None) or _Scan(self.carry()), 0
+        while scan.ahead.batch <= batch and not scan.ended:
+            barren = 0 if self._advance(epoch, scan) else barren + 1
             if barren > _MOST_BARREN_WINDOWS and self.traits.endless:
                 raise WdsrayError("the stream never ends, yet window after window fills no batch")
-        return marks[bisect_right(marks, batch, key=lambda mark: mark.batch) - 1]
+        _make_room(self._scans, _SCANS_KEPT)
+        self._scans[epoch] = scan
+        return scan.bookmarks[bisect_right(scan.bookmarks, batch, key=lambda at: at.batch) - 1]
 
-    def _marks_of(self, epoch: int, batches: Ints) -> tuple[Ints, dict[int, _Mark]]:
-        """For each batch the number of its window's first batch, and the marks by that number."""
-        found: dict[int, _Mark] = {}
-        left = np.unique(batches)
-        while len(left):
-            mark = self._find(epoch, int(left[0]))
-            found[mark.batch] = mark
-            left = left[1:][left[1:] >= mark.batch + len(self._window(epoch, mark).sizes)]
-        firsts = np.array(sorted(found), np.int64)
-        return firsts[np.searchsorted(firsts, batches, side="right") - 1], found
+    def _visit(self, epoch: int, numbers: Ints) -> Iterator[tuple[_Bookmark, _Batches, Ints]]:
+        """Each window that holds some of these batches, once, with their places in `numbers`."""
+        order = np.argsort(numbers, kind="stable")
+        rising, start = numbers[order], 0
+        while start < len(rising):
+            at = self._find(epoch, int(rising[start]))
+            batches = self._window(epoch, at)
+            stop = max(int(np.searchsorted(rising, at.batch + len(batches.sizes))), start + 1)
+            yield at, batches, np.sort(order[start:stop])
+            start = stop
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         if self.traits.endless:
             return ENDLESS if self.parent.length(epoch, 1) else 0
-        scan = self._scan(epoch)
-        if scan.total is None:
+        if epoch not in self._totals:
             self._find(epoch, enough)
-        return enough if scan.total is None else scan.total
+        return self._totals.get(epoch, enough)
 
     def at(self, epoch: int, positions: Ints) -> Picks:
-        firsts, marks = self._marks_of(epoch, positions)
-        return gather(firsts, positions - firsts, lambda f, n: self._window(epoch, marks[f]).at(n))
+        parts, asked = [], []
+        for at, batches, places in self._visit(epoch, positions):
+            parts.append(batches.at(positions[places] - at.batch))
+            asked.append(places)
+        if len(parts) < 2 or (np.diff(positions) >= 0).all():
+            return concat(parts or [NOTHING])
+        return concat(parts).take(inverse(asked))
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
-        firsts, marks = self._marks_of(epoch, np.maximum(counts - 1, 0))
         made = np.empty((len(counts), len(self.sources)))
-        for first, places in by_label(firsts):
-            mark = marks[first]
-            batches = self._window(epoch, mark)
-            drawn = self.parent.passes_at(epoch, self.parent.seen(epoch, mark.window).start)
-            samples = np.append(0, np.cumsum(batches.sizes))[counts[places] - first]
-            made[places] = drawn - self._worth(mark.leftovers.ids) + batches.tally.after(samples)
+        for at, batches, places in self._visit(epoch, np.maximum(counts - 1, 0)):
+            drawn = self.parent.passes_at(epoch, self.parent.seen(epoch, at.window).start)
+            waiting = at.waiting / pass_sizes(self)
+            made[places] = drawn - waiting + batches.passes(counts[places] - at.batch)
         return made
 
-    def _worth(self, ids: Ints) -> Floats:
-        return Tally(self, lambda: ids).after(np.array([len(ids)]))
+    def undelivered(self, epoch: int, count: int) -> tuple[int, Picks]:
+        """After `count` > 0 batches: the samples that the parent has given, and those to come."""
+        self._scans.pop(epoch, None)  # Only a scan that stops at that window has its leftovers.
+        at = self._find(epoch, count - 1)
+        batches = self._window(epoch, at)
+        rest = replace(batches.at(np.arange(count - at.batch, len(batches.sizes))), sizes=None)
+        waiting = self._scans[epoch].carry.release(NOTHING, last=True)
+        return self.parent.seen(epoch, at.window).stop, concat([rest, waiting])

@@ -59,4 +59,4 @@ class Reshuffle(Shuffle):
 
 def renewed(order: Order) -> Order:
     """`order`, made to differ from pass to pass if it does not already."""
-    return order if order.traits.varies else Reshuffle(order, seed=0)
+    return order if order.traits.varies else order.reshuffled() or Reshuffle(order, seed=0)

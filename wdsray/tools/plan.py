@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,9 @@ from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.order import everything
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Floats, Ints
 from wdsray.plan.ranks import Position, RankSpec, Tail
+
+S = TypeVar("S", bound=BatchStep)
+T = TypeVar("T")
 
 _PLOTTED = 400
 _STRETCHES = 40
@@ -49,8 +52,8 @@ def plan(
     """
     checks.whole("ranks", ranks)
     checks.one_of("tail", tail, get_args(Tail))
-    group = list(group or _batched_by(batches, BatchByStep))
-    length = length or next(iter(_batched_by(batches, BatchByLengthStep)), None)
+    group = list(group or _shared(batches, BatchByStep, lambda step: step.grouping.columns) or ())
+    length = length or _shared(batches, BatchByLengthStep, lambda step: step.column)
     planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])
     picks = everything(planner.order, epoch)
     if picks.sizes is None or not len(picks.ids):
@@ -119,11 +122,10 @@ def drift_of(column: pa.Array, batch: Ints) -> float | None:
     return float(between / (filled - 1) / (spread / (total - 1))) if spread else None
 
 
-def _batched_by(batches: Batches, kind: type[BatchStep]) -> tuple[str, ...]:
-    """The columns of a batch step, if all sources have it."""
-    branches = batches._pipeline.branches()
-    found = {next((step.reads for step in b.find(kind)), ()) for b in branches}
-    return found.pop() if len(found) == 1 else ()
+def _shared(batches: Batches, kind: type[S], option: Callable[[S], T]) -> T | None:
+    """An option of a batch step, if all sources have that step and agree on it."""
+    found = {next(map(option, branch.find(kind)), None) for branch in batches._pipeline.branches()}
+    return found.pop() if len(found) == 1 else None
 
 
 def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""Where the samples that fill no batch wait for a later window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from wdsray.plan.picks import NOTHING, Ints, Picks, ranges
+
+_GROUP, _ARRIVAL, _ID, _REACH = 0, 1, 2, slice(3, 5)
+_GONE = -1
+
+
+class Carry:
+    """For steps that leave few samples over: all of them join the next pool."""
+
+    def __init__(self) -> None:
+        self._waiting = NOTHING
+
+    def release(self, fresh: Picks, last: bool) -> Picks:
+        """Give up the samples that are to be pooled with a window's `fresh` ones."""
+        return self._waiting
+
+    def hold(self, leftovers: Picks, places: Ints) -> None:
+        """Keep what that pool left over, which lay at these `places` in it."""
+        self._waiting = leftovers
+
+
+class GroupCarry(Carry):
+    """Releases a group only once it has `size` samples, so a window's work is about its own size.
+
+    The samples lie in a few tables sorted by group, each at most half as long as the one before.
+    A table has a column for each sample: its group, its turn to arrive, its id and its reach.
+
+    Args:
+        groups: Gives a hash of each id's group. A collision only releases samples early.
+        size: How many samples fill a piece.
+    """
+
+    def __init__(self, groups: Callable[[Ints], Ints], size: int) -> None:
+        self._groups, self._size = groups, size
+        self._tables: list[Ints] = []
+        self._pool = np.empty((5, 0), np.int64)
+        self._full = NOTHING.ids  # Groups that were held although they fill a piece.
+        self._arrived, self._hinted = 0, False
+
+    def release(self, fresh: Picks, last: bool) -> Picks:
+        self._hinted |= fresh.reach is not None
+        if last:
+            self._pool = _by_arrival([self._pool[:, :0], *self._tables])
+            return self._picks(self._pool)
+        arriving = np.empty((5, len(fresh.ids)), np.int64)
+        arriving[_GROUP], arriving[_ID] = self._groups(fresh.ids), fresh.ids
+        arriving[_REACH] = fresh.ids if fresh.reach is None else fresh.reach.T
+        arriving[_ARRIVAL] = self._arrived + np.arange(len(fresh.ids))
+        self._arrived += len(fresh.ids)
+
+        groups, counts = np.unique(np.append(arriving[_GROUP], self._full), return_counts=True)
+        found = [_find(table, groups) for table in self._tables]
+        counts += sum(np.bincount(owners, minlength=len(groups)) for _, owners in found)
+        parts = [arriving[:, :0]]
+        for table, (places, owners) in zip(self._tables, found, strict=True):
+            wanted = places[counts[owners] >= self._size]
+            parts.append(table[:, wanted])
+            table[_ARRIVAL, wanted] = _GONE
+        released = _by_arrival(parts)
+        self._pool = np.hstack([released, arriving])
+        return self._picks(released)
+
+    def hold(self, leftovers: Picks, places: Ints) -> None:
+        table = self._pool[:, places]
+        groups, counts = np.unique(table[_GROUP], return_counts=True)
+        self._full = groups[counts >= self._size]
+        while self._tables and self._tables[-1].shape[1] <= 2 * table.shape[1]:
+            table = _present([self._tables.pop(), table])
+        if table.size:
+            self._tables.append(table.take(np.argsort(table[_GROUP], kind="stable"), axis=1))
+
+    def _picks(self, table: Ints) -> Picks:
+        return Picks(table[_ID].copy(), table[_REACH].T.copy() if self._hinted else None)
+
+
+def _find(table: Ints, groups: Ints) -> tuple[Ints, Ints]:
+    """The places of the groups' samples in a table, and for each its group's place in `groups`."""
+    starts = np.searchsorted(table[_GROUP], groups)
+    sizes = np.searchsorted(table[_GROUP], groups, side="right") - starts
+    places, owners = ranges(starts, sizes), np.repeat(np.arange(len(groups)), sizes)
+    present = table[_ARRIVAL, places] != _GONE
+    return places[present], owners[present]
+
+
+def _present(tables: list[Ints]) -> Ints:
+    return np.hstack([table[:, table[_ARRIVAL] != _GONE] for table in tables])
+
+
+def _by_arrival(tables: list[Ints]) -> Ints:
+    table = _present(tables)
+    return table[:, np.argsort(table[_ARRIVAL])]

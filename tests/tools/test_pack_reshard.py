@@ -19,8 +19,6 @@ from wdsray.codecs import images
 from wdsray.tools.pack import pack
 from wdsray.tools.reshard import reshard
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 def folder_of(root, *names):
     for name in names:
@@ -29,9 +27,10 @@ def folder_of(root, *names):
     return str(root)
 
 
-def by_key(report):
-    samples = wdsray.read(report["shards"])
-    return {s["__key__"]: {k: v for k, v in s.items() if k[:2] != "__"} for s in samples}
+def by_key(report, **options):
+    samples = wdsray.read(report["shards"], **options)
+    found = (samples[number] for number in range(len(samples)))
+    return {s["__key__"]: {k: v for k, v in s.items() if k[:2] != "__"} for s in found}
 
 
 def test_class_folders(tmp_path):
@@ -100,6 +99,7 @@ def test_pack_refuses_what_it_would_have_to_guess(tmp_path, names, table, messag
         pack(folder, str(tmp_path / "out"), table=table and str(tmp_path / "t.csv"))
 
 
+@pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"group_by": ["json.experiment"]}])
 def test_reshard_reorders_and_changes_no_byte(tmp_path, options):
     stored = {sample.pop("__key__"): sample for sample in screen()}
@@ -112,6 +112,7 @@ def test_reshard_reorders_and_changes_no_byte(tmp_path, options):
     assert runs == 13 if "group_by" in options else runs > 60
 
 
+@pytest.mark.usefixtures("cluster")
 def test_resize_keeps_format_depth_and_channels(tmp_path):
     def flat(channels, dtype=np.uint8, step=40):
         return np.tile((np.arange(1, channels + 1) * step).astype(dtype), (40, 60, 1)).squeeze()
@@ -153,12 +154,13 @@ def test_splits_number_their_classes_alike(tmp_path):
     assert by_key(report)["dog/b"]["cls"] == b"1"
 
 
-def test_reshard_takes_dotted_keys_packed_images_and_any_table(tmp_path):
+@pytest.mark.usefixtures("cluster")
+def test_reshard_takes_dotted_keys_gzipped_images_and_any_table(tmp_path):
     png = gzip.compress(image_bytes(np.zeros((40, 60), np.uint8)))
     dotted = wdsray.read(write_tar(tmp_path / "a.tar", [("a.1.txt", b"x")]), key="last_dot")
     table = pd.DataFrame({"key": ["a.1"], "mg/l": [2], "day": [datetime.date(2020, 1, 2)]})
     found = by_key(reshard(dotted.join(table, "key"), str(tmp_path / "one")))["a_1"]
     assert found.items() >= {"txt": b"x", "mg_l.json": b"2", "day.txt": b"2020-01-02"}.items()
-    packed = wdsray.read(write_tar(tmp_path / "b.tar", [("b.png.gz", png)]))
-    found = by_key(reshard(packed, str(tmp_path / "two"), resize=20))["b"]
+    gzipped = wdsray.read(write_tar(tmp_path / "b.tar", [("b.png.gz", png)]))
+    found = by_key(reshard(gzipped, str(tmp_path / "two"), resize=20))["b"]
     assert Image.open(io.BytesIO(gzip.decompress(found["png.gz"]))).size == (30, 20)

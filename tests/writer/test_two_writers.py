@@ -1,10 +1,12 @@
-"""Of two writes to one pattern, one succeeds and the other changes nothing."""
+"""Of two writes to one pattern, one succeeds and the other changes nothing. Also a full disk."""
 
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import wdsray
 from wdsray.errors import WdsrayError
 from wdsray.writer import tar
 from wdsray.writer.claim import Claim
@@ -82,3 +84,31 @@ def test_a_shard_that_another_job_left_is_not_taken_for_finished(tmp_path):
         [0],
         {},
     )
+
+
+def test_the_refused_one_of_two_writes_stays_refused(tmp_path):
+    def rows(text, meanwhile=lambda: None):
+        meanwhile()
+        yield {"__key__": "a", "txt": text}
+
+    with pytest.raises(WdsrayError, match="another write has written"):
+        wdsray.write(rows("late", lambda: wdsray.write(rows("early"), tmp_path)), tmp_path)
+    with pytest.raises(WdsrayError, match="overwrite=True"):
+        wdsray.write(rows("late"), tmp_path)
+    assert wdsray.read(tmp_path)[0]["txt"] == b"early"
+
+
+def test_a_full_disk_is_named_and_the_next_run_does_the_rest(tmp_path):
+    rows = [{"__key__": f"k{size}", "bin": bytes([7]) * size} for size in (10, 20, 1 << 20, 30)]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, limits[1]))
+    try:
+        with pytest.raises(
+            WdsrayError, match=r"(?s)000002.tar' cannot be written.*free some space"
+        ):
+            wdsray.write(rows, tmp_path, max_samples=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.glob("*2.tar*")) + list(tmp_path.glob(".wdsray-run*"))
+    samples = wdsray.read(wdsray.write(rows, tmp_path, max_samples=1))
+    assert [samples[n]["bin"] for n in range(len(samples))] == [row["bin"] for row in rows]

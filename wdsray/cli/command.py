@@ -24,6 +24,7 @@ Result = dict[str, Any]
 # The library's messages name its arguments. These are the same on the command line.
 _FLAGS = {
     "key='last_dot'": "--key last_dot",
+    "select_channels=": "--select-channels",
     "allow_pickle=": "--allow-pickle",
     "allow_pipe=": "--allow-pipe",
     "overwrite=": "--overwrite",
@@ -123,13 +124,6 @@ def _plain(result: Result) -> Result:
 
 
 def _explain(error: BaseException) -> tuple[Exit, str]:
-    # Ray wraps what a task raised, with pages of its own frames.
-    while isinstance(inner := getattr(error, "cause", None), BaseException):
-        error = inner
-    if not isinstance(error, WdsrayError) and isinstance(error.__cause__, Exception):
-        code, message = _explain(error.__cause__)
-        if code == Exit.BAD_DATA:
-            return code, message
     message = "\n".join([str(error), *getattr(error, "__notes__", ())])
     if isinstance(error, WdsrayError | OSError):
         return Exit.BAD_DATA if isinstance(error, DataError) else Exit.FAILED, message

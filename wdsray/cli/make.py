@@ -1,6 +1,6 @@
 """The commands that write shards: `pack` and `reshard`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,9 +16,11 @@ def pack(
     writing: Writing,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The files to pack.")],
     out: Out,
-    table: Annotated[
-        str | None, option(None, "A CSV, TSV or Parquet table, whose rows go into json.", "FILE")
+    channels: Annotated[
+        str | None,
+        option(None, "Finds a channel's label at the end of a file's stem.", "REGEX"),
     ] = None,
+    table: Annotated[str | None, option(None, "A table, whose rows go into json.", "FILE")] = None,
     on: Annotated[
         str | None, option(None, "Its column of file names, if that cannot be told.", "COLUMN")
     ] = None,
@@ -30,9 +32,8 @@ def pack(
     """Pack a folder of files into shards: class folders, or files and a table."""
     from wdsray.tools.pack import pack
 
-    return pack(
-        folder, out, table=table, on=on, separator=separator, decimal=decimal, **writing.arguments()
-    )
+    rows: dict[str, Any] = {"table": table, "on": on, "separator": separator, "decimal": decimal}
+    return pack(folder, out, channels=channels, **rows, **writing.arguments())
 
 
 def reshard(

@@ -29,6 +29,8 @@ def inspect(console: Console, result: Result) -> None:
         rows.append([name, field["type"], f"{field['samples']:,}", *sizes, field["example"] or ""])
     _table(console, ["Field", "Type", ">Samples", ">Mean", ">Largest", "First sample"], rows)
     for name, field in result["fields"].items():
+        if field["channels"]:
+            _say(console, f"{name} stacks the channels {examples(field['channels'], 20)}")
         if field["missing"]:
             lacking = (
                 f"{count(field['missing'], 'sample')}, such as {examples(field['missing_from'])}"
@@ -70,6 +72,11 @@ def pack(console: Console, result: Result) -> None:
         _say(console, f"  {url}")
     if renamed := result.get("renamed_keys"):
         _say(console, f"Dots became '_' in {count(renamed, 'key')}", "yellow")
+    for field, labels in result.get("channels", {}).items():
+        _say(
+            console,
+            f"{field} has the channels {examples(labels, 20)}; read with the same --channels",
+        )
     if classes := result.get("classes"):
         _say(console, f"Classes, in the order of cls: {examples(classes, 20)}")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, warn
 from wdsray.index.shardset import ShardSet
 from wdsray.storage import urls
 from wdsray.storage.access import Shard, Storage, cache_root
@@ -150,10 +149,7 @@ class IndexFolder:
     def _warn(self, error: WdsrayError) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"Index files are not being saved, so other runs may build them again. {error}",
-                stacklevel=1,
-            )
+            warn(f"Index files are not being saved, so other runs may build them again. {error}")
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:

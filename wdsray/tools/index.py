@@ -17,11 +17,23 @@ _ROWS = 1 << 20
 def index(samples: Samples, columns: Sequence[str] = ()) -> dict[str, Any]:
     """Index every shard and extract `columns`, so that later runs open no shard to plan.
 
-    What is cached already is not built again, and then no Ray is started.
+    Cached files are checked whole, and only those that are missing or damaged are built. Unlike
+    reading, this fails if the index folder cannot be written.
+
+    Example:
+        >>> index(wdsray.read("s3://lab/screen/", index_dir="s3://lab/index"), ["json.plate"])
+
+    Args:
+        samples: What to index.
+        columns: The columns to extract, such as "cls" or "wav.duration".
+
+    Returns:
+        The numbers of `shards` and `samples`, the `columns`, and the `problems` that were met.
     """
     problems = Problems()
     leaves = Planner(problems.watch(samples)._pipeline, columns).facts.leaves
     for leaf in leaves:
+        leaf.catalog.store(columns)
         for start in range(0, len(leaf.catalog), _ROWS):
             rows = np.arange(start, min(start + _ROWS, len(leaf.catalog)))
             for column in columns:

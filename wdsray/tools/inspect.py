@@ -45,15 +45,30 @@ def inspect(
     sheet: str | None = None,
     allow_pickle: bool = False,
 ) -> dict[str, Any]:
-    """Count the samples of one `read`, their fields, and the `top` values of each column.
+    """Count the samples of one `read`, their fields, and the values of some columns.
 
-    Each field is decoded once, to show its type. `sheet` is a path for a contact sheet.
+    The counts come from the index. Each field is decoded once, to show its type.
+
+    Example:
+        >>> found = inspect(wdsray.read("shards/"), ["json.plate"], sheet="sheet.png")
+        >>> found["samples"], list(found["fields"]), found["columns"]["json.plate"]["distinct"]
+
+    Args:
+        samples: What to describe.
+        columns: The columns whose values to count.
+        top: How many of each column's commonest values to list.
+        sheet: A path for a contact sheet of up to 40 samples.
+        allow_pickle: Whether to load pickles, which can run any code.
+
+    Returns:
+        What `wdsray inspect --json` prints: the numbers of `shards` and `samples`, an entry for
+        each of the `fields` and `columns`, and the `problems` that were met.
     """
     problems = Problems()
     planner = Planner(problems.watch(samples)._pipeline, columns)
     [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)
     decode = Decode(Decoder(allow_pickle=allow_pickle, limits=leaf.leaf.shards.limits))
-    fields, pictured = {}, {}
+    fields, pictured, channels = {}, {}, leaf.catalog.channels
     for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
         having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
         lacking = np.setdiff1d(ids, having, assume_unique=True)
@@ -62,6 +77,7 @@ def inspect(
         fields[name] = {
             "type": kind,
             "example": next((_example(decode, name, s, problems) for _, s in first), None),
+            "channels": channels.get(name),
             "samples": len(having),
             "missing": len(lacking),
             "missing_from": leaf.values("__key__", lacking[:_EXAMPLES]).to_pylist()

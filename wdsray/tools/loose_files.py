@@ -1,33 +1,24 @@
-"""Gathers a folder's files into samples, and finds each sample's row in a table."""
+"""Gathers a folder's files into samples."""
 
 from __future__ import annotations
 
-import gzip
 import os
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from wdsray.errors import WdsrayError, examples
+from wdsray.errors import WdsrayError
 from wdsray.index.tar.clutter import is_clutter
-from wdsray.storage.access import Storage
-from wdsray.storage.urls import redact
-from wdsray.tables.read import read_table
-from wdsray.writer.tar import check_key, without_dots
+from wdsray.index.tar.keys import KeyRule
+from wdsray.writer.tar import without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
 _RESERVED = re.compile(r"__[^/]*__\.[^/]*")  # Such as __init__.py, whose key no reader would take.
 
-_Read = Callable[..., pa.Table]  # Reads the table, with its keys in the column `on`.
+File = tuple[str, int, int]  # Its whole path, size and time of last change.
 
 
 class LeftOut(defaultdict[str, list[str]]):
@@ -44,12 +35,12 @@ class Loose:
     Attributes:
         stem: What the paths of its files begin with, from the folder on.
         names: Those paths.
-        files: For each field, the file's whole path, size and time of last change.
+        files: The file of each field.
     """
 
     stem: str
     names: list[str] = field(default_factory=list)
-    files: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
     cls: int | None = None
 
@@ -57,13 +48,50 @@ class Loose:
     def key(self) -> str:
         return without_dots(self.stem)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(size for _, size, _ in self.files.values())
+
+class Channel(NamedTuple):
+    """One of a field's files. `ending` is what its key has after the sample's, such as `_w1`."""
+
+    ending: str
+    name: str
+    file: File
 
 
-def gather(root: Path, others: list[str], left_out: LeftOut) -> list[Loose]:
+@dataclass
+class Site(Loose):
+    """A sample whose fields may have a file for each channel: by field, and then by label."""
+
+    stacks: dict[str, dict[str, Channel]] = field(default_factory=dict)
+
+
+def gather(root: Path, others: list[str], rule: KeyRule, left_out: LeftOut) -> list[Loose]:
     """The samples under `root`, sorted by name. The files in `others` are no part of them."""
+    stems = _stems(root, others, left_out)
+    known = {*stems.values(), *(_split(stem, rule)[0] for stem in stems.values())}
+    samples, kind = dict[str, Loose](), Loose if rule.channels is None else Site
+    for name, stem in stems.items():
+        # Beside a.jpg, a.mask.png is a field of a. But a.1.jpg is a sample of its own.
+        while (match := re.fullmatch(r"(.+)\.[a-zA-Z_]+", stem)) and match[1] in known:
+            stem = match[1]
+        own, label = _split(stem, rule)
+        sample = samples.setdefault(without_dots(own), kind(own))
+        extension, status = name[len(stem) + 1 :].lower(), (root / name).stat()
+        file = str(root / name), status.st_size, status.st_mtime_ns
+        if sample.stem != own or (label is None and extension in sample.files):
+            raise WdsrayError(
+                f"{sample.names[-1]!r} and {name!r} cannot be told apart once dots in a key become "
+                "'_' and extensions are in lower case.\nFix: rename one of them"
+            )
+        sample.names.append(name)
+        if label is None:
+            sample.files[extension] = file
+        if isinstance(sample, Site):
+            _stack(sample, extension, label, Channel(without_dots(stem)[len(own) :], name, file))
+    return list(samples.values())
+
+
+def _stems(root: Path, others: list[str], left_out: LeftOut) -> dict[str, str]:
+    """Each file's path from `root` on, with and without its extension."""
     if not root.is_dir():
         raise WdsrayError(f"{str(root)!r} is not a folder on this machine")
     passed = {os.path.realpath(os.path.expanduser(path)) for path in others}
@@ -75,22 +103,28 @@ def gather(root: Path, others: list[str], left_out: LeftOut) -> list[Loose]:
             stems[name] = match[1]
         else:
             left_out["files_without_extension"].append(name)
-    known, samples = set(stems.values()), dict[str, Loose]()
-    for name, stem in stems.items():
-        # Beside a.jpg, a.mask.png is a field of a. But a.1.jpg is a sample of its own.
-        while (match := re.fullmatch(r"(.+)\.[a-zA-Z_]+", stem)) and match[1] in known:
-            stem = match[1]
-        sample = Loose(stem)
-        sample = samples.setdefault(check_key(sample.key), sample)
-        extension, status = name[len(stem) + 1 :].lower(), (root / name).stat()
-        if sample.stem != stem or extension in sample.files:
+    return stems
+
+
+def _split(stem: str, rule: KeyRule) -> tuple[str, str | None]:
+    """The stem of a file's sample and its channel's label, as a reader will find them."""
+    [(key, label)] = rule.split_channels([without_dots(stem)])
+    return stem[: len(key)], label
+
+
+def _stack(site: Site, extension: str, label: str | None, channel: Channel) -> None:
+    if label is not None:
+        first = site.stacks.setdefault(extension, {}).setdefault(label, channel)
+        if first is not channel:
             raise WdsrayError(
-                f"{sample.names[-1]!r} and {name!r} cannot be told apart once dots in a key become "
-                "'_' and extensions are in lower case.\nFix: rename one of them"
+                f"{first.name!r} and {channel.name!r} are both channel {label!r} of "
+                f"{site.stem!r}.\nFix: remove one, or narrow channels= (--channels)"
             )
-        sample.names.append(name)
-        sample.files[extension] = str(root / name), status.st_size, status.st_mtime_ns
-    return list(samples.values())
+    if extension in site.files and extension in site.stacks:
+        raise WdsrayError(
+            f"{site.stem!r} has {extension!r} both as one file and as a file for each channel.\n"
+            f"Fix: give the single file a field of its own, as in {site.stem}.merged.{extension}"
+        )
 
 
 def top_folders(root: Path, output: str) -> set[str]:
@@ -121,94 +155,3 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
             yield from _walk(path, f"{name}/", above, left_out)
         else:
             left_out["broken_links_and_special_files"].append(name)
-
-
-def with_rows(
-    samples: list[Loose], table: str, on: str | None, left_out: LeftOut, **dialect: Any
-) -> tuple[str, list[dict[str, Any]], list[Loose]]:
-    """The column that names the files, all rows, and the samples that have one, each with it."""
-    if (data := Storage().read_file(table)) is None:
-        raise WdsrayError(f"The table {redact(table)!r} does not exist")
-    name, finder = redact(table), _Finder(samples)
-    read = partial(read_table, data, name=name, **dialect)
-    with warnings.catch_warnings(action="ignore"):  # The reading that counts will warn.
-        on = on or _guess(read, _columns(read, data, name), name, finder, len(samples))
-    rows = read(on=on).to_pylist()
-    for row in rows:
-        found = finder.find(row[on])
-        if not found:
-            left_out["rows_without_file"].append(row[on])
-        elif len(found) > 1:
-            raise WdsrayError(
-                f"{row[on]!r} in {name!r} could be {examples(sorted(found))}.\nFix: put the "
-                f"folder into the column {on!r} too"
-            )
-        elif (sample := next(iter(found.values()))).row:
-            raise WdsrayError(
-                f"{name!r} has two rows for the sample {sample.stem!r}: {sample.row[on]!r} and "
-                f"{row[on]!r}.\nFix: keep one row for the files that share a stem"
-            )
-        else:
-            sample.row = row
-    if lacking := [name for sample in samples if not sample.row for name in sample.names]:
-        left_out["files_without_row"] = lacking
-    return on, rows, [sample for sample in samples if sample.row]
-
-
-class _Finder:
-    """Finds samples by the end of a file's path, with or without the extension."""
-
-    def __init__(self, samples: list[Loose]) -> None:
-        self._whole: dict[str, dict[str, Loose]] = defaultdict(dict)
-        self._ends: dict[str, dict[str, Loose]] = defaultdict(dict)
-        for sample in samples:
-            for name in (sample.stem, *sample.names):
-                self._whole[name][sample.stem] = sample
-                for end in _ends(name):
-                    self._ends[end][sample.stem] = sample
-
-    def find(self, text: str) -> dict[str, Loose]:
-        ends = _ends(text.replace("\\", "/").removeprefix("./"))
-        # The table may give more of a path than lies under the folder, or less, but not another.
-        longer = (self._whole[end] for end in ends if end in self._whole)
-        return self._whole.get(ends[0]) or self._ends.get(ends[0]) or next(longer, {})
-
-
-def _ends(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
-def _columns(read: _Read, data: bytes, name: str) -> list[str]:
-    """A text table's header is found by a cell of it, so try those of its first lines."""
-    with suppress(OSError, EOFError):
-        data = gzip.decompress(data)
-    with suppress(pa.ArrowException, OSError):
-        return pq.read_schema(pa.BufferReader(data)).names
-    text = data[:65536].decode("utf-16" if b"\0" in data[:4] else "utf-8-sig", "replace")
-    lines = [re.findall(r'[^,;\t|"]+', line) for line in text.splitlines()[:10]]
-    for cell in (cell.strip() for cells in lines for cell in cells[:3] if cell.strip()):
-        with suppress(WdsrayError):
-            header = read(on=cell).column_names
-            if not any(label.startswith("column_") for label in header[1:]):  # Not a title row.
-                return header
-    raise WdsrayError(
-        f"Found no header in {name!r}.\nFix: name the column of files with on= (--on)"
-    )
-
-
-def _guess(read: _Read, columns: list[str], name: str, finder: _Finder, count: int) -> str:
-    matching = []
-    for column in columns:
-        with suppress(WdsrayError):
-            cells = read(on=column)[column].to_pylist()
-            found = sum(bool(finder.find(cell)) for cell in set(cells))
-            if 2 * found > min(len(cells), count):
-                matching.append(column)
-    if len(matching) != 1:
-        problem = "Several columns" if matching else "No column"
-        raise WdsrayError(
-            f"{problem} of {name!r} {'name' if matching else 'names'} most of the files: "
-            f"{examples(matching or columns, 20)}.\nFix: say which holds file names with on= (--on)"
-        )
-    return matching[0]

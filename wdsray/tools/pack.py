@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import json
-import os
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wdsray.errors import SampleError, WdsrayError, examples
+from wdsray.errors import SampleError, WdsrayError, examples, warn
 
 if TYPE_CHECKING:
-    from wdsray.tools.loose_files import LeftOut, Loose
+    from wdsray.tools.loose_files import File, LeftOut, Loose
     from wdsray.writer.inputs import WriteInput
-
-_LABELS = ("cls", "label", "class")
 
 
 def pack(
     folder: str,
     out: str,
     *,
+    channels: str | None = None,
     table: str | None = None,
     on: str | None = None,
     separator: str | None = None,
@@ -32,23 +29,43 @@ def pack(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the files, byte for byte, as `wdsray.write` does, and report on it.
+    r"""Write a folder's files into shards, byte for byte.
 
     Files that share a stem form a sample. Without a table, each folder in `folder` is a class.
+    The shards are written as `wdsray.write` does it, in this process.
+
+    Example:
+        >>> pack("images/", "shards/", table="labels.csv", on="file")
+        >>> pack("screen/", "sites/", channels=r"_w(\d+)")
 
     Args:
-        table: A CSV, TSV or Parquet file, whose rows go into `json`. A column named cls, label or
+        folder: The files, on this machine.
+        out: A folder, or a pattern such as "s3://lab/out/part-%06d.tar".
+        channels: A regular expression that finds a channel's label at the end of a stem. A site's
+            files then form one sample, with one label and one row. Read the shards with the same.
+        table: A table as `join` takes it, whose rows go into `json`. A column named cls, label or
             class also gives `cls`.
         on: Its column of file names, with or without extension or folder. By default, the only
             column that names the files.
         separator: A text table's separator, where it cannot be told.
         decimal: Its decimal mark, likewise.
+        max_samples: The most samples in a shard.
+        max_bytes: The largest size of a shard. With neither bound, 256 MiB.
+        shuffle: Whether to permute the samples, which are otherwise sorted by name.
+        seed: Chooses that permutation.
+        overwrite: Start afresh, and delete every shard that fits the pattern.
+
+    Returns:
+        What `wdsray pack --json` prints: the `shards`, the number of `samples`, the `classes`, the
+        `channels` of each field, and how many files and rows were `left_out`.
     """
     import numpy as np
 
     from wdsray import checks, writing
-    from wdsray.tools import loose_files
+    from wdsray.index.tar.keys import KeyRule
+    from wdsray.tools import loose_files, sites, table_rows
     from wdsray.writer.output import Output
+    from wdsray.writer.tar import check_key
 
     dialect = {"separator": separator, "decimal": decimal}
     for name, value in {"on": on, **dialect}.items():
@@ -57,13 +74,14 @@ def pack(
     rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
     root, output = Path(folder).expanduser().absolute(), Output.parse(out)
     own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
-    samples = loose_files.gather(root, [*own, *filter(None, [table])], left_out)
+    rule = KeyRule(channels=channels)
+    samples = loose_files.gather(root, [*own, *filter(None, [table])], rule, left_out)
     if table is None:
         samples, classes = _by_folder(
             samples, loose_files.top_folders(root, output.folder), left_out
         )
     else:
-        on, rows, samples = loose_files.with_rows(samples, table, on, left_out, **dialect)
+        on, rows, samples = table_rows.with_rows(samples, table, on, left_out, **dialect)
         classes = _by_column(samples, rows)
     told = {
         reason: f"{len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
@@ -77,13 +95,17 @@ def pack(
         raise WdsrayError("\n".join(lines))
     for reason, text in told.items():
         if reason != "hidden_files":
-            warnings.warn(f"pack() left out {text}", stacklevel=2)
+            warn(f"pack() left out {text}")
+    for sample in samples:
+        check_key(sample.key)
+    stacked = sites.describe(samples, rule)
     if shuffle:
         samples = [samples[place] for place in rng.permutation(len(samples))]
     report = writing.run(partial(_source, samples), out, max_samples, max_bytes, overwrite)
     return report | {
         "classes": classes,
         "on": on,
+        **stacked,
         "renamed_keys": sum(sample.key != sample.stem for sample in samples),
         "left_out": {reason: len(names) for reason, names in left_out.items()},
     }
@@ -107,8 +129,10 @@ def _by_folder(
 
 def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
     """Whole numbers are labels as they are; the names in all rows are numbered in sorted order."""
+    from wdsray.tools.table_rows import LABELS
+
     columns = {name.lower(): name for row in rows[:1] for name in row}
-    if (column := next((columns[name] for name in _LABELS if name in columns), None)) is None:
+    if (column := next((columns[name] for name in LABELS if name in columns), None)) is None:
         return []
     labels = [row[column] for row in rows]
     kinds = {type(label) for label in labels} - {type(None)}
@@ -122,7 +146,6 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
 
 
 def _source(samples: list[Loose]) -> WriteInput:
-
     from wdsray.storage.store import digest
     from wdsray.writer.inputs import of_files
 
@@ -131,15 +154,23 @@ def _source(samples: list[Loose]) -> WriteInput:
 
 
 def _fields(sample: Loose) -> dict[str, Any]:
+    from wdsray.index.tar.keys import natural_order
+    from wdsray.tools.loose_files import Site
+    from wdsray.writer.fields import NamedChannels
+
+    def read(field: str, file: File) -> bytes:
+        try:
+            return Path(file[0]).read_bytes()
+        except OSError as error:
+            problem = f"{file[0]!r} cannot be read: {error.strerror}"
+            raise SampleError(problem, "mend or remove it", key=sample.key, field=field) from None
+
+    own: dict[str, Any] = {field: read(field, file) for field, file in sample.files.items()}
+    for field, stack in sample.stacks.items() if isinstance(sample, Site) else ():
+        ordered = (stack[label] for label in sorted(stack, key=natural_order))
+        own[field] = NamedChannels({one.ending: read(field, one.file) for one in ordered})
     row = json.dumps(sample.row, default=str).encode() if sample.row else None
     added = {"cls": sample.cls, "json": row}
-    fields = {"__key__": sample.key, **added}
-    for field, (path, _, _) in sample.files.items():
-        try:
-            # The sample's own file keeps its bytes, and makes room for the label or the row.
-            name = field if added.get(field) is None else f"file.{field}"
-            fields[name] = Path(path).read_bytes()
-        except OSError as error:
-            problem = f"{os.fspath(path)!r} cannot be read: {error.strerror}"
-            raise SampleError(problem, "mend or remove it", key=sample.key, field=field) from None
-    return fields
+    # The sample's own file keeps its bytes, and makes room for the label or the row.
+    own = {f if added.get(f) is None else f"file.{f}": data for f, data in own.items()}
+    return {"__key__": sample.key, **added, **own}

@@ -23,13 +23,28 @@ def reshard(
     quality: int = 90,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the samples as `wdsray.write` does, and report on it.
+    """Write samples again: in shards of another size, in another order, or with smaller images.
+
+    The shards are written as `wdsray.write` does it. Dots in a key's last part become "_".
+
+    Example:
+        >>> reshard(wdsray.read("raw/"), "by-plate/", group_by=["json.plate"], resize=256)
 
     Args:
+        samples: What to write.
+        out: A folder, or a pattern such as "s3://lab/out/part-%06d.tar".
+        max_samples: The most samples in a shard.
+        max_bytes: The largest size of a shard. With neither bound, 256 MiB.
         shuffle: Permute all samples; with `group_by`, the groups and the samples in each.
+        seed: Chooses that permutation.
         group_by: Columns whose groups become contiguous. Samples without a value form one more.
         resize: Shrink each image whose shorter side is longer than this.
         quality: For shrunk images in a lossy format, from 1 to 100.
+        overwrite: Start afresh, and delete every shard that fits the pattern.
+
+    Returns:
+        What `wdsray reshard --json` prints: the `shards`, the number of `samples`, and what
+        `on_error` skipped.
     """
     from wdsray import checks, writing
     from wdsray.ray_data.write_inputs import of_pipeline

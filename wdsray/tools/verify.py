@@ -12,10 +12,22 @@ from wdsray.tools.problems import Problems
 
 
 def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
-    """Fetch and decode every field of every sample in Ray tasks, which send back only errors.
+    """Fetch and decode every field of every sample, in Ray tasks that send back only errors.
 
-    A sample with several bad fields is listed for the first. `not_decoded` names the fields of
-    unknown type, which are only read.
+    A sample with several bad fields is listed for the first.
+
+    Example:
+        >>> for problem in verify(wdsray.read("shards/"))["problems"]:
+        ...     print(problem["shard"], problem["key"], problem["problem"])
+
+    Args:
+        samples: What to check, before any `decode`. Its `on_error` does not apply.
+        allow_pickle: Whether to load pickles, which can run any code.
+
+    Returns:
+        The numbers of `shards`, `good_samples`, `bad_samples` and `damaged_shards`; the fields of
+        unknown type, which are read but `not_decoded`; and the `problems`, each with its `kind`,
+        `shard`, `key`, `field`, `problem` and `fix`.
     """
     problems = Problems()
     samples = problems.watch(samples)

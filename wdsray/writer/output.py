@@ -93,12 +93,6 @@ class Output:
             "pass overwrite=True (--overwrite) to replace its shards"
         )
 
-    def belongs_to(self, job: str) -> bool:
-        return self.owner() == job
-
-    def claim(self, job: str, old: list[int]) -> None:
-        replace(self, job=job).replace_owner(old)
-
     def owner(self) -> str | None:
         """The job that the job file names, if there is such a file and it can be understood."""
         with suppress(ValueError, KeyError, TypeError):

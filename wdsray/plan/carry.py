@@ -10,6 +10,7 @@ from wdsray.plan.picks import NOTHING, Ints, Picks, ranges
 
 _GROUP, _ARRIVAL, _ID, _REACH = 0, 1, 2, slice(3, 5)
 _GONE = -1
+_EMPTY = np.empty((5, 0), np.int64)
 
 
 class Carry:
@@ -26,6 +27,10 @@ class Carry:
         """Keep what that pool left over, which lay at these `places` in it."""
         self._waiting = leftovers
 
+    def waiting(self) -> Picks:
+        """All that it holds, oldest first."""
+        return self._waiting
+
 
 class GroupCarry(Carry):
     """Releases a group only once it has `size` samples, so a window's work is about its own size.
@@ -41,16 +46,16 @@ class GroupCarry(Carry):
     def __init__(self, groups: Callable[[Ints], Ints], size: int) -> None:
         self._groups, self._size = groups, size
         self._tables: list[Ints] = []
-        self._pool = np.empty((5, 0), np.int64)
+        self._pool = _EMPTY
         self._full = NOTHING.ids  # Groups that were held although they fill a piece.
         self._arrived, self._hinted = 0, False
 
     def release(self, fresh: Picks, last: bool) -> Picks:
         self._hinted |= fresh.reach is not None
         if last:
-            self._pool = _by_arrival([self._pool[:, :0], *self._tables])
+            self._pool, self._tables = _by_arrival(self._tables), []
             return self._picks(self._pool)
-        arriving = np.empty((5, len(fresh.ids)), np.int64)
+        arriving = np.empty((len(_EMPTY), len(fresh.ids)), np.int64)
         arriving[_GROUP], arriving[_ID] = self._groups(fresh.ids), fresh.ids
         arriving[_REACH] = fresh.ids if fresh.reach is None else fresh.reach.T
         arriving[_ARRIVAL] = self._arrived + np.arange(len(fresh.ids))
@@ -59,7 +64,7 @@ class GroupCarry(Carry):
         groups, counts = np.unique(np.append(arriving[_GROUP], self._full), return_counts=True)
         found = [_find(table, groups) for table in self._tables]
         counts += sum(np.bincount(owners, minlength=len(groups)) for _, owners in found)
-        parts = [arriving[:, :0]]
+        parts = []
         for table, (places, owners) in zip(self._tables, found, strict=True):
             wanted = places[counts[owners] >= self._size]
             parts.append(table[:, wanted])
@@ -77,6 +82,9 @@ class GroupCarry(Carry):
         if table.size:
             self._tables.append(table.take(np.argsort(table[_GROUP], kind="stable"), axis=1))
 
+    def waiting(self) -> Picks:
+        return self._picks(_by_arrival(self._tables))
+
     def _picks(self, table: Ints) -> Picks:
         return Picks(table[_ID].copy(), table[_REACH].T.copy() if self._hinted else None)
 
@@ -91,7 +99,7 @@ def _find(table: Ints, groups: Ints) -> tuple[Ints, Ints]:
 
 
 def _present(tables: list[Ints]) -> Ints:
-    return np.hstack([table[:, table[_ARRIVAL] != _GONE] for table in tables])
+    return np.hstack([_EMPTY, *(table[:, table[_ARRIVAL] != _GONE] for table in tables)])
 
 
 def _by_arrival(tables: list[Ints]) -> Ints:

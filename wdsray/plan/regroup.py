@@ -239,5 +239,5 @@ class Regroup(Step):
         at = self._find(epoch, count - 1)
         batches = self._window(epoch, at)
         rest = replace(batches.at(np.arange(count - at.batch, len(batches.sizes))), sizes=None)
-        waiting = self._scans[epoch].carry.release(NOTHING, last=True)
+        waiting = self._scans[epoch].carry.waiting()
         return self.parent.seen(epoch, at.window).stop, concat([rest, waiting])

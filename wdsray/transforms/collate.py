@@ -12,41 +12,66 @@ import numpy as np
 from wdsray.errors import WdsrayError, examples
 from wdsray.transforms.fields import PLACE
 
+Padding = float | Mapping[Any, float]
+
 # Booleans come first, because bool is a subclass of int.
 _NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float))
 
 
 def collate(samples: list[Any]) -> Any:
-    """A dict of columns from dicts, a tuple of columns from tuples, or else one column.
+    """Turn a list of samples into a batch of columns, without changing any value.
 
     A column is a NumPy array if its values are all integers, all floats, all booleans, or all
     arrays or tensors of one shape and dtype. Otherwise it is a list of the values as they were,
     with None where a sample lacks the field.
+
+    Example:
+        >>> wdsray.collate([{"cls": 0, "txt": "a"}, {"cls": 1, "txt": "b"}])
+        {'cls': array([0, 1]), 'txt': ['a', 'b']}
+
+    Args:
+        samples: Dicts, tuples or anything else.
+
+    Returns:
+        A dict of columns from dicts, a tuple of columns from tuples, or else one column.
     """
     return collate_onto(samples, ())
 
 
 def collate_onto(samples: list[Any], stacks: Sequence[np.ndarray]) -> Any:
     """Like `collate`, but a column that is the rows of one of `stacks` is not copied."""
-    (form, columns), unused = _columns(samples), list(stacks)
-    batch = {name: _column(name, column, unused) for name, column in columns.items()}
+    (form, columns), unused = columns_of(samples), list(stacks)
+    batch = {name: stacked(name, column, unused) for name, column in columns.items()}
     return batch if form is dict else tuple(batch.values()) if form is tuple else batch[0]
 
 
-def pad(samples: list[Any], *, value: float = 0) -> Any:
-    """Like `collate`, but arrays are padded with `value` at the end of every axis that differs.
+def pad(samples: list[Any], *, value: Padding = 0) -> Any:
+    """Like `collate`, but pad arrays at the end of every axis that differs.
 
-    Every array field gains `<field>_lengths`, even when nothing needed padding: int64 of shape
-    (B,) for 1-D arrays, and otherwise (B, ndim), each sample's shape. For tuples the lengths
-    follow the last column, in the order of their columns; bare arrays give (padded, lengths).
+    Lists of numbers, such as a tokenizer gives, count as arrays. Every array field gains
+    `<field>_lengths`, even when nothing needed padding: int64 of shape (B,) for 1-D arrays, and
+    otherwise (B, ndim), each sample's shape.
+
+    Example:
+        >>> wdsray.pad([{"labels": [7]}, {"labels": [8, 9]}], value={"labels": -100})
+        {'labels': array([[   7, -100], [   8,    9]]), 'labels_lengths': array([1, 2])}
+
+    Args:
+        samples: Dicts, tuples or arrays.
+        value: What to pad with, or a dict of that by field, in which the others get 0.
+
+    Returns:
+        The batch. For tuples the lengths follow the last column, in the order of their columns.
+        Bare arrays give (padded, lengths).
     """
-    form, columns = _columns(samples)
+    form, columns = columns_of(samples)
     batch: dict[Any, Any] = {}
     lengths: dict[str, Any] = {}
     for name, column in columns.items():
-        arrays = _as_arrays([item for item in column if item is not None])
+        present = [item for item in column if item is not None]
+        arrays = as_arrays(present) or from_lists(present)
         if not arrays or not any(array.ndim for array in arrays):
-            batch[name] = _column(name, column, [])
+            batch[name] = stacked(name, column, [])
             continue
         sizes = [len(array) if array.ndim == 1 else array.shape for array in arrays]
         if len(arrays) < len(column):
@@ -63,7 +88,7 @@ def pad(samples: list[Any], *, value: float = 0) -> Any:
     return (*batch.values(), *lengths.values()) if form is tuple or lengths else batch[0]
 
 
-def _columns(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
+def columns_of(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
     """The samples' form, and their values by field name or position."""
     types = set(map(type, samples))
     if all(issubclass(kind, Mapping) for kind in types):
@@ -84,10 +109,10 @@ def _columns(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
     return None, {0: list(samples)}
 
 
-def _column(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
+def stacked(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
     if name in PLACE or isinstance(column[0], str | bytes | dict | list | None):
         return column
-    if arrays := _as_arrays(column):
+    if arrays := as_arrays(column):
         for place, stack in enumerate(stacks):
             if len(stack) == len(arrays) and all(map(_same_view, stack, arrays)):
                 return stacks.pop(place)  # No two columns may share memory.
@@ -109,7 +134,7 @@ def _same_view(row: np.ndarray, array: np.ndarray) -> bool:
     return type(array) is np.ndarray and row.__array_interface__ == array.__array_interface__
 
 
-def _as_arrays(column: list[Any]) -> list[np.ndarray] | None:
+def as_arrays(column: list[Any]) -> list[np.ndarray] | None:
     """The values as NumPy arrays, if all are arrays or tensors."""
     torch = sys.modules.get("torch")  # no tensor can exist unless torch is loaded
     kinds = (np.ndarray, torch.Tensor) if torch else (np.ndarray,)
@@ -121,8 +146,33 @@ def _as_arrays(column: list[Any]) -> list[np.ndarray] | None:
         return None
 
 
+def from_lists(column: list[Any]) -> list[np.ndarray] | None:
+    """The values as 1-D arrays, if all are lists of integers or all are lists of floats."""
+    if not all(isinstance(item, list) for item in column):
+        return None
+    types = set(map(type, chain.from_iterable(column))) or {int}
+    try:
+        kind = {int: np.int64, float: np.float64}[types.pop() if len(types) == 1 else object]
+        return [np.array(item, kind) for item in column]
+    except (KeyError, OverflowError):
+        return None
+
+
+def filler(value: Padding, name: Any, dtype: np.dtype) -> np.ndarray:
+    """What a field is padded with. It must be a value that the field can hold."""
+    number = value.get(name, 0) if isinstance(value, Mapping) else value
+    with np.errstate(invalid="ignore"):
+        fill = np.array(number).astype(dtype)
+    if dtype.kind in "biu" and fill.item() != number:
+        raise WdsrayError(
+            f"Padding with value={number!r} does not fit field {name!r}, which is {dtype}. "
+            "Choose another value, or convert the field in map()."
+        )
+    return fill
+
+
 def _padded(
-    name: Any, arrays: list[np.ndarray], value: float, keys: Sequence[str] | None
+    name: Any, arrays: list[np.ndarray], value: Padding, keys: Sequence[str] | None
 ) -> np.ndarray:
     first = arrays[0]
     for at, array in enumerate(arrays):
@@ -136,13 +186,7 @@ def _padded(
     shapes = {array.shape for array in arrays}
     if len(shapes) == 1:
         return np.stack(arrays)
-    with np.errstate(invalid="ignore"):
-        fill = np.array(value).astype(first.dtype)
-    if first.dtype.kind in "biu" and fill.item() != value:
-        raise WdsrayError(
-            f"pad(value={value!r}) does not fit field {name!r}, which is {first.dtype}. "
-            "Choose another value, or convert the field in map()."
-        )
+    fill = filler(value, name, first.dtype)
     out = np.full((len(arrays), *map(max, zip(*shapes, strict=True))), fill)
     for row, array in zip(out, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array

@@ -1,0 +1,104 @@
+"""Lays the samples of a packed batch end to end, in the rows that the plan gave them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wdsray.errors import SampleError, WdsrayError, examples
+from wdsray.transforms.collate import Padding, as_arrays, columns_of, filler, from_lists, stacked
+from wdsray.transforms.fields import own_fields
+
+ADDED = ("position_ids", "segment_ids", "cu_seqlens")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A sample with its `sequences`, cut to the `size` items that go in a `row`."""
+
+    sample: Any
+    sequences: dict[Any, np.ndarray]
+    row: int
+    size: int
+
+
+@dataclass(frozen=True)
+class PackedCollate:
+    """The collate function of `batch_packed`. The reader gives it what `cut` made."""
+
+    column: str
+    length: int
+    rows: int
+    value: Padding
+
+    def cut(self, sample: Any, planned: Mapping[str, Any]) -> Segment:
+        """The planned part of a sample. Raises SampleError unless it has the planned length."""
+        row, start, stop, length = (planned[f"__{n}__"] for n in ("row", "start", "stop", "length"))
+        form, fields = columns_of([sample])
+        sequences = {}
+        for name, field in fields.items():
+            [array] = as_arrays(field) or from_lists(field) or [None]
+            if array is None or array.ndim != 1:
+                continue
+            if len(array) != length:
+                raise SampleError(
+                    f"it has {len(array):,} items, but {self.column!r} says {length:,}",
+                    "batch_packed() plans with that column, so compute it from these arrays with "
+                    "with_column(). If this field is not to be packed, leave it out with select()",
+                    field=str(name) if form else None,
+                )
+            sequences[name] = array[start:stop]
+        if not sequences:
+            held = {name: type(fields[name][0]).__name__ for name in own_fields(fields)}
+            raise SampleError(
+                f"batch_packed() finds no 1-D array among {examples(held.items(), 8)}",
+                "decode() the stored tokens, or tokenize in map(), before the batch step",
+            )
+        return Segment(sample, sequences, row, stop - start)
+
+    def __call__(self, segments: list[Segment]) -> Any:
+        form, columns = columns_of([segment.sample for segment in segments])
+        if taken := [name for name in ADDED if name in columns]:
+            raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
+        sizes = np.array([segment.size for segment in segments])
+        layout = _layout(np.array([segment.row for segment in segments]), sizes, self)
+        used, packed = layout["segment_ids"] > 0, {n for s in segments for n in s.sequences}
+        batch = {
+            name: self._rows(name, segments, used) if name in packed else stacked(name, column, [])
+            for name, column in columns.items()
+        }
+        return batch | layout if form is dict else (*batch.values(), *layout.values())
+
+    def _rows(self, name: Any, segments: list[Segment], used: np.ndarray) -> np.ndarray:
+        arrays = [segment.sequences.get(name) for segment in segments if segment.size]
+        kinds = {"absent" if array is None else array.dtype for array in arrays}
+        if len(kinds) > 1 or "absent" in map(str, kinds):
+            raise WdsrayError(
+                f"batch_packed() cannot join field {name!r}, which is "
+                f"{' or '.join(sorted(map(str, kinds)))} in the samples of one batch. Give every "
+                "sample that array, with one dtype, in map(), or leave it out with select()."
+            )
+        items = np.concatenate(
+            arrays or [s.sequences[name] for s in segments if name in s.sequences]
+        )
+        rows = np.full(used.shape, filler(self.value, name, items.dtype))
+        rows[used] = items
+        return rows
+
+
+def _layout(rows: np.ndarray, sizes: np.ndarray, shape: PackedCollate) -> dict[str, np.ndarray]:
+    """The added fields. The padding at a row's end is a segment of its own, with id 0."""
+    padding = shape.length - np.bincount(rows, sizes, shape.rows).astype(np.int64)
+    row_ends = np.searchsorted(rows, np.arange(shape.rows), side="right")
+    ids = np.insert(1 + np.arange(len(rows)) - np.searchsorted(rows, rows), row_ends, 0)
+    sizes = np.insert(sizes, row_ends, padding)
+    bounds = np.append(0, np.cumsum(sizes))
+    positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
+    return {
+        "position_ids": positions.reshape(shape.rows, -1),
+        "segment_ids": np.repeat(ids, sizes).reshape(shape.rows, -1),
+        "cu_seqlens": np.unique(bounds).astype(np.int32),
+    }

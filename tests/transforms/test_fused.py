@@ -9,8 +9,6 @@ import wdsray
 from tests.support.datasets import write_shards
 from tests.support.payloads import picture, saved
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 CROP = wdsray.image.RandomResizedCrop((150, 160), flip=True)  # Four of these are a large array.
 COUNT, BROKEN = 48, {"s05", "s22"}
 
@@ -35,7 +33,7 @@ def pictures(tmp_path_factory):
 
 
 def delivered(batches):
-    with batches.loader(format="numpy") as loader:
+    with batches.loader(format="numpy", local=True) as loader:
         return [(batch, loader.info.keys) for batch in loader], loader.stats()
 
 
@@ -74,7 +72,7 @@ def test_editing_one_array_changes_no_other(pictures):
     np.testing.assert_array_equal(kept, first)
 
 
-def test_a_view_outlives_its_batch(pictures):
+def test_a_view_outlives_its_batch(pictures, cluster):
     samples = pictures.select("other.jpg").decode(image=CROP).repeat(4)
     views, copies = [], []
     with samples.batch(4).loader() as loader:

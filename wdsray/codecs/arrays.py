@@ -17,6 +17,7 @@ import numpy as np
 from wdsray.codecs.values import damaged, needs_pickle
 from wdsray.limits import Limits
 
+NPY_MAGIC = b"\x93NUMPY"
 TEN_MAGIC = b"~TenBin~"
 TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
@@ -24,7 +25,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeErro
 
 def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     """An npy file's shape, whether it is in Fortran order, its dtype and where its values start."""
-    if not data.startswith(b"\x93NUMPY"):
+    if not data.startswith(NPY_MAGIC):
         raise damaged("npy array", f"it starts with {data[:16]!r}")
     width = 2 if data[6:7] == b"\x01" else 4
     start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")

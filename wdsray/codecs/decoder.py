@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from wdsray import checks
 from wdsray.codecs import arrays, audio, images, values
 from wdsray.codecs.audio import Waveform
 from wdsray.errors import SampleError, examples
 from wdsray.limits import Limits
+from wdsray.transforms.cropping import Cropper, size_of
 from wdsray.transforms.crops import Transform
+from wdsray.transforms.fields import FieldName
 
 __all__ = ["Decoder", "Waveform"]
 
 FieldDecoder = Callable[[bytes, int], Any]
+ImageOption = str | Transform | Sequence[Transform]
 _IMAGE_MODES = ("native", "rgb", "gray", "pil")
 _DEFAULT_LIMITS = Limits()
 
@@ -24,7 +28,8 @@ class Decoder:
     """Turns a field's bytes into a value. Bad data raises `SampleError`.
 
     Args:
-        image: "native", "rgb", "gray", "pil", or a transform from `wdsray.image`.
+        image: "native", "rgb", "gray", "pil", a transform from `wdsray.image` or a list of them;
+            or a dict of these by field.
         codecs: Functions from bytes to a value, by field name or extension. The longest match
             wins, and any match wins over the built-in decoder.
         allow_pickle: Whether to load pickles, which can run any code.
@@ -33,84 +38,96 @@ class Decoder:
 
     def __init__(
         self,
-        image: str | Transform = "native",
+        image: ImageOption | Mapping[str, ImageOption] = "native",
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
         allow_pickle: bool = False,
         limits: Limits = _DEFAULT_LIMITS,
     ) -> None:
-        if not isinstance(image, Transform) and image not in _IMAGE_MODES:
-            raise (ValueError if isinstance(image, str) else TypeError)(
-                f"decode(image={image!r}): give one of {examples(_IMAGE_MODES)}, or a transform "
-                "such as wdsray.image.CenterCrop(224). Other functions belong in map()"
-            )
         if not isinstance(allow_pickle, bool):
             raise TypeError(f"decode(allow_pickle={allow_pickle!r}): give True or False")
         if not isinstance(limits, Limits):
             raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
-        self.image, self.allow_pickle, self.limits = image, allow_pickle, limits
+        self.image, self.allow_pickle, self.limits = _checked_images(image), allow_pickle, limits
         self.codecs = _checked({} if codecs is None else codecs)
-        self._chosen: dict[str, FieldDecoder | None] = {}
+        per_field = self.image if isinstance(self.image, dict) else {}
+        self.named = {FieldName(name): option for name, option in per_field.items()}
+        self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits)
 
-    def for_field(self, field: str) -> FieldDecoder | None:
-        """The function from (bytes, seed) to the field's value; None if it stays bytes."""
-        try:
-            return self._chosen[field]
-        except KeyError:
-            return self._chosen.setdefault(field, self._choose(field.lower()))
-
     @property
-    def fuses(self) -> bool:
-        """Whether `image` is a transform that a `Renderer` can stand in for."""
-        return type(self.image).__call__ is Transform.__call__
+    def transforms(self) -> list[Transform]:
+        """Those of all fields and views."""
+        options = list(self.named.values()) or [self.image]
+        each = (view for one in options for view in (one if isinstance(one, tuple) else [one]))
+        return [view for view in each if isinstance(view, Transform)]
 
-    def transforms(self, field: str) -> bool:
-        """Whether the field's bytes go straight to the fused transform."""
-        return self.fuses and self._is_image(field.lower())
+    def for_field(self, field: str, name: Any = None) -> FieldDecoder | None:
+        """The function from (bytes, seed) to a field's value; None if it stays bytes.
 
-    def stack(self, field: str, parts: list[bytes], seed: int) -> Any:
+        Args:
+            field: The name that it is stored under.
+            name: What it is called now, if it was renamed.
+        """
+        try:
+            return self._chosen[field, name]
+        except KeyError:
+            chosen = self._choose(field.lower(), self._option(field, name), field)
+            return self._chosen.setdefault((field, name), chosen)
+
+    def stack(self, field: str, parts: list[bytes], seed: int, name: Any = None) -> Any:
         """Decode one file per channel and stack them on a new last axis, in order.
 
-        Under "rgb", "gray" and a transform each image gives one 8-bit channel, and a transform
-        crops all alike. Recordings give one `Waveform`; everything else gives an array.
+        Under "rgb", "gray" and an 8-bit transform each image gives one 8-bit channel, and a
+        transform crops all alike. Recordings give one `Waveform`; everything else gives an array.
         """
-        name = field.lower()
-        while name.endswith(".gz") and not self._custom(name):
-            name, parts = name[:-3], [values.gunzip(part, self.limits) for part in parts]
-        decode = self.for_field(name)
-        if self._is_image(name):
-            if isinstance(self.image, Transform):
-                _alike("width and height", [images.header(part)[:2] for part in parts])
-            decode = self._image(as_channel=True)
+        option, plain = self._option(field, name), field.lower()
+        while plain.endswith(".gz") and not self._custom(plain):
+            plain, parts = plain[:-3], [values.gunzip(part, self.limits) for part in parts]
+        option = {"rgb": "gray", "pil": "native"}.get(option, option)
+        decode = self._choose(plain, option, field)
         if decode is None:
             raise SampleError(
                 "files of this type are not decoded, so they cannot be stacked as channels",
-                f"pass decode(codecs={{{name!r}: function}}) with a function that gives an array",
+                f"pass decode(codecs={{{plain!r}: function}}) with a function that gives an array",
             )
+        if isinstance(decode, Cropper):
+            _alike("width and height", list(map(size_of, parts)))
+            views = zip(*(decode.arrays(part, seed, grey=True) for part in parts), strict=True)
+            return decode.value(list(map(_stack, views)), parts[0], seed)
         decoded = [decode(part, seed) for part in parts]
         if isinstance(decoded[0], Waveform):
             _alike("rate", [one.rate for one in decoded])
             return Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
         return _stack([np.asarray(one) for one in decoded])
 
-    def _is_image(self, name: str) -> bool:
-        return _kind(name) == "image" and not self._custom(name)
+    def _option(self, field: str, name: Any) -> Any:
+        """The field's mode or transforms, or None if it is not to be read as an image."""
+        is_image = values.kind_of(field) == "image"
+        if not isinstance(self.image, dict):
+            return self.image if is_image else None
+        for form in (name, field, field.lower().removesuffix(".gz")):
+            for wanted, option in self.named.items():
+                if form in wanted.spellings:
+                    return option
+        return "native" if is_image else None
 
     def _custom(self, name: str) -> Callable[[bytes], Any] | None:
         while name and name not in self.codecs:
             name = name.partition(".")[2]
         return self.codecs.get(name)
 
-    def _choose(self, name: str) -> FieldDecoder | None:
+    def _choose(self, name: str, option: Any, field: str) -> FieldDecoder | None:
         limits, allow_pickle = self.limits, self.allow_pickle
         if custom := self._custom(name):
             return lambda data, _: custom(data)
         stem, _, extension = name.rpartition(".")
         if extension == "gz":
-            inner = self._choose(stem) or (lambda data, _: data)
+            inner = self._choose(stem, option, field) or (lambda data, _: data)
             return lambda data, seed: inner(values.gunzip(data, limits), seed)
+        if option is not None and not (isinstance(option, str) and _kind(name) == "npy"):
+            return self._image(option, field)
         decoders: dict[str | None, FieldDecoder] = {
             "text": values.text,
             "label": values.label,
@@ -122,24 +139,43 @@ class Decoder:
             "ten": lambda data, _: arrays.from_ten(data),
             "pth": lambda data, _: arrays.from_pth(data, limits, allow_pickle),
             "audio": lambda data, _: audio.decode(data, limits),
-            "image": self._image(as_channel=False),
         }
         return decoders.get(_kind(name))
 
-    def _image(self, *, as_channel: bool) -> FieldDecoder:
-        image, limits = self.image, self.limits
-        if isinstance(image, Transform):
-            return lambda data, seed: image(data, seed, limits=limits, grey=as_channel)
-        if image in ("rgb", "gray"):
-            mode = "L" if image == "gray" or as_channel else "RGB"
+    def _image(self, option: Any, field: str) -> FieldDecoder:
+        limits = self.limits
+        if not isinstance(option, str):
+            return Cropper(option, limits, field)
+        if option in ("rgb", "gray"):
+            mode = "L" if option == "gray" else "RGB"
             return lambda data, _: images.eight_bit(data, mode, limits)
-        if image == "pil" and not as_channel:
+        if option == "pil":
             return lambda data, _: images.pil(data, limits)
         return lambda data, _: images.native(data, limits)
 
 
 def _kind(name: str) -> str | None:
     return values.KINDS.get(name.rpartition(".")[2])
+
+
+def _checked_images(image: Any) -> Any:
+    if not isinstance(image, Mapping):
+        return _checked_image(image)
+    checks.names("decode(image=...)", list(image), empty=True)
+    return {name: _checked_image(option) for name, option in image.items()}
+
+
+def _checked_image(option: Any) -> Any:
+    views = tuple(option) if isinstance(option, list | tuple) else ()
+    if views and all(isinstance(view, Transform) for view in views):
+        return views
+    if isinstance(option, Transform) or (isinstance(option, str) and option in _IMAGE_MODES):
+        return option
+    raise (ValueError if isinstance(option, str) else TypeError)(
+        f"decode(image={option!r}): give one of {examples(_IMAGE_MODES)}, a transform such as "
+        "wdsray.image.CenterCrop(224), a list of transforms, or a dict of these by field. Other "
+        "functions belong in map()"
+    )
 
 
 def _checked(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
@@ -157,7 +193,7 @@ def _checked(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
     return checked
 
 
-def _stack(channels: list[np.ndarray]) -> np.ndarray:
+def _stack(channels: Sequence[np.ndarray]) -> np.ndarray:
     _alike("shape and type", [(one.shape, one.dtype.name) for one in channels])
     return np.stack(channels, axis=-1)
 

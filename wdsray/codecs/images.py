@@ -45,8 +45,11 @@ def header(data: bytes) -> tuple[int, int, int]:
         return image.width, image.height, _deep_png(data) or getmodebands(native_mode(image))
 
 
-def native(data: bytes, limits: Limits) -> np.ndarray:
-    """Every bit, channel and frame: (H, W) or (H, W, C), after an axis of frames if several."""
+def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
+    """Every bit, channel and frame: (H, W) or (H, W, C), after an axis of frames if several.
+
+    With `indexes`, a still image with a palette gives those, and not its colours.
+    """
     if (pixels := _plain_jpeg(data, None, limits)) is not None:
         return pixels
     if tiff.is_scientific(data):
@@ -59,7 +62,8 @@ def native(data: bytes, limits: Limits) -> np.ndarray:
         if match := _NETPBM.match(data):
             return _netpbm(data, match)
         if count == 1:
-            return _array(image, native_mode(image))
+            stored = indexes and image.mode in ("P", "L")
+            return _array(image, image.mode if stored else native_mode(image))
         frames, mode = [], native_mode(image)
         for number in range(count):
             image.seek(number)
@@ -95,6 +99,13 @@ def pil(data: bytes, limits: Limits) -> Image:
         decoded = _from_array(pixels)  # Pillow's own decoder would fill lost rows with grey
         decoded.info, decoded.format = image.info, image.format
         return decoded
+
+
+def is_deep(data: bytes) -> bool:
+    """Whether a sound image has more than 8 bits in a channel."""
+    if match := _NETPBM.match(data):
+        return int(match[4]) > 255
+    return data[24] == 16 if data.startswith(b"\x89PNG") else tiff.bits(data) > 8
 
 
 def check_size(width: int, height: int, channels: int, limits: Limits) -> None:

@@ -45,6 +45,12 @@ def extract(field: str, data: bytes, path: tuple[str, ...], limits: Limits) -> A
     raise WdsrayError(f"There is no column {'.'.join((field, *path))!r}. Use one of {known}.")
 
 
+def is_column(field: str, path: tuple[str, ...]) -> bool:
+    """Whether this is a path into a JSON or MessagePack field, or a fact from a field's header."""
+    kind = values.kind_of(field) or ""
+    return kind in ("json", "msgpack") or (len(path) == 1 and path[0] in _FACTS.get(kind, ()))
+
+
 def _header(kind: str, data: bytes) -> tuple[Any, ...]:
     """The kind's facts, in the order of `_FACTS`."""
     if kind == "image":

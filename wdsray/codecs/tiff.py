@@ -47,6 +47,18 @@ def is_scientific(data: bytes) -> bool:
         return True
 
 
+def bits(data: bytes) -> int:
+    """The bits in a channel; 0 if this is no TIFF."""
+    if not data.startswith(_MAGICS):
+        return 0
+    if is_scientific(data):
+        with _series(data) as (first, *_):
+            return int(np.max(first.keyframe.bitspersample))
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    return int(max(TiffImageFile(io.BytesIO(data)).tag_v2.get(_BITS, (1,))))
+
+
 def header(data: bytes) -> tuple[int, int, int]:
     """Width, height and channels."""
     with _series(data) as (first, *_):

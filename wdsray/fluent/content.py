@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from wdsray import checks
-from wdsray.codecs.decoder import Decoder
+from wdsray.codecs.decoder import Decoder, ImageOption
 from wdsray.fluent.chain import Chain
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.transforms import steps as content
 from wdsray.transforms.fields import FieldName
-
-if TYPE_CHECKING:
-    from wdsray.transforms.crops import Transform
 
 
 class ContentMethods(Chain):
     def decode(
         self,
         *,
-        image: str | Transform = "native",
+        image: ImageOption | Mapping[str, ImageOption] = "native",
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
         allow_pickle: bool = False,
     ) -> Self:
         """Decode each field by its extension. An unknown type stays bytes.
 
+        Example:
+            >>> crop = wdsray.image.RandomResizedCrop(64, flip=True)
+            >>> pairs = samples.decode(image={"jpg": crop, "mask.png": crop.nearest()})
+
         Args:
-            image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", or a fused
-                transform from `wdsray.image`.
+            image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", a transform
+                from `wdsray.image`, or a list of transforms for independent views. A dict gives
+                one of these for each field that it names, and leaves other images "native".
             codecs: Your own functions from bytes to a value, by field name or extension.
             allow_pickle: Whether to load pickles, which can run any code.
+
+        Returns:
+            New `Samples`.
         """
 
         def step(leaf: ShardSource) -> content.Decode:
@@ -41,17 +46,46 @@ class ContentMethods(Chain):
     def select(self, *fields: str) -> Self:
         """Keep these fields, with None where a sample lacks one. The others are not fetched.
 
-        "jpg;png" takes whichever a sample has, under the first name.
+        A decoded field keeps its `<field>.rate` or `<field>.box`.
+
+        Example:
+            >>> pairs = samples.select("jpg;png", "cls")
+
+        Args:
+            *fields: Their names. "jpg;png" takes whichever a sample has, under the first name.
+
+        Returns:
+            New `Samples`.
         """
         return self._content(content.Select(_wanted(fields)))
 
     def rename(self, **fields: str) -> Self:
-        """Give fields new names, as in `rename(image="jpg;png")`. They still decode by type."""
+        """Give fields new names. They still decode by the type that they were stored as.
+
+        Example:
+            >>> named = samples.rename(image="jpg;png", label="cls")
+
+        Args:
+            **fields: Each new name, and the field that gets it. Two fields may swap names.
+
+        Returns:
+            New `Samples`.
+        """
         wanted = dict(zip(fields, _wanted(list(fields.values())), strict=True))
         return self._content(content.Rename(wanted))
 
     def to_tuple(self, *fields: str) -> Self:
-        """Turn each sample into a tuple of these fields. The others are not fetched."""
+        """Turn each sample into a tuple of these fields. The others are not fetched.
+
+        Example:
+            >>> pairs = samples.decode().to_tuple("jpg;png", "cls")
+
+        Args:
+            *fields: Their names, in order. A sample that lacks one is an error.
+
+        Returns:
+            New `Samples`, whose batches are tuples.
+        """
         return self._content(content.ToTuple(_wanted(fields)))
 
     def map(self, fn: Callable[[Any], Any]) -> Self:

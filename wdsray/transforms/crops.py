@@ -7,9 +7,9 @@ import math
 import random
 import struct
 from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -32,17 +32,14 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Transform(ABC):
-    """Decodes a region of an image and resizes it with an antialiased bilinear filter.
-
-    Attributes:
-        size: The output's side, or its (height, width).
-        draft: Let the JPEG decoder scale down by 2, 4 or 8 first. That is faster on large
-            photographs, but no longer within 2 grey levels of Pillow.
-    """
+    """Decodes a region of an image and resizes it with an antialiased filter."""
 
     size: int | tuple[int, int]
     _: KW_ONLY
     draft: bool = False
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    depth: Literal[8, "keep"] = 8
+    box: bool = False
     draws: ClassVar[bool] = True  # Whether `region` depends on the seed.
 
     def __post_init__(self) -> None:
@@ -51,6 +48,26 @@ class Transform(ABC):
             raise self._refuse("size", "a whole number above 0, or (height, width)")
         if isinstance(self.size, list):
             object.__setattr__(self, "size", tuple(self.size))
+        if self.interpolation not in ("bilinear", "bicubic", "nearest"):
+            raise self._refuse("interpolation", "'bilinear', 'bicubic' or 'nearest'")
+        if self.depth not in (8, "keep"):
+            raise self._refuse("depth", "8 or 'keep'")
+        if self.box not in (True, False):
+            raise self._refuse("box", "True or False")
+
+    def nearest(self) -> Self:
+        """The same crop for a mask. It keeps the mask's values, dtype and shape (H, W).
+
+        A palette image gives its indexes. A mask must have the size of its image to move with it.
+
+        Example:
+            >>> crop = wdsray.image.RandomResizedCrop(64, flip=True)
+            >>> pairs = samples.decode(image={"jpg": crop, "mask.png": crop.nearest()})
+
+        Returns:
+            A transform that takes the nearest pixel and blends none.
+        """
+        return replace(self, interpolation="nearest", depth="keep")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -69,18 +86,25 @@ class Transform(ABC):
         limits: Limits = _DEFAULT_LIMITS,
         grey: bool = False,
     ) -> np.ndarray:
-        """An encoded image as uint8 RGB (H, W, 3), or as (H, W) if `grey`.
+        """Transform one encoded image.
 
-        Without a seed, one is drawn from Python's global generator, which `map` seeds.
+        Example:
+            >>> pixels = wdsray.image.CenterCrop(224)(jpeg_bytes)
+
+        Args:
+            data: The file's bytes.
+            seed: By default one is drawn from Python's global generator, which `map` seeds.
+            limits: Sizes above which the image is refused.
+            grey: Give (H, W) in place of RGB.
+
+        Returns:
+            uint8 RGB (H, W, 3), or with `depth="keep"` the stored dtype and channels.
         """
-        from wdsray.transforms.render import Renderer  # the resizer imports Pillow
+        from wdsray.transforms.cropping import cropped
 
         if seed is None:
             seed = random.getrandbits(64) if self.draws else 0
-        pixels = np.empty((*self.shape, 1 if grey else 3), np.uint8)
-        renderer = Renderer(self, pixels.shape[2], limits)
-        renderer.render(renderer.prepare(data, seed), pixels)
-        return pixels[..., 0] if grey else pixels
+        return cropped([self], data, [seed], limits, grey)[0]
 
     def _refuse(self, name: str, wanted: str) -> ValueError:
         return ValueError(f"{type(self).__name__}({name}={getattr(self, name)!r}): give {wanted}")
@@ -90,10 +114,20 @@ class Transform(ABC):
 class RandomResizedCrop(Transform):
     """A random crop, resized to `size`. Crops are distributed as torchvision's are.
 
-    Attributes:
+    Example:
+        >>> train = samples.decode(image=wdsray.image.RandomResizedCrop(224, flip=True))
+
+    Args:
+        size: The output's side, or its (height, width).
         scale: The least and the most of the image's area that a crop covers.
         ratio: The range of the crop's width over its height.
         flip: Mirror half of the images from left to right.
+        interpolation: "bilinear", "bicubic" or "nearest".
+        depth: 8 gives uint8 RGB. "keep" gives the stored dtype, in any number of channels.
+        box: Add the field `<field>.box`: the crop's left, top, right and bottom in source
+            pixels, and 1 if it is flipped.
+        draft: Let the JPEG decoder scale down by 2, 4 or 8 first. That is faster on large
+            photographs, but no longer within 2 grey levels of Pillow.
     """
 
     scale: tuple[float, float] = (0.08, 1.0)
@@ -134,9 +168,14 @@ class RandomResizedCrop(Transform):
 class CenterCrop(Transform):
     """Scale the image, keeping its proportions, and take the central `size`.
 
-    Attributes:
+    Example:
+        >>> val = samples.decode(image=wdsray.image.CenterCrop(224, resize=256))
+
+    Args:
+        size: The output's side, or its (height, width).
         resize: The length that the shorter side is scaled to. By default the image is scaled to
             just cover `size`. `CenterCrop(224, resize=256)` is the usual ImageNet evaluation.
+        interpolation, depth, box, draft: As in `RandomResizedCrop`.
     """
 
     resize: int | None = None

@@ -15,56 +15,65 @@ from typing import Any
 
 import numpy as np
 
-from wdsray.codecs.decoder import Decoder
 from wdsray.errors import WdsrayError
 from wdsray.limits import Limits
+from wdsray.transforms.cropping import Cropper
 from wdsray.transforms.crops import Transform
 from wdsray.transforms.steps import ContentStep, Context, Decode, Map
+from wdsray.transforms.views import view_seeds
 
 
 def fuses(steps: Sequence[ContentStep]) -> bool:
     """Whether a fused transform comes before any function of the user's."""
     first = next((step for step in steps if isinstance(step, Decode | Map)), None)
-    return isinstance(first, Decode) and first.decoder.fuses
+    return isinstance(first, Decode) and bool(first.decoder.transforms)
 
 
 def transform_all(
-    transform: Transform, files: Sequence[bytes], seeds: Sequence[int], limits: Limits
-) -> tuple[np.ndarray, list[int]]:
-    """An array with a row for each file, and the numbers of the rows that could be filled."""
+    views: Transform | Sequence[Transform],
+    files: Sequence[bytes],
+    seeds: Sequence[int],
+    limits: Limits,
+    field: str = "image",
+) -> tuple[list[np.ndarray], list[int]]:
+    """For each view an array with a row for each file, and the rows that could be filled."""
     from wdsray.transforms.render import Renderer  # The resizer imports Pillow.
 
-    renderer, prepared, filled = Renderer(transform, 3, limits), {}, []
-    stack = np.empty((len(files), *transform.shape, 3), np.uint8)
+    views = [views] if isinstance(views, Transform) else views
+    renderer, prepared, filled = Renderer(views, 3, limits, field), {}, []
+    stacks = [np.empty((len(files), *view.shape, 3), np.uint8) for view in views]
     for row, (data, seed) in enumerate(zip(files, seeds, strict=True)):
         with suppress(Exception):
-            prepared[row] = renderer.prepare(data, seed)
-    for row, image in prepared.items():
+            image = renderer.prepare(data, view_seeds(seed, len(views)))
+            prepared[row] = image, [stack[row] for stack in stacks]
+    for row, (image, outs) in prepared.items():
         try:
-            renderer.render(image, stack[row])
+            renderer.render(image, outs)
         except Exception:
             continue
         filled.append(row)
-    return stack, filled
+    return stacks, filled
 
 
 class FusedImages:
     """The images of one batch: `add` each sample whose steps fuse, then `run`."""
 
     def __init__(self) -> None:
-        self._columns = defaultdict[tuple[Decoder, Any], list[tuple[bytes, int, Any]]](list)
+        self._columns = defaultdict[tuple[Cropper, Any], list[tuple[bytes, int, Any]]](list)
 
     def add(
         self, steps: Sequence[ContentStep], sample: Any, seed: int, joined: Mapping[str, Any]
-    ) -> dict[Any, np.ndarray]:
-        """A dict to give to `apply`, in which `run` will put the sample's pixels."""
-        context, pixels = Context(seed, joined, {}), dict[Any, np.ndarray]()
+    ) -> dict[Any, Any]:
+        """A dict to give to `apply`, in which `run` will put the sample's images."""
+        context, pixels = Context(seed, joined, {}), dict[Any, Any]()
         for step in steps:
             if isinstance(step, Decode):
                 for name, value in enumerate(sample) if type(sample) is tuple else sample.items():
-                    stored = context.stored_as.get(name) or str(name)
-                    if type(value) is bytes and step.decoder.transforms(stored):
-                        self._columns[step.decoder, name].append((value, seed, pixels))
+                    if type(value) is bytes:
+                        stored = context.stored_as.get(name) or str(name)
+                        cropper = step.decoder.for_field(stored, name)
+                        if isinstance(cropper, Cropper) and cropper.fuses:
+                            self._columns[cropper, name].append((value, seed, pixels))
                 break
             try:
                 sample = step(sample, context)
@@ -75,11 +84,11 @@ class FusedImages:
     def run(self) -> list[np.ndarray]:
         """Returns the arrays that the pixels are rows of."""
         stacks = []
-        for (decoder, name), images in self._columns.items():
+        for (cropper, name), images in self._columns.items():
             files, seeds, pixels = zip(*images, strict=True)
-            assert isinstance(decoder.image, Transform)
-            stack, filled = transform_all(decoder.image, files, seeds, decoder.limits)
+            made, filled = transform_all(cropper.views, files, seeds, cropper.limits, cropper.field)
             for row in filled:
-                pixels[row][name] = stack[row]
-            stacks.append(stack)
+                views = [stack[row] for stack in made]
+                pixels[row][name] = cropper.value(views, files[row], seeds[row])
+            stacks += made
         return stacks

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from wdsray.errors import SampleError
 from wdsray.transforms.fields import PLACE
 from wdsray.transforms.steps import (
     AddColumns,
@@ -20,6 +21,7 @@ from wdsray.transforms.steps import (
 )
 
 Collate = Callable[[list[Any]], Any]
+_COMPANIONS = (".rate", ".box")
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,17 @@ class Recipe:
     def draws(self) -> bool:
         """Whether the result may depend on a sample's seed."""
         decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
-        return bool(self.functions) or any(getattr(d.image, "draws", False) for d in decoders)
+        return bool(self.functions) or any(view.draws for d in decoders for view in d.transforms)
 
     @cached_property
     def needed(self) -> frozenset[str] | None:
         """The stored fields that can reach the result, or None for all of them."""
-        needed = None if self.used is None else _with_audio(self.used)
+        needed = None if self.used is None else _with_sources(self.used)
         for step in reversed(self.steps):
             if isinstance(step, Map):
                 needed = None
             elif isinstance(step, Select | ToTuple):
-                needed = _with_audio({name for field in step.wanted for name in field.spellings})
+                needed = _with_sources({name for field in step.wanted for name in field.spellings})
             elif isinstance(step, Rename) and needed is not None:
                 renamed = (wanted for new, wanted in step.wanted.items() if new in needed)
                 needed |= {name for wanted in renamed for name in wanted.spellings}
@@ -90,13 +92,16 @@ class Recipe:
         Raises SampleError if a step before any `map` names a field that no sample has.
         """
         names = dict.fromkeys([*PLACE, *stored], True)  # False for those that may not exist.
+        seen: dict[str, bool] = {}
         for step in self.steps:
+            seen |= names
             if isinstance(step, Filter):
                 continue
             if isinstance(step, Map):
                 return []  # Only the function knows what it returns.
             if isinstance(step, Decode):
-                names |= dict.fromkeys([f"{name}.rate" for name in names], False)
+                _check_named(step, seen)
+                names = _with_companions(names, names)
             elif isinstance(step, AddColumns):
                 names |= dict.fromkeys(step.columns, True)
             else:
@@ -104,9 +109,22 @@ class Recipe:
         return [name for name, certain in names.items() if certain and name not in PLACE]
 
 
-def _with_audio(names: Iterable[str]) -> set[str]:
-    """A rate comes from its recording."""
-    return {form for name in names for form in (name, name.removesuffix(".rate"))}
+def _with_sources(names: Iterable[str]) -> set[str]:
+    """A rate comes from its recording, and a box from its image."""
+    return {name.removesuffix(suffix) for name in names for suffix in ("", *_COMPANIONS)}
+
+
+def _with_companions(names: dict[str, bool], owners: Iterable[str]) -> dict[str, bool]:
+    added = (owner + suffix for owner in owners for suffix in _COMPANIONS)
+    return names | {name: False for name in added if name.endswith(".rate") or name not in names}
+
+
+def _check_named(step: Decode, seen: dict[str, bool]) -> None:
+    known = seen | {name.lower().removesuffix(".gz"): False for name in seen}
+    for field in step.decoder.named:
+        if field.find(known) is None:
+            absent = field.absent([name for name, certain in seen.items() if certain])
+            raise SampleError(absent.problem, "name it so in decode(image=...)", field=field.text)
 
 
 def _reshaped(step: Select | Rename | ToTuple, names: dict[str, bool]) -> dict[str, bool]:
@@ -116,10 +134,11 @@ def _reshaped(step: Select | Rename | ToTuple, names: dict[str, bool]) -> dict[s
             raise field.absent([name for name, certain in names.items() if certain])
     if isinstance(step, Rename):
         gone = {name for field in wanted for name in field.spellings if name not in PLACE}
-        rates = dict.fromkeys([f"{name}.rate" for name in step.wanted], False)
-        return {n: c for n, c in names.items() if n not in gone} | rates | _certain(step.wanted)
+        left = {name: certain for name, certain in names.items() if name not in gone}
+        return _with_companions(left, step.wanted) | _certain(step.wanted)
     kept = [field.spellings[0] for field in wanted] if isinstance(step, Select) else []
-    return _certain([*PLACE, *kept])
+    decoded = any(not certain for certain in names.values())
+    return _with_companions(_certain([*PLACE, *kept]), kept if decoded else ())
 
 
 def _certain(names: Iterable[str]) -> dict[str, bool]:

@@ -12,11 +12,16 @@ from wdsray.codecs.values import kind_of
 from wdsray.errors import SampleError, WdsrayError, wrap_error
 from wdsray.generators import seed_all
 from wdsray.reader.seeds import for_codecs
+from wdsray.transforms.cropping import Boxed
 from wdsray.transforms.fields import PLACE, FieldName, dotted
+from wdsray.transforms.notices import note_rates
 
 
 class Channels(list[bytes]):
     """The files of a field that has one for each channel, in order."""
+
+
+_UNDECODED = (type(None), bytes, Channels)
 
 
 @dataclass(slots=True)
@@ -30,6 +35,9 @@ class Context:
         transformed: What the first `decode` will make of some fields, where that is known.
         generators: Those that the user's functions hold.
         seeded: Whether they and the global generators have been seeded for it.
+        companions: The suffixes of the fields that `decode` has added, such as ".box".
+        waiting: A cut that is made as soon as a step gives something to cut.
+        rates: Those of its recordings, by stored field, for as long as they are known.
     """
 
     seed: int
@@ -38,6 +46,13 @@ class Context:
     transformed: dict[Any, Any] | None = None
     generators: Sequence[Any] = ()
     seeded: bool = False
+    companions: tuple[str, ...] = ()
+    waiting: Any = None
+    rates: dict[str, int] | None = None
+
+    def accompany(self, suffix: str) -> None:
+        if suffix not in self.companions:
+            self.companions += (suffix,)
 
 
 @dataclass(frozen=True)
@@ -57,10 +72,10 @@ class Decode:
                 field = context.stored_as.get(name) or str(name)
                 try:
                     if kind is Channels:
-                        value = self.decoder.stack(field, value, context.seed)
+                        value = self.decoder.stack(field, value, context.seed, name)
                     elif context.transformed and name in context.transformed:
                         value = context.transformed.pop(name)
-                    elif decode := self.decoder.for_field(field):
+                    elif decode := self.decoder.for_field(field, name):
                         value = decode(value, context.seed)
                 except Exception as error:
                     raise wrap_error(error, "decoding", field) from None
@@ -68,6 +83,12 @@ class Decode:
                     context.stored_as.pop(name, None)  # From here on, its own name gives its type.
                 if type(value) is Waveform:
                     decoded[name], decoded[f"{name}.rate"] = value.samples, value.rate
+                    context.rates = {**(context.rates or {}), field: value.rate}
+                    context.accompany(".rate")
+                    continue
+                if type(value) is Boxed:
+                    decoded[name], decoded[f"{name}.box"] = value
+                    context.accompany(".box")
                     continue
             decoded[name] = value
         return decoded
@@ -75,7 +96,10 @@ class Decode:
 
 @dataclass(frozen=True)
 class Select:
-    """Keeps the wanted fields, each under its first name; None stands for an absent one."""
+    """Keeps the wanted fields, each under its first name; None stands for an absent one.
+
+    A decoded field keeps its rate or its box.
+    """
 
     wanted: tuple[FieldName, ...]
 
@@ -86,21 +110,26 @@ class Select:
     def __call__(self, sample: Any, context: Context) -> Any:
         fields = _fields(sample, "select")
         kept = {name: fields[name] for name in PLACE if name in fields}
-        stored_as = {}
+        stored_as, companions = {}, []
         for wanted in self.wanted:
             name, found = wanted.spellings[0], wanted.find(fields)
             kept[name] = None if found is None else fields[found]
             if found is not None:
                 stored_as[name] = context.stored_as.get(found, found)
+                for suffix in context.companions:
+                    if not isinstance(value := fields.get(found + suffix), _UNDECODED):
+                        companions.append((name, suffix, value))
         if not stored_as and dotted(self.wanted[0].spellings, fields):
             raise self.wanted[0].absent(fields)
+        for name, suffix, value in companions:
+            kept.setdefault(name + suffix, value)
         context.stored_as = stored_as
         return kept
 
 
 @dataclass(frozen=True)
 class Rename:
-    """Renames all at once, so that two fields can swap names. Audio takes its rate along."""
+    """Renames all at once, so that two fields can swap names. A rate or a box goes along."""
 
     wanted: Mapping[str, FieldName]
 
@@ -111,7 +140,9 @@ class Rename:
     def __call__(self, sample: Any, context: Context) -> Any:
         fields = _fields(sample, "rename")
         old = {new: wanted.require(fields) for new, wanted in self.wanted.items()}
-        old |= {f"{new}.rate": f"{was}.rate" for new, was in old.items() if f"{was}.rate" in fields}
+        ends = (".rate", *context.companions)
+        along = ((new + end, was + end) for new, was in old.items() for end in ends)
+        old |= {new: was for new, was in along if was in fields}
         renamed = {k: v for k, v in fields.items() if k in PLACE or k not in old.values()}
         if taken := [name for name in old if name in renamed]:
             fix = "rename that field too, or leave it out with select()"
@@ -163,6 +194,12 @@ class Map:
                 f"map(): the function returned None for key {place.get('__key__')!r}. It must "
                 "return the sample. To leave samples out, use where() or filter()"
             )
+        if context.rates:  # The function may have resampled, so only `<field>.rate` can tell.
+            fields = result if isinstance(result, dict) else {}
+            rates = (
+                (n, r) for n, r in fields.items() if type(r) is int and str(n).endswith(".rate")
+            )
+            context.rates = {name.removesuffix(".rate"): rate for name, rate in rates}
         return place | result if type(result) is dict else result
 
     def _call(self, sample: Any, context: Context) -> Any:
@@ -216,7 +253,13 @@ def apply(
     context, result = Context(seed, joined, {}, transformed, generators), dict(sample)
     for step in steps:
         result = step(result, context)
+        if context.waiting:
+            result = context.waiting.attempt(result, context)
+    if context.waiting:
+        raise context.waiting.failure(context)
     if not had_torch and "torch" in sys.modules:
         # A step imported torch, too late to seed it.
         return apply(steps, sample, seed, joined, None, generators)
+    if context.rates:
+        note_rates(context.rates)
     return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -87,4 +87,8 @@ def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) ->
         for member, payload in enumerate(payloads):
             if isinstance(payload, ShardError):
                 samples[owner[member]] = payload
+    for side in request.attached:
+        extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetch)
+        side.merge(extra.samples, into=samples)
+        nbytes += extra.nbytes
     return Fetched(request, samples, nbytes)

@@ -6,10 +6,12 @@ import os
 import random
 import shutil
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
 
+import wdsray
 from tests.support.catalogs import catalog_of
 from tests.support.datasets import numbered, write_shards
 from wdsray.errors import WdsrayError
@@ -56,7 +58,7 @@ def test_damage_at_random_places_changes_no_answer(data, tmp_path, kind, name, t
     expected = [answers(catalog_of(data / name, **options)[0], seed) for seed in range(2)]
     sound = {path: path.read_bytes() for path in tmp_path.glob(f"*.{kind}")}
     rng, built = random.Random(0), []
-    for turn in range(int(os.environ.get("WDSRAY_TEST_DAMAGES", times))):
+    for turn in range(times):
         path = rng.choice(sorted(sound, key=sound.get))
         path.write_bytes(damaged(sound[path], rng))
         catalog, problems = catalog_of(data / name, built=built, keep_open=turn % 3, **options)
@@ -90,6 +92,19 @@ def test_another_shards_file_under_this_name_is_replaced(data, tmp_path):
         for path in (tmp_path / "a").glob(kind):
             shutil.copy(next((tmp_path / "b").glob(kind)), path)
     assert answers(catalog_of(data / "large", COLUMNS, index_dir=tmp_path / "a")[0]) == expected
+
+
+def test_a_teams_files_mend_a_nodes_and_are_mended_in_turn(data, tmp_path):
+    team, built = fsspec.filesystem("memory"), []
+    options = {"index_dir": f"memory://{tmp_path.name}", "cache_dir": tmp_path}
+    expected = answers(catalog_of(data / "large", COLUMNS, **options)[0])
+    [own], [published] = tmp_path.glob("index/*.index"), team.glob(f"/{tmp_path.name}/*.index")
+    sound = own.read_bytes()
+    for rounds, copy in enumerate([sound, bad := sound.replace(b"s00600", b"s00666")]):
+        own.write_bytes(bad)
+        team.pipe(published, copy)
+        assert answers(catalog_of(data / "large", COLUMNS, built, **options)[0]) == expected
+        assert (len(built), own.read_bytes(), team.cat(published)) == (rounds, sound, sound)
 
 
 def refuse(monkeypatch, folder, code):
@@ -139,3 +154,22 @@ def test_an_index_dir_that_is_a_file_is_named(data, tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(match="(?s)index folder .*file.* cannot be written.*writable folder"):
         assert len(catalog_of(data / "small", index_dir=tmp_path / "file")[0]) == 12
+
+
+def test_damage_changes_no_batch(data, tmp_path):
+    def batches():
+        samples = wdsray.read(data / "small", index_dir=tmp_path).where("cls", range(1, 11))
+        with (
+            samples.window(8, run=2)
+            .shuffle()
+            .batch_by("json.tags", 2, missing="keep")
+            .loader(local=True, format="numpy") as loader
+        ):
+            return [(batch["__key__"], batch["txt"]) for batch in loader]
+
+    expected, rng = batches(), random.Random(1)
+    for _ in range(10):
+        for path in sorted(tmp_path.glob("[!.]*"), key=lambda path: path.read_bytes()):
+            if rng.random() < 0.4 and path.stat().st_size:
+                path.write_bytes(damaged(path.read_bytes(), rng))
+        assert batches() == expected

@@ -1,6 +1,7 @@
 """`pack --channels`: a site's files stay together, and read back as one stack."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -50,6 +51,12 @@ def test_a_sites_other_files_join_it(tmp_path):
         },
         "notes": {"txt": b"notes.txt"},
     }
+
+
+def test_reading_without_channels_names_the_expression(tmp_path):
+    report = packed(tmp_path, "a_w1.tif a_w2.tif")
+    with pytest.warns(match=re.escape(f"channels=r'{WELLS}'")):
+        assert list(by_key(report)) == ["a_w1", "a_w2"]
 
 
 def packed(tmp_path, names, table=None, channels=WELLS):

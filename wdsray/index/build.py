@@ -52,7 +52,7 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
     for column, part in zip(job.columns, parts, strict=True):
         files[folder.column_name(shard, column)] = part.to_bytes()
     for name, data in files.items():
-        folder.publish(name, data)
+        folder.publish(name, data, quietly=True)  # The caller warns, once, when it publishes too.
     return files
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray import arrow
-from wdsray.errors import DataError, SampleError, WdsrayError, examples
+from wdsray.errors import DataError, SampleError, WdsrayError, examples, printable, warn
 from wdsray.index.files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.grouping import WHOLE_STACKS
@@ -49,7 +49,7 @@ class Catalog:
         self._told: set[int] = set()
         self._rule = shardset.rule
         self._labels = {label for labels in self.summary.channels.values() for label in labels}
-        self._refuse_unknown_channels()
+        self._check_channels()
         for number, error in chain(self.summary.errors(), self._lacking_channels()):
             report(error.at(shard=self.shards[number].name))
         if self.summary.ignored and not len(self) and not self.summary.problems:
@@ -65,7 +65,13 @@ class Catalog:
         found = self.summary.channels.items()
         return {name: self._rule.selected or sorted(own, key=natural_order) for name, own in found}
 
-    def _refuse_unknown_channels(self) -> None:
+    def _check_channels(self) -> None:
+        if self.summary.pack_channels and self._rule.channels is None:
+            pattern = f"'{self.summary.pack_channels}'"
+            warn(
+                "These shards were packed with a file for each channel, and each file is now a "
+                f"sample. To stack them, pass channels=r{printable(pattern)} (--channels)"
+            )
         unknown = [label for label in self._rule.selected if label not in self._labels]
         if unknown and (self._labels or len(self)):
             found = examples(sorted(self._labels, key=natural_order), 20) or "none"

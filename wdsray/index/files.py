@@ -57,7 +57,12 @@ class IndexFiles:
 
     def rows(self, number: int, wanted: Ints) -> pa.RecordBatch:
         """All rows of a shard's index, of which only those `wanted` are safe to touch."""
-        return self._use(number, None, lambda index: index.validate(wanted) or index.rows)
+
+        def checked(index: ShardIndex) -> pa.RecordBatch:
+            index.validate(wanted)
+            return index.rows
+
+        return self._use(number, None, checked)
 
     def keys(self, number: int) -> pa.Array:
         return self._use(number, None, ShardIndex.keys)
@@ -84,6 +89,7 @@ class IndexFiles:
 
     def store(self, columns: Sequence[str]) -> None:
         """Check every file whole, and put it in its proper place or raise."""
+        self._folder.refresh()
         for column in (None, *columns):
             for number in self.sweep(self._reached(), column):
                 self._use(number, column, ShardIndex.validate if column is None else bool)

@@ -112,13 +112,14 @@ class IndexFolder:
                 return
         self._memory[name] = data
 
-    def publish(self, name: str, data: bytes) -> None:
+    def publish(self, name: str, data: bytes, *, quietly: bool = False) -> None:
         """Store a file for the team, if there is a place for that and it takes the file."""
         if self._shared:
             try:
                 self._storage.write_file(urls.join(self._shared, name), data)
             except WdsrayError as error:
-                self._warn(error)
+                if not quietly:
+                    self._warn(error)
 
     def store(self, name: str) -> None:
         """See to it that a file which can be read is in its proper place, or raise."""
@@ -127,6 +128,11 @@ class IndexFolder:
                 self._storage.write_file(urls.join(self._shared, name), self._bytes(name))
         elif name in self._memory or (self._spare and os.path.exists(self._spare / name)):
             self._write(name, self._bytes(name))
+
+    def refresh(self) -> None:
+        """Take note of what other processes have stored meanwhile."""
+        self._has_spares = self._spare is not None and os.path.isdir(self._spare)
+        self.__dict__.pop("_published", None)
 
     def _bytes(self, name: str) -> bytes:
         return bytes(self.read(name) or b"")
@@ -161,8 +167,7 @@ class IndexFolder:
                     file = stack.enter_context(open(folder / f".{name}.lock", "w"))
                     fcntl.flock(file, fcntl.LOCK_EX)
                     break
-            self._has_spares = self._spare is not None and os.path.isdir(self._spare)
-            self.__dict__.pop("_published", None)
+            self.refresh()
             yield
 
 

@@ -31,6 +31,7 @@ class Summary:
         channels: For each field with channels, each label and the first shard that has it.
         lacking: For each shard that lacks a channel of another's: its number, the field, and the
             labels. None of its samples is counted.
+        pack_channels: The `channels` that `pack` was given for any of the shards.
         format: The version of the file that it came from.
     """
 
@@ -44,6 +45,7 @@ class Summary:
     columns: list[str] = field(default_factory=list)
     channels: dict[str, dict[str, int]] = field(default_factory=dict)
     lacking: list[list] = field(default_factory=list)
+    pack_channels: str | None = None
     format: int = FORMAT
 
     @classmethod
@@ -59,6 +61,7 @@ class Summary:
             summary.compressed += [number] if index.facts["packed"] else []
             summary.problems += [[number, type(e) is ShardError, *e.args] for e in index.problems]
             summary.ignored += index.ignored
+            summary.pack_channels = index.facts.get("channels", summary.pack_channels)
             fields.update(index.fields)
             digests[number] = index.digest
             for name, labels in index.channels.items():

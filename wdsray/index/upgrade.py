@@ -12,20 +12,23 @@ _CORRECTED_FACTS = ("channels",)
 
 
 def index_holds(index: ShardIndex) -> bool:
-    """Not if it has channels, whose labels it lacks, clutter, or padding taken for damage."""
+    """Not if it has channels, whose labels it lacks; clutter; or problems, which may be padding."""
     if index.format > 1:
         return True
     if index.problems:
         return False
+    import pyarrow.compute as pc  # Indexing workers are spared this import.
+
     members = index.rows["members"]
     if not len(members):
         return True
     fields, _, _, channels = members.flatten().flatten()
     if np.from_dlpack(channels).max() >= 0:
         return False
-    keys = index.rows["key"].take(members.value_parent_indices()).to_pylist()
-    names = list(map(".".join, zip(keys, fields.to_pylist(), strict=True)))
-    return not (may_hold_clutter("\0".join([*names, ""])) and any(map(is_passed_over, names)))
+    keys = index.rows["key"].take(members.value_parent_indices())
+    names = pc.binary_join_element_wise(keys, ".", fields, "\0", "")
+    text = str(names.buffers()[2][: pc.sum(pc.binary_length(names)).as_py()], "utf-8")
+    return not (may_hold_clutter(text) and any(map(is_passed_over, text[:-1].split("\0"))))
 
 
 def column_holds(column: str, part: ColumnPart) -> bool:

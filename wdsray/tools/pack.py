@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -101,7 +102,8 @@ def pack(
     stacked = sites.describe(samples, rule)
     if shuffle:
         samples = [samples[place] for place in rng.permutation(len(samples))]
-    report = writing.run(partial(_source, samples), out, max_samples, max_bytes, overwrite)
+    output = replace(output, channels=channels)
+    report = writing.run(partial(_source, samples), output, max_samples, max_bytes, overwrite)
     return report | {
         "classes": classes,
         "on": on,

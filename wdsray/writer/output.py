@@ -36,16 +36,20 @@ class Output:
     """The files in `folder` whose names are `pattern % number`, with or without `.idx`.
 
     With a `job`, which a `Claim` gives it, it stores shards only while the job file names that.
+    `channels` is what readers are to be given for these shards, and goes into their indexes.
     """
 
     storage: Storage
     folder: str
     pattern: str
     job: str = ""
+    channels: str | None = None
 
     @classmethod
-    def parse(cls, out: str | os.PathLike[str], filesystem: Any = None) -> Output:
+    def parse(cls, out: str | os.PathLike[str] | Output, filesystem: Any = None) -> Output:
         """From a pattern, or from a folder."""
+        if isinstance(out, Output):
+            return out
         storage, url = Storage(filesystem), os.fspath(out)
         if url and storage.is_local(url):
             url = urls.local_path(url)
@@ -152,6 +156,8 @@ class Output:
             if self._checksum(url) not in (None, content.hexdigest()):
                 raise self.conflict([number], "with other contents")
         facts["written"] = {**record, "sha256": content.hexdigest(), "job": self.job}
+        if self.channels is not None:
+            facts["channels"] = self.channels
         self.storage.write_file(urls.sidecar_url(url), replace(index, facts=facts).to_bytes())
 
     @contextmanager

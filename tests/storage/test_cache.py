@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -16,7 +17,8 @@ import numpy as np
 import pytest
 
 from tests.support.servers import http_server, s3_server
-from wdsray.errors import WdsrayError
+from tests.support.storage_cases import read_all
+from wdsray.errors import DataError, WdsrayError, WdsrayWarning
 from wdsray.storage.access import Storage, cache_root
 from wdsray.storage.fetch import fetch
 
@@ -151,6 +153,7 @@ def test_the_least_recently_used_goes_first_and_other_files_never(web, cache, mo
     assert (cache / "mine/0-4").read_text() == "mine"
 
 
+@pytest.mark.filterwarnings("ignore:Found a damaged file")
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 10)])
 def test_a_lost_or_cut_extent_is_fetched_again(web, cache, harm):
     (shard,) = Storage().list(web.url("0.tar"))
@@ -158,6 +161,58 @@ def test_a_lost_or_cut_extent_is_fetched_again(web, cache, harm):
     harm(cache / shard.id / "0-100000")
     assert member(Storage(), shard, 0) == member(Storage(), shard, 0) == DATA[0][:100_000]
     assert web.bytes == 200_000
+
+
+@pytest.mark.filterwarnings("ignore:Found a damaged file", "ignore:Shards that must be read whole")
+@pytest.mark.parametrize("kind", ["extents", "whole", "compressed", "local"])
+def test_damage_anywhere_in_the_cache_changes_no_byte(web, cache, kind):
+    storage, rng, calls = Storage(), random.Random(0), one_pass(0)[:2]
+    for n, data in enumerate(DATA):
+        (web.folder / f"{n}.tgz").write_bytes(gzip.compress(data, 0))
+    names = "{0,1}.tar" if kind in ("extents", "whole") else "{0,1}.tgz"
+    shards = storage.list(web.folder / names if kind == "local" else web.url(names))
+    shards = [replace(shard, compressed=shard.url.endswith("gz")) for shard in shards]
+
+    def read():
+        for shard, data in zip(shards, DATA, strict=True) if kind != "extents" else ():
+            with storage.reader(shard, whole=True) as reader:
+                assert reader.pread(0, 1 << 40) == data
+        assert [fetch(storage, shards, *call) for call in calls] == list(map(expected, calls))
+
+    read()
+    for _ in range(12):
+        files = sorted(file for file in cache.rglob("*") if file.is_file())
+        for file in rng.sample(files, len(files) // 2 + 1):
+            data = bytearray(file.read_bytes())
+            at, harm = rng.randrange(len(data) + 1), rng.randrange(5)
+            if harm == 0:
+                data[at - 1 : at] = bytes(
+                    byte ^ 1 << rng.randrange(8) for byte in data[at - 1 : at]
+                )
+            elif harm == 1:
+                data[at:] = bytes(len(data) - at)
+            elif harm == 2:
+                del data[at:]
+            elif harm == 3:
+                data = data[at:] + data[:at]
+            else:
+                data = rng.choice(files).read_bytes()
+            file.write_bytes(data)
+        assert [fetch(storage, shards, *call) for call in calls] == list(map(expected, calls))
+        read()
+    web.reset()
+    read()
+    assert web.requests == 0
+
+
+def test_a_damaged_extent_is_reported_once_and_mended(web, cache):
+    (shard,) = Storage().list(web.url("0.tar"))
+    member(Storage(), shard, 0)
+    with open(cache / shard.id / "0-100000", "r+b") as file:
+        file.write(bytes(4096))
+    with pytest.warns(WdsrayWarning, match="damaged file in the cache") as seen:
+        assert member(Storage(), shard, 0) == member(Storage(), shard, 0) == DATA[0][:100_000]
+    assert (len(seen), web.bytes) == (1, 200_000)
 
 
 def test_a_process_killed_in_mid_download_blocks_nobody(web, cache, tmp_path):
@@ -185,15 +240,34 @@ def test_an_unusable_cache_folder_costs_only_a_warning(web, tmp_path):
     (tmp_path / "file").touch()
     storage = Storage(cache_dir=tmp_path / "file")
     (shard,) = storage.list(web.url("0.tar"))
-    with pytest.warns(RuntimeWarning, match="WDSRAY_CACHE_DIR"):
+    with pytest.warns(WdsrayWarning, match="WDSRAY_CACHE_DIR"):
         assert member(storage, shard, 0) == DATA[0][:100_000]
+    with pytest.warns(WdsrayWarning, match="WDSRAY_CACHE_DIR"):
+        assert read_all(storage, shard, whole=True)[0] == DATA[0]
+
+
+def test_a_full_disk_stops_only_what_must_be_kept_whole(web, cache, tmp_path):
+    (web.folder / "0.tgz").write_bytes(gzip.compress(DATA[0], 0))
+    storage = Storage()
+    plain, compressed = storage.list(web.url("0.{tar,tgz}"))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(WdsrayWarning, match="WDSRAY_CACHE_DIR"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+        try:
+            found = member(storage, plain, 0), read_all(storage, plain, whole=True)[0]
+            with pytest.raises(WdsrayError, match="Cannot write to") as caught:
+                read_all(storage, compressed)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert found == (DATA[0][:100_000], DATA[0])
+    assert not isinstance(caught.value, DataError) and held(cache) == 0
 
 
 def test_a_shard_read_whole_is_downloaded_once(web):
     storage = Storage()
     (shard,) = storage.list(web.url("0.tar"))
     with storage.reader(shard, whole=True) as reader:
-        assert (reader.pread(0, 1 << 40), reader.packed) == (DATA[0], False)
+        assert (reader.pread(0, 1 << 40), reader.compressed) == (DATA[0], False)
     assert member(storage, shard, 3) == DATA[0][600_000:700_000]
     assert web.bytes == shard.size
 
@@ -205,19 +279,19 @@ def test_a_plain_shard_that_does_not_fit_is_read_all_the_same(web, cache):
     assert held(cache) == 0
 
 
-def test_packed_shards_are_unpacked_once_per_node(web, tmp_path):
+def test_compressed_shards_are_decompressed_once_per_node(web, tmp_path):
     for n, data in enumerate(DATA):
         (web.folder / f"{n}.tgz").write_bytes(gzip.compress(data, 1))
     storage = Storage()
     first, second = storage.list(web.url("{0,1}.tgz"))
     with storage.reader(first) as reader:
-        assert reader.packed
-    shards = [replace(shard, packed=True) for shard in (first, second)]
+        assert reader.compressed
+    shards = [replace(shard, compressed=True) for shard in (first, second)]
     run_ranks(tmp_path, storage, shards, one_pass(0))
     assert web.bytes == first.size + second.size
 
 
-def test_a_packed_shard_that_cannot_fit_says_what_to_do(tmp_path, cache):
+def test_a_compressed_shard_that_cannot_fit_says_what_to_do(tmp_path, cache):
     (tmp_path / "bomb.tar").write_bytes(gzip.compress(bytes(1 << 20)) * 4096)
     storage = Storage(cache_bytes=3 << 20)
     with pytest.raises(WdsrayError, match=r"bomb\.tar.*cache_bytes"):
@@ -225,10 +299,10 @@ def test_a_packed_shard_that_cannot_fit_says_what_to_do(tmp_path, cache):
     assert held(cache) == 0 and not temporary(cache)
 
 
-def test_packed_shards_that_evict_each_other_give_a_warning(tmp_path, cache):
+def test_compressed_shards_that_evict_each_other_give_a_warning(tmp_path, cache):
     for name in "ab":
         (tmp_path / f"{name}.tgz").write_bytes(gzip.compress(name.encode() * 100_000))
     storage = Storage(cache_bytes=150_000)
-    shards = [replace(shard, packed=True) for shard in storage.list(tmp_path)]
-    with pytest.warns(RuntimeWarning, match="evicting each other.*cache_bytes"):
+    shards = [replace(shard, compressed=True) for shard in storage.list(tmp_path)]
+    with pytest.warns(WdsrayWarning, match="evicting each other.*cache_bytes"):
         assert [member(storage, shard, 0, 1) for shard in shards * 3] == [b"a", b"b"] * 3

@@ -21,7 +21,7 @@ from tests.support.storage_cases import DATA, expected, get, one_shard, read_all
 from wdsray.errors import ShardError, WdsrayError
 from wdsray.storage.access import Storage
 
-PACKERS = {
+COMPRESSORS = {
     "gzip": gzip.compress,
     "bzip2": lambda data: bz2.compress(data, 1),
     "xz": lambda data: lzma.compress(data, preset=0),
@@ -29,9 +29,7 @@ PACKERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("WDSRAY_CACHE_DIR", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +50,7 @@ def folder(tmp_path_factory):
         {"cache_dir": "s3://bucket"},
         {"retries": 1.5},
         {"timeout": 0},
+        {"outage_timeout": -1},
     ],
 )
 def test_bad_arguments_are_named(options):
@@ -62,7 +61,7 @@ def test_bad_arguments_are_named(options):
 def test_local_reading_imports_nothing_heavy():
     code = "import sys, wdsray.storage.fetch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"ray", "torch", "pandas", "pyarrow", "urllib3"} & set(loaded)
+    assert not {"ray", "torch", "pandas", "pyarrow", "urllib3", "obstore"} & set(loaded)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -97,6 +96,18 @@ def test_a_failing_shard_spoils_only_its_members(tmp_path):
     assert psutil.Process().num_fds() <= descriptors
 
 
+def test_a_rewrite_while_a_local_shard_is_open_is_seen(tmp_path):
+    shard = one_shard(tmp_path / "a.tar", DATA[0])
+    with pytest.raises(ShardError, match="changed"), Storage().reader(shard):
+        (tmp_path / "a.tar").write_bytes(DATA[1])
+
+
+def test_a_folder_that_cannot_be_written_gets_advice_that_fits(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(WdsrayError, match="make the folder writable"):
+        Storage().write_file(str(tmp_path / "file/index"), b"")
+
+
 def test_a_killed_writer_leaves_no_file(tmp_path):
     code = (
         "import os, sys; from wdsray.storage.access import Storage\n"
@@ -107,21 +118,21 @@ def test_a_killed_writer_leaves_no_file(tmp_path):
     assert [name for name in os.listdir(tmp_path / "out") if not name.startswith(".")] == []
 
 
-@pytest.mark.parametrize("codec", PACKERS)
-def test_joined_streams_are_unpacked_whatever_their_name(tmp_path, codec):
+@pytest.mark.parametrize("codec", COMPRESSORS)
+def test_joined_streams_are_decompressed_whatever_their_name(tmp_path, codec):
     tail = bytes(3 << 20) + b"end"
-    shard = one_shard(tmp_path / "a.tar", PACKERS[codec](DATA[0]) + PACKERS[codec](tail))
+    shard = one_shard(tmp_path / "a.tar", COMPRESSORS[codec](DATA[0]) + COMPRESSORS[codec](tail))
     data, reader = read_all(Storage(), shard)
-    assert (data == DATA[0] + tail, reader.packed, reader.damage) == (True, True, None)
-    assert get(Storage(), [replace(shard, packed=True)], [(0, len(data) - 3, 3)]) == [b"end"]
+    assert (data == DATA[0] + tail, reader.compressed, reader.damage) == (True, True, None)
+    assert get(Storage(), [replace(shard, compressed=True)], [(0, len(data) - 3, 3)]) == [b"end"]
 
 
-@pytest.mark.parametrize("codec", PACKERS)
+@pytest.mark.parametrize("codec", COMPRESSORS)
 @pytest.mark.parametrize("harm", ["cut short", "corrupt"])
 def test_what_precedes_damage_stays_readable(tmp_path, codec, harm):
-    second = PACKERS[codec](DATA[1])
+    second = COMPRESSORS[codec](DATA[1])
     second = second[:-3] if harm == "cut short" else b"?" + second[1:]
-    shard = one_shard(tmp_path / "a.tar", PACKERS[codec](DATA[0]) + second)
+    shard = one_shard(tmp_path / "a.tar", COMPRESSORS[codec](DATA[0]) + second)
     for _ in range(2):  # The second reader finds the cached copy.
         data, reader = read_all(Storage(), shard)
         assert harm in reader.damage

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -9,8 +10,6 @@ import pytest
 import wdsray
 from tests.support.datasets import write_shards
 from tests.support.servers import http_server, s3_server
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 COUNT, SHARDS = 2400, 6
 
@@ -33,8 +32,8 @@ def s3(folder):
         yield server
 
 
-def contents(batches, **options):
-    with batches.loader(format="numpy", **options) as loader:
+def contents(batches):
+    with batches.loader(format="numpy", local=True) as loader:
         return [(batch["__key__"], batch["bin"], batch["cls"]) for batch in loader]
 
 
@@ -51,7 +50,7 @@ def test_faults_change_no_batch(folder, s3, tmp_path, protocol):
         server.reset()
         server.faults = 0.05
         try:
-            assert contents(pipeline(urls, cache_dir=tmp_path, timeout=1)) == clean
+            assert contents(pipeline(urls, cache_dir=tmp_path, timeout=0.3)) == clean
         finally:
             server.faults = 0
         assert server.injected
@@ -68,7 +67,7 @@ def test_a_pass_fetches_each_byte_once_and_the_next_fetches_none(folder, s3, tmp
 
     stored = sum(path.stat().st_size for path in folder.iterdir())
     s3.reset()
-    loaders = [open_on("trainer").loader(rank, 4) for rank in range(4)]
+    loaders = [open_on("trainer").loader(rank, 4, local=True) for rank in range(4)]
 
     def one_pass():
         steps = zip(*loaders, strict=True)
@@ -82,6 +81,34 @@ def test_a_pass_fetches_each_byte_once_and_the_next_fetches_none(folder, s3, tmp
     assert s3.bytes == 0
 
 
+def test_a_global_shuffle_costs_a_request_a_sample(tmp_path):
+    samples = [{"__key__": f"{n}", "bin": bytes(40_000), "cls": b"1"} for n in range(400)]
+    write_shards(tmp_path / "data", samples, 4)
+    with http_server(tmp_path / "data") as server:
+        batches = wdsray.read(server.s3_url("*.tar"), cache_dir=tmp_path).shuffle().batch(8)
+        len(batches)
+        server.reset()
+        assert len(contents(batches)) == 50
+        assert 200 < server.requests <= 1.05 * 400
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_outage_skips_no_sample(folder, tmp_path, status):
+    with http_server(folder) as server:
+        options = {"on_error": "skip", "cache_dir": tmp_path, "retries": 0}
+        batches = pipeline(server.s3_url("*.tar"), outage_timeout=0, **options)
+        len(batches)
+        server.status = status
+        with pytest.raises(wdsray.WdsrayError, match="outage_timeout"):
+            contents(batches)
+        server.status = None
+        batches = pipeline(server.s3_url("*.tar"), **options)
+        len(batches)
+        server.status = status
+        threading.Timer(0.5, setattr, (server, "status", None)).start()
+        assert contents(batches) == contents(pipeline(folder))
+
+
 def test_a_field_that_is_not_selected_is_not_fetched(tmp_path):
     samples = [{"__key__": f"{n}", "bin": bytes(2 << 20), "cls": b"1"} for n in range(8)]
     write_shards(tmp_path / "data", samples, 1)
@@ -89,7 +116,7 @@ def test_a_field_that_is_not_selected_is_not_fetched(tmp_path):
         batches = wdsray.read(web.url("part-000.tar")).window(8).to_tuple("cls").batch(8)
         len(batches)
         web.reset()
-        assert list(batches.loader()) == [([b"1"] * 8,)]
+        assert list(batches.loader(local=True)) == [([b"1"] * 8,)]
         assert web.bytes < 1 << 20
 
 
@@ -97,7 +124,7 @@ def test_secrets_reach_no_sample_state_index_or_message(folder, tmp_path, capfd)
     with http_server(folder) as web:
         url = web.url("part-000.tar?X-Amz-Signature=hunter2")
         samples = wdsray.read(url, cache_dir=tmp_path, cache_bytes=0)
-        loader = samples.batch(400).loader()
+        loader = samples.batch(400).loader(local=True)
         seen = [repr(samples), json.dumps(loader.state_dict())]
         web.status = 403
         with pytest.raises(wdsray.ShardError, match="403") as caught:
@@ -108,7 +135,7 @@ def test_secrets_reach_no_sample_state_index_or_message(folder, tmp_path, capfd)
     assert not any("hunter2" in text for text in seen)
 
 
-def test_compressed_and_piped_shards_are_unpacked_once(folder, tmp_path):
+def test_compressed_and_piped_shards_are_decompressed_once(folder, tmp_path):
     plain, runs = folder / "part-000.tar", tmp_path / "runs"
     (tmp_path / "0.tgz").write_bytes(gzip.compress(plain.read_bytes(), 1))
     pipe = f"pipe:echo >> {runs}; cat {tmp_path / '0.tgz'}"

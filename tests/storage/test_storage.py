@@ -7,6 +7,7 @@ import random
 import threading
 import traceback
 import uuid
+import warnings
 from dataclasses import replace
 
 import pyarrow.fs as pafs
@@ -14,14 +15,11 @@ import pytest
 
 from tests.support.servers import SECRET, http_server, s3_server
 from tests.support.storage_cases import DATA, expected, get, one_shard, read_all, scattered
-from wdsray.errors import ShardError, WdsrayError
+from wdsray.errors import DataError, ShardError, WdsrayError
 from wdsray.storage.access import Shard, Storage
 from wdsray.storage.urls import join
 
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("WDSRAY_CACHE_DIR", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture(scope="module")
@@ -98,9 +96,9 @@ def test_a_rewrite_straight_after_reading_is_seen(writable):
     assert shard == storage.stat(url) == storage.list(join(folder, "*.tar"))[0]
     storage = pickle.loads(pickle.dumps(storage))
     assert get(storage, [shard], [(0, 5, 5)]) == [DATA[0][5:10]]
-    with pytest.raises(ShardError, match="changed"), storage.reader(shard) as reader:
-        assert reader.pread(299_990, 100) == DATA[0][-10:]
-        storage.write_file(url, DATA[1])
+    storage.write_file(url, DATA[1])
+    with pytest.raises(ShardError, match="changed"):
+        read_all(storage, shard)
     for cache_bytes in (0, None, None):  # The last would find whatever the second had cached.
         (error,) = get(replace(storage, cache_bytes=cache_bytes), [shard], [(0, 99, 5)])
         assert "changed" in str(error)
@@ -175,7 +173,7 @@ def test_remote_reads_are_few_and_leave_no_thread(remote):
 def test_faults_change_no_byte(remote):
     server, url = remote
     server.faults, state = 0.05, random.getstate()
-    storage = Storage(cache_bytes=0, timeout=1 if url.startswith("s3") else 0.3)
+    storage = Storage(cache_bytes=0, timeout=0.3)
     shards, seed = storage.list(url), 0
     while server.injected < 6:
         members = scattered(12, seed := seed + 1)
@@ -184,19 +182,18 @@ def test_faults_change_no_byte(remote):
 
 
 @pytest.mark.parametrize("kind", ["fail", "reset", "cut", "stall"])
-def test_each_kind_of_fault_is_retried_and_then_reported(remote, monkeypatch, kind):
+def test_each_kind_of_fault_is_retried_and_then_stops_the_run(remote, monkeypatch, kind):
     server, url = remote
-    slow = kind == "stall" and url.startswith("s3")  # That client takes seconds to notice one.
-    storage = Storage(retries=0 if slow else 1, timeout=0.2)
+    storage = Storage(retries=1, timeout=0.2, outage_timeout=0)
     shards = storage.list(url)
-    get(storage, shards, [(0, 0, 5)])
     server.reset()
     monkeypatch.setattr(server, "kinds", (kind,))
     server.faults = 1
-    (error,) = get(storage, shards, [(0, 50, 5000)])
-    assert ("cannot be read" if slow else "after 2 tries") in str(error)
-    assert SECRET not in str(error)
-    assert server.requests - storage.retries in (1, 2)  # libcurl itself redials a dead connection.
+    with pytest.raises(WdsrayError, match="outage_timeout") as caught, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        get(storage, shards, [(0, 50, 5000)])
+    assert not isinstance(caught.value, DataError) and SECRET not in str(caught.value)
+    assert server.requests == 2
 
 
 def test_uploads_and_listings_survive_faults(s3, monkeypatch):
@@ -236,8 +233,8 @@ def test_a_server_that_ignores_range_is_not_downloaded_per_range(web, cache_byte
     for seed in range(5):
         assert get(storage, shards, scattered(12, seed)) == expected(scattered(12, seed))
     data, reader = read_all(storage, shards[0])
-    assert data == DATA[0] and not reader.packed
-    assert [method for method, _ in web.log].count("GET") == 4  # One finds out; three download.
+    assert data == DATA[0] and not reader.compressed
+    assert [method for method, _ in web.log].count("GET") == 6  # For each, one finds out.
 
 
 def test_http_files(web):

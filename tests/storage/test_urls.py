@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, WdsrayWarning
 from wdsray.storage.access import Shard, Storage
 from wdsray.storage.urls import absolute, join, redact, sidecar_url
 
@@ -103,6 +103,9 @@ def test_patterns_expand_in_a_stable_order(tmp_path, monkeypatch):
     ("pattern", "message"),
     [
         ("a{0..3}.tar", r"a1\.tar', '.*a3\.tar' \(2 of 4"),
+        ("*.{tgz,zst}", r"tgz', '.*zst' \(2 of 2"),
+        ("a{0..2}*.{tar,tgz}", r"a1\*\.tar', '.*a1\*\.tgz' \(2 of 6"),
+        ("{a1.tar,a*.tar}", r"a1\.tar"),
         ("z*.tar", r"z\*\.tar"),
         ("tables", "directly in it"),
         ("a{0..3.tar", "do not pair up"),
@@ -112,6 +115,24 @@ def test_gaps_and_empty_matches_are_named(tmp_path, pattern, message):
     touch(tmp_path, "a0.tar", "a2.tar", "tables/t.csv")
     with pytest.raises(WdsrayError, match=message):
         Storage().list(tmp_path / pattern)
+
+
+def test_the_alternatives_of_a_glob_need_not_all_match(tmp_path, recwarn):
+    touch(tmp_path, "train/0.tar", "train/1.tar")
+    both = ["train/0.tar", "train/1.tar"]
+    for pattern in ("train/*.{tar,tgz}", "train/{*.tgz,*.tar}", "train/{0..1}*.{tgz,tar}"):
+        assert listed(tmp_path, tmp_path / pattern) == both
+    recwarn.clear()
+    assert listed(tmp_path, tmp_path / "train/*.{tar,tgz}") == both and not recwarn
+    with pytest.warns(WdsrayWarning, match="vla"):
+        assert listed(tmp_path, tmp_path / "{train,vla}/*.tar") == both
+
+
+def test_fsspecs_cache_prefixes_are_dropped():
+    assert absolute("simplecache::s3://b/a.tar::filecache::gs://b/c") == (
+        "s3://b/a.tar",
+        "gs://b/c",
+    )
 
 
 def test_a_loop_of_links_repeats_no_shard(tmp_path):

@@ -38,7 +38,8 @@ class Server:
             body, and "cut" hangs up there. Give clients a short timeout if stalls are on.
         latency: Seconds added to each request.
         ignore_range: Send whole files, whatever was asked for.
-        status: Answer every request with this status.
+        status: Answer every request with this status, `error_headers` and `error_body`.
+        received: The headers of each request.
         log: (method, path) of each request, faulty ones included.
         bytes: Bytes of files sent; listings and error pages do not count.
         injected: Replies that went wrong.
@@ -50,7 +51,10 @@ class Server:
     latency: float = 0
     ignore_range: bool = False
     status: int | None = None
+    error_headers: dict[str, str] = field(default_factory=dict)
+    error_body: bytes = b""
     endpoint: str = ""
+    received: list[dict[str, str]] = field(default_factory=list, repr=False)
     log: list[tuple[str, str]] = field(default_factory=list, repr=False)
     bytes: int = 0
     injected: int = 0
@@ -66,7 +70,7 @@ class Server:
 
     def reset(self) -> None:
         """Set the counters to zero."""
-        self.log, self.bytes, self.injected = [], 0, 0
+        self.log, self.received, self.bytes, self.injected = [], [], 0, 0
 
     def answer(self, method: str, path: str, headers: dict[str, str], body: bytes) -> Reply:
         raise NotImplementedError
@@ -210,11 +214,12 @@ class _Handler(BaseHTTPRequestHandler):
             headers.pop("range", None)
         with owner._lock:
             owner.log.append((self.command, self.path))
+            owner.received.append(headers)
             fault = owner._random.random() < owner.faults and owner._random.choice(owner.kinds)
             owner.injected += bool(fault)
         time.sleep(owner.latency)
-        if owner.status or fault == "fail":
-            status, reply, data = owner.status or 503, {}, b""
+        if (status := owner.status) or fault == "fail":
+            status, reply, data = status or 503, owner.error_headers, owner.error_body
         else:
             status, reply, data = owner.answer(self.command, self.path, headers, body)
         broken = fault in ("reset", "stall", "cut")
@@ -224,10 +229,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             data = data[: len(data) // 2] if broken else data
-            if self.command == "GET" and "ETag" in reply and status < 300:
+            if self.command == "GET" and status < 300 and "etag" in map(str.lower, reply):
                 with owner._lock:
                     owner.bytes += len(data)
-            self.wfile.write(data)
+            self.wfile.write(b"" if self.command == "HEAD" else data)
         if fault == "stall":
             owner._closing.wait(120)
         self.close_connection = self.close_connection or broken
@@ -240,14 +245,14 @@ class _Listener(ThreadingHTTPServer):
 
 
 @contextmanager
-def _serving(owner: Server) -> Iterator[None]:
+def serving(owner: Server) -> Iterator[Server]:
     with _Listener(("127.0.0.1", 0), _Handler) as listener:
         listener.owner = owner
         owner.endpoint = f"http://127.0.0.1:{listener.server_port}"
         thread = threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:
-            yield
+            yield owner
         finally:
             owner._closing.set()
             listener.shutdown()
@@ -258,7 +263,7 @@ def _serving(owner: Server) -> Iterator[None]:
 def http_server(folder: Path, **settings) -> Iterator[FileServer]:
     """Serve a folder. `settings` are attributes of `Server`."""
     server = FileServer(folder=Path(folder), **settings)
-    with _serving(server):
+    with serving(server):
         yield server
 
 
@@ -275,7 +280,7 @@ def s3_server(**settings) -> Iterator[S3Server]:
     try:
         server = S3Server(moto_port=moto.server_port, **settings)
         server._direct("PUT", f"/{server.bucket}")
-        with _serving(server):
+        with serving(server):
             yield server
     finally:
         moto.shutdown()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
@@ -17,7 +18,7 @@ from wdsray.storage.listing import list_shards
 from wdsray.storage.local import LocalStore
 from wdsray.storage.pipe import PipeStore
 from wdsray.storage.reader import Reader, open_reader
-from wdsray.storage.retry import retry
+from wdsray.storage.retry import RetryPolicy
 from wdsray.storage.store import Shard, Store
 from wdsray.storage.urls import (
     PIPE,
@@ -35,12 +36,14 @@ from wdsray.storage.urls import (
 
 __all__ = ["Reader", "Shard", "Storage", "cache_root"]
 
-_LOCAL = LocalStore()
+_LOCAL = LocalStore(RetryPolicy())
+_forked_with: set[str] = set()  # The modules that were loaded when this process was forked.
+os.register_at_fork(after_in_child=lambda: _forked_with.update(sys.modules))
 
 
 @dataclass(frozen=True)
 class Storage:
-    """How to reach files. Reading a shard raises ShardError; all else raises WdsrayError.
+    """How to reach files. A bad shard is a ShardError; all else is a WdsrayError.
 
     Attributes:
         filesystem: A pyarrow or fsspec file system that serves every path.
@@ -48,8 +51,10 @@ class Storage:
         cache_dir: The cache folder on each node. By default, `cache_root()` there.
         cache_bytes: The cache's size on each node. By default, $WDSRAY_CACHE_BYTES there, or half
             of the free disk up to 100 GiB. With 0, only shards that must be read whole are kept.
-        retries: Further tries after a passing fault.
+        retries: Further tries after a transient fault.
         timeout: Seconds of silence after which a request or a command has stalled.
+        outage_timeout: Seconds for which an outage is waited out.
+        headers: What `bind_headers` gave.
     """
 
     filesystem: Any = field(default=None, repr=False)
@@ -76,6 +81,8 @@ class Storage:
             object.__setattr__(self, name, int(value))
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ValueError(f"timeout={self.timeout!r}: give a number of seconds above 0")
+        if type(self.outage_timeout) not in (int, float) or not self.outage_timeout >= 0:
+            raise ValueError(f"outage_timeout={self.outage_timeout!r}: give seconds, 0 or more")
         if self.cache_dir is not None:
             folder = os.fspath(self.cache_dir)
             if not folder or "://" in folder:
@@ -107,7 +114,7 @@ class Storage:
         return store.shard(url, info) if info else None
 
     def reader(self, shard: Shard, *, whole: bool = False) -> AbstractContextManager[Reader]:
-        """Open the shard's tar, unpacked. Raises ShardError on leaving if it changed meanwhile.
+        """Open the shard's tar, decompressed. What it gave is of this version, or it raises.
 
         With `whole`, a remote shard is downloaded into the cache if it fits, for `fetch` to find.
         """
@@ -124,18 +131,15 @@ class Storage:
         url, store = sidecar_url(shard.url), self.store(shard.url)
         if not store.lists:  # A listing would have compared their times.
             index = store.attempt(url, lambda: store.stat(url))
-            own = index and store.attempt(shard.url, lambda: store.stat(shard.url))
+            own = index and store.attempt(shard, lambda: store.stat(shard.url))
             if not index or not own or index.mtime < own.mtime:
                 return None
         return self.read_file(url)
 
     def write_file(self, url: str, data: bytes) -> None:
         """Write a file as `create` does."""
-        with self.create(url) as file:
-            try:
-                file.write(data)
-            except OSError as error:
-                raise WdsrayError(f"{redact(url)!r} cannot be written: {error.strerror}") from None
+        with self.create(url) as file, _set_up():
+            _LOCAL.attempt(url, lambda: file.write(data), "written")
 
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:
@@ -179,7 +183,7 @@ class Storage:
                     f"{redact(url)!r} would run a shell command. If you trust it, pass "
                     "allow_pipe=True."
                 )
-            return PipeStore(self.retries, self.timeout)
+            return PipeStore(self._policy)
         if self.filesystem is not None:
             return self._given
         if url.startswith("/") or (parts := split(url)).scheme in ("", "file"):
@@ -188,7 +192,11 @@ class Storage:
         if root.scheme in WEB:
             root = Parts(root.scheme, "", root.path, "")
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
-        return _connect(root, endpoint, self.retries, self.timeout, os.getpid())
+        return _connect(root, endpoint, self._policy, self.headers, os.getpid())
+
+    @cached_property
+    def _policy(self) -> RetryPolicy:
+        return RetryPolicy(self.retries, self.timeout, self.outage_timeout)
 
     @cached_property
     def _given(self) -> Store:
@@ -196,21 +204,23 @@ class Storage:
             return _LOCAL
         from wdsray.storage.filesystems import wrap
 
-        return wrap(self.filesystem, self.retries, self.timeout)
+        return wrap(self.filesystem, self._policy)
 
 
 @lru_cache(256)
-def _connect(root: Parts, endpoint: str, retries: int, timeout: float, pid: int) -> Store:
-    # These imports are slow, and local reading needs neither.
-    if root.scheme in WEB:
-        from wdsray.storage.web import WebStore
+def _connect(root: Parts, endpoint: str, policy: RetryPolicy, headers: Headers, pid: int) -> Store:
+    # These imports are slow, and local reading needs none of them.
+    if root.scheme in WEB or (root.scheme == "hf" and root.path != "buckets"):
+        from wdsray.storage.hub import HubStore, WebStore
 
-        return WebStore(retries, timeout)
-    from wdsray.storage.filesystems import connect
+        return (HubStore if root.scheme == "hf" else WebStore)(policy, headers)
+    from wdsray.storage.clients import connect
 
     with _set_up():
-        opening = lambda: connect(root, endpoint, retries, timeout)  # noqa: E731
-        return retry(opening, str(root), min(retries, 2), "opened")
+        opening = lambda: connect(root, endpoint, policy, "obstore" in _forked_with)  # noqa: E731
+        return policy._replace(retries=min(policy.retries, 2)).run(
+            opening, str(root), "opened", False
+        )
 
 
 @contextmanager

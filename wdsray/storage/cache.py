@@ -2,12 +2,12 @@
 
     data/<shard id>/<start>-<stop>   an extent: those bytes of the shard
     data/<shard id>/extents          their bounds, which are quicker to load than a listing
-    data/<shard id>/tar              a packed shard, unpacked
+    data/<shard id>/tar.<ending>     a compressed shard, decompressed
     data/.used                       the bytes held; its lock guards every addition and removal
 
 Files appear whole and never change, so readers take no lock, and one that is evicted while open
 stays readable. A kill can only leave `.used` too high or `extents` out of date, which costs an
-early recount or a miss.
+early recount or a miss. So can damage to them; payloads end in checksums.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import re
 import shutil
 import struct
 import time
-import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -26,7 +26,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, warn
+from wdsray.storage.checksums import CheckedFile, Corrupt, append_checksums
 from wdsray.storage.local import Draft
 
 _BLOCK = 4096  # What a small file takes on disk.
@@ -57,22 +58,19 @@ class Cache:
         """The size asked for, or else half of the room on the disk, up to 100 GiB."""
         if self._size:
             return self._size
-        with suppress(OSError), self._ledger() as ledger:
+        with suppress(OSError), self._locked(".used") as ledger:
             room = shutil.disk_usage(self.folder).free + self._used(ledger)
             return min(room // 2, 100 << 30)
         return 100 << 30  # Writing will fail too, and say why.
 
-    def open(self, shard: str, name: str, size: int | None = None) -> int | None:
-        """A descriptor for the caller to close, or None on a miss. Counts as a use."""
+    def open(self, shard: str, name: str) -> CheckedFile | None:
+        """The file, for the caller to close, or None on a miss. Counts as a use."""
         try:
-            fd = os.open(f"{self.folder}/{shard}/{name}", os.O_RDONLY)
-        except OSError:
+            file = CheckedFile(f"{self.folder}/{shard}/{name}")
+        except (OSError, Corrupt):
             return None
-        if size is not None and os.fstat(fd).st_size != size:  # A power cut can do this.
-            os.close(fd)
-            return None
-        _touch(fd)
-        return fd
+        _touch(file.fileno())
+        return file
 
     def extents(self, shard: str) -> np.ndarray:
         """The (start, stop) of this shard's extents. Any of them may be gone by now."""
@@ -81,7 +79,7 @@ class Cache:
             data = file.read()
         return np.frombuffer(data, np.int64, len(data) // 16 * 2).reshape(-1, 2)
 
-    def put(self, shard: str, start: int, data: bytes) -> None:
+    def put(self, shard: str, start: int, data: bytes | memoryview) -> None:
         """Keep an extent if it fits. A full or read-only disk is worth only a warning."""
         if _on_disk(len(data)) <= self.limit:
             try:
@@ -89,19 +87,18 @@ class Cache:
                     draft.file.write(data)
                     self.publish(draft, shard, f"{start}-{start + len(data)}")
             except OSError as error:
-                message = f"Not caching in {self.folder}: {error.strerror}. Set WDSRAY_CACHE_DIR."
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                warn(f"Not caching in {self.folder}: {error.strerror}. Set WDSRAY_CACHE_DIR.")
 
     def publish(self, draft: Draft, shard: str, name: str) -> None:
         """Add a finished file, after making room for it."""
-        draft.file.flush()
+        append_checksums(draft, f"{shard}/{name}")
         size = _on_disk(os.fstat(draft.fd).st_size)
         _touch(draft.fd)
-        with self._ledger() as ledger:
+        with self._locked(".used") as ledger:
             used = self._used(ledger)
             if used + size > self.limit:  # Free a tenth more, so that recounts are rare.
                 used = self._evict(min(self.limit - size, self.limit * 9 // 10))
-            os.pwrite(ledger, struct.pack("q", used + size), 0)
+            os.pwrite(ledger, _record(used + size), 0)
             os.makedirs(f"{self.folder}/{shard}", exist_ok=True)
             draft.publish(f"{self.folder}/{shard}/{name}")
             with open(f"{self.folder}/{shard}/extents", "ab") as file:
@@ -114,7 +111,7 @@ class Cache:
         with ExitStack() as stack:
             with suppress(OSError):  # Without a lock, the worst outcome is a second download.
                 while True:
-                    fd = stack.enter_context(self._locked(path))
+                    fd = stack.enter_context(self._locked(os.path.basename(path)))
                     with suppress(FileNotFoundError):
                         if os.path.samestat(os.fstat(fd), os.stat(path)):
                             break
@@ -123,10 +120,10 @@ class Cache:
             yield
 
     @contextmanager
-    def _locked(self, path: str) -> Iterator[int]:
+    def _locked(self, name: str) -> Iterator[int]:
         if not os.path.isdir(self.folder):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)  # The data may be private.
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        fd = os.open(f"{self.folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             yield fd
@@ -135,14 +132,10 @@ class Cache:
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
 
-    @contextmanager
-    def _ledger(self) -> Iterator[int]:
-        with self._locked(f"{self.folder}/.used") as fd:
-            yield fd
-
     def _used(self, ledger: int) -> int:
-        data = os.pread(ledger, 8, 0)
-        return struct.unpack("q", data)[0] if len(data) == 8 else self._evict(1 << 62)
+        record = os.pread(ledger, 16, 0)
+        used = int.from_bytes(record[:8], "little", signed=True)
+        return used if record == _record(used) else self._evict(1 << 62)
 
     def _evict(self, target: int) -> int:
         """Recount, and remove the oldest files down to `target` bytes. Only ever our own."""
@@ -170,6 +163,10 @@ class Cache:
             else:
                 os.rmdir(folder)
         return used
+
+
+def _record(used: int) -> bytes:
+    return struct.pack("<qq", used, zlib.crc32(b"%d" % used))
 
 
 def _bounds(name: str) -> bytes:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import repeat
 
 import numpy as np
 
 from wdsray.errors import ShardError
-from wdsray.storage import copies, local, ranges
+from wdsray.storage import local
 from wdsray.storage.access import Storage
 from wdsray.storage.cache import Cache
-from wdsray.storage.pipe import PipeStore
+from wdsray.storage.copies import Copy
+from wdsray.storage.ranges import RangeRead, read_all
 from wdsray.storage.store import Shard, Store, expect, past_the_end
 
 # On local disk, one more system call costs about as much as copying this many bytes.
@@ -59,11 +61,11 @@ def fetch(
     blocks: list[bytes] = []
     block_at, block_size = block_starts.tolist(), block_sizes.tolist()
     failed: list[tuple[slice, ShardError]] = []
-    remote: list[tuple[slice, ranges.Wanted]] = []
+    remote: list[tuple[slice, RangeRead]] = []
     for n, number in enumerate(which[member_edges[:-1]].tolist()):
         shard, members = shards[number], slice(member_edges[n], member_edges[n + 1])
         store, own = storage.store(shard.url), slice(edges[n], edges[n + 1])
-        if isinstance(store, local.LocalStore | PipeStore):
+        if not store.remote:
             try:
                 blocks += _read_local(cache, store, shard, block_at[own], block_size[own])
                 continue
@@ -71,8 +73,8 @@ def fetch(
                 failed.append((members, error))
         else:
             around = None if reach is None else np.asarray(reach, np.int64)[order[members]]
-            wanted = ranges.Wanted(store, shard, starts[members], stops[members], around)
-            remote.append((members, wanted))
+            read = RangeRead(cache, store, shard, starts[members], stops[members], around)
+            remote.append((members, read))
         blocks += repeat(b"", own.stop - own.start)
 
     block_of = np.empty_like(order)
@@ -81,12 +83,11 @@ def fetch(
     cuts = zip(block_of.tolist(), lows.tolist(), (lows + sizes).tolist(), strict=True)
     results: list[bytes | ShardError] = [blocks[block][low:high] for block, low, high in cuts]
 
-    if remote:
-        ranges.fill(cache, [wanted for _, wanted in remote])
-    for members, wanted in remote:
-        if wanted.error:
-            failed.append((members, wanted.error))
-        for place, data in zip(order[members].tolist(), wanted.data, strict=True):
+    read_all([read for _, read in remote])
+    for members, read in remote:
+        if read.error:
+            failed.append((members, read.error))
+        for place, data in zip(order[members].tolist(), read.data, strict=True):
             results[place] = data
     for members, failure in failed:
         for place in order[members].tolist():
@@ -104,12 +105,11 @@ def _by_place(which: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 def _read_local(
     cache: Cache, store: Store, shard: Shard, starts: list[int], sizes: list[int]
 ) -> list[bytes]:
-    plain = isinstance(store, local.LocalStore) and not shard.packed
-    if isinstance(store, local.LocalStore) and plain:
-        fd = store.open(shard)
-    else:
+    if shard.compressed or not isinstance(store, local.LocalStore):
         store.check(shard)
-        fd = copies.obtain(cache, store, shard).fd
+        with closing(Copy(cache, store, shard)) as copy:
+            return copy.members(starts, sizes)
+    fd = store.open(shard)
     try:
         total = sum(sizes)
         blocks = list(map(os.pread, repeat(fd), sizes, starts)) if total < 1 << 30 else []
@@ -117,8 +117,7 @@ def _read_local(
         if not whole:
             blocks = list(map(local.pread, repeat(fd), starts, sizes))
             whole = sum(map(len, blocks)) == total
-        if plain:
-            expect(shard, local.info(os.fstat(fd)))
+        expect(shard, local.info(os.fstat(fd)))
     except OSError as error:
         raise ShardError(f"cannot be read: {error.strerror}", None, shard.name) from None
     finally:

@@ -1,4 +1,4 @@
-"""Object stores and other file systems, through pyarrow.fs or fsspec."""
+"""File systems of pyarrow and fsspec: those that users pass, and what obstore cannot serve."""
 
 from __future__ import annotations
 
@@ -7,36 +7,39 @@ import os
 import pickle
 import re
 import shutil
-import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import IO, Any
-from urllib.parse import parse_qsl, unquote
 
 import pyarrow.fs as pafs
 
-from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.store import Info, Shard, Store, changed, digest
+from wdsray.storage.retry import RetryPolicy
+from wdsray.storage.store import Info, Shard, Store, digest, expect
 
 _OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}  # An upload there is atomic.
 _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECASE)
 
 
 class ArrowStore(Store):
-    def __init__(self, fs: Any, retries: int, timeout: float) -> None:
-        super().__init__(retries, timeout)
-        self.fs = base = fs
+    def __init__(self, fs: Any, policy: RetryPolicy) -> None:
+        super().__init__(policy)
+        base, self._own = fs, {os.getpid(): fs}
         while isinstance(base, pafs.SubTreeFileSystem):
             base = base.base_fs
-        self.kind = base.type_name
-        self.origin = digest(_describe(fs), 6)
-        # Opening an object costs a request and holds nothing, so keep them open.
-        self._open_object = lru_cache(16384)(lambda path, _: fs.open_input_file(path))
-        self._opening = [threading.Lock() for _ in range(256)]
+        self.kind, self.origin = base.type_name, origin(fs)
+        # Opening an object on S3 costs a request and holds nothing, so those stay open.
+        self._kept = lru_cache(16384)(lambda path, *_: self.fs.open_input_file(path))
+
+    @property
+    def fs(self) -> Any:
+        """A forked child gets a copy, or it would share its parent's connections."""
+        if os.getpid() not in self._own:
+            self._own[os.getpid()] = pickle.loads(pickle.dumps(next(iter(self._own.values()))))
+        return self._own[os.getpid()]
 
     def path(self, url: str) -> str:
         scheme, _, path, _ = urls.split(url)
@@ -48,7 +51,9 @@ class ArrowStore(Store):
         nanoseconds = found.mtime_ns or 0
         if self.kind == "s3":  # A listing may have milliseconds, but a HEAD never has.
             nanoseconds -= nanoseconds % 10**9
-        return Info(found.size, str(nanoseconds), nanoseconds // 1000 / 1e6)
+        # Replies from GCS have whole seconds, so a rewrite within one would not show.
+        mtime = nanoseconds // 10**9 if self.kind == "gcs" else nanoseconds // 1000 / 1e6
+        return Info(found.size, str(nanoseconds), mtime)
 
     def stat(self, url: str) -> Info | None:
         return self._info(self.fs.get_file_info(self.path(url)))
@@ -59,20 +64,18 @@ class ArrowStore(Store):
             return {found.base_name: self._info(found) for found in self.fs.get_file_info(selector)}
         return {}
 
-    def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        if self.kind not in _OBJECT_STORES:
-            with self.fs.open_input_file(self.path(shard.url)) as file:
-                return self.complete(shard, file.read_at(stop - start, start), stop - start)
-        with self._opening[int(shard.id[:2], 16)]:  # One thread opens it for all.
-            file = self._open_object(self.path(shard.url), shard.id)
-        if file.size() != shard.size:
-            raise changed(shard)
+    def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
+        path = self.path(shard.url)
         try:
-            return self.complete(shard, file.read_at(stop - start, start), stop - start)
-        except OSError as error:
-            if re.search("InvalidRange|PreconditionFailed|HTTP status 41[26]", str(error)):
-                raise changed(shard) from None
+            if self.kind == "s3":
+                data = self._kept(path, shard.id, os.getpid()).read_at(stop - start, start)
+            else:
+                with self.fs.open_input_file(path) as file:
+                    data = file.read_at(stop - start, start)
+        except OSError:
+            expect(shard, self.stat(shard.url))  # A rewrite is the better explanation.
             raise
+        return self.confirmed(shard, data, stop - start)
 
     def read_file(self, url: str) -> bytes | None:
         with suppress(FileNotFoundError), self.fs.open_input_file(self.path(url)) as file:
@@ -80,14 +83,6 @@ class ArrowStore(Store):
                 raise OSError("the reply was cut short")
             return data
         return None
-
-    @cached_property
-    def _writer(self) -> Any:
-        """For S3, a client that retries each part rather than the whole upload."""
-        if not isinstance(self.fs, pafs.S3FileSystem):
-            return self.fs
-        strategy = pafs.AwsDefaultS3RetryStrategy(max_attempts=self.retries + 1)
-        return pafs.S3FileSystem(**_settings(self.fs) | {"retry_strategy": strategy})
 
     def upload(self, url: str, file: IO[bytes]) -> None:
         path = target = self.path(url)
@@ -99,7 +94,7 @@ class ArrowStore(Store):
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
 
         def send() -> None:
-            with self._writer.open_output_stream(target, compression=None) as stream:
+            with self.fs.open_output_stream(target, compression=None) as stream:
                 stream.write(data)
 
         try:
@@ -119,10 +114,9 @@ class ArrowStore(Store):
 
 
 class FsspecStore(Store):
-    def __init__(self, fs: Any, retries: int, timeout: float) -> None:
-        super().__init__(retries, timeout)
-        self.fs = fs
-        self.origin = digest(_describe(fs), 6)
+    def __init__(self, fs: Any, policy: RetryPolicy) -> None:
+        super().__init__(policy)
+        self.fs, self.origin = fs, origin(fs)
 
     def _info(self, found: dict[str, Any]) -> Info | None:
         if found["type"] == "directory":
@@ -150,9 +144,8 @@ class FsspecStore(Store):
         return {}
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        return self.complete(
-            shard, self.fs.cat_file(shard.url, start=start, end=stop), stop - start
-        )
+        data = self.fs.cat_file(shard.url, start=start, end=stop)
+        return self.confirmed(shard, data, stop - start)
 
     def read_file(self, url: str) -> bytes | None:
         with suppress(FileNotFoundError):
@@ -176,64 +169,16 @@ class FsspecStore(Store):
             self.fs.rm_file(url)
 
 
-def wrap(fs: Any, retries: int, timeout: float) -> Store:
+def wrap(fs: Any, policy: RetryPolicy) -> Store:
     """The store for a user's file system."""
-    if isinstance(fs, pafs.S3FileSystem):  # Each task unpickles its own; let them share one.
-        return _shared(pickle.dumps(fs), retries, timeout, os.getpid())
     if isinstance(fs, pafs.PyFileSystem) and isinstance(fs.handler, pafs.FSSpecHandler):
         fs = fs.handler.fs
-    return (ArrowStore if isinstance(fs, pafs.FileSystem) else FsspecStore)(fs, retries, timeout)
+    return (ArrowStore if isinstance(fs, pafs.FileSystem) else FsspecStore)(fs, policy)
 
 
-@lru_cache(32)
-def _shared(pickled: bytes, retries: int, timeout: float, pid: int) -> Store:
-    return ArrowStore(pickle.loads(pickled), retries, timeout)
-
-
-def connect(root: urls.Parts, endpoint: str, retries: int, timeout: float) -> Store:
-    """The store for a scheme and a bucket or host. `endpoint` is the default for S3."""
-    if root.scheme in ("s3", "s3a"):
-        return ArrowStore(_s3(root, endpoint, timeout), retries, timeout)
-    if root.scheme in ("gs", "gcs"):  # Left alone, its client retries for 15 minutes.
-        limit = "" if "retry_limit" in root.query else f"retry_limit_seconds={timeout}"
-        root = root._replace(query="&".join(filter(None, [root.query, limit])))
-    if root.scheme in ("gs", "gcs", "hdfs", "viewfs"):
-        return ArrowStore(pafs.FileSystem.from_uri(str(root))[0], retries, timeout)
-    import fsspec
-
-    try:
-        fsspec.get_filesystem_class(root.scheme)
-    except (ValueError, ImportError) as error:
-        raise WdsrayError(f"Cannot open {root.scheme}:// URLs: {error}") from None
-    return FsspecStore(fsspec.url_to_fs(str(root))[0], retries, timeout)
-
-
-def _s3(root: urls.Parts, endpoint: str, timeout: float) -> Any:
-    flags = {"true": True, "false": False}
-    options: dict[str, Any] = {k: flags.get(v.lower(), v) for k, v in parse_qsl(root.query)}
-    if root.user == "anonymous":
-        options["anonymous"] = True
-    elif root.user:
-        key, _, secret = root.user.partition(":")
-        options |= {"access_key": unquote(key), "secret_key": unquote(secret)}
-    if endpoint := options.get("endpoint_override", endpoint):
-        options["endpoint_override"] = endpoint
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        options.setdefault("region", region or "us-east-1")
-    elif "region" not in options:
-        options["region"] = pafs.resolve_s3_region(root.path)
-    return pafs.S3FileSystem(
-        **options,
-        connect_timeout=timeout,
-        request_timeout=max(timeout, 1),  # The client counts stalls in whole seconds.
-        retry_strategy=pafs.AwsDefaultS3RetryStrategy(max_attempts=0),
-    )
-
-
-def _settings(fs: Any) -> dict[str, Any]:
-    """The arguments that an Arrow file system was made with."""
-    arguments = fs.__reduce__()[1]
-    return arguments[0] if arguments and isinstance(arguments[0], dict) else {}
+def origin(fs: Any) -> str:
+    """Stamps end in this, and stamps name stored indexes, so it must never change."""
+    return digest(_describe(fs), 6)
 
 
 def _describe(value: Any) -> str:
@@ -243,7 +188,8 @@ def _describe(value: Any) -> str:
     if isinstance(value, pafs.FileSystem):
         names = ("endpoint_override", "host", "port", "account_name")
         inner = getattr(getattr(value, "handler", None), "fs", None)
-        return _describe([value.type_name, inner, *map(_settings(value).get, names)])
+        settings = next((made for made in value.__reduce__()[1][:1] if isinstance(made, dict)), {})
+        return _describe([value.type_name, inner, *map(settings.get, names)])
     if hasattr(value, "storage_options"):
         return _describe([type(value).__name__, value.storage_args, value.storage_options])
     if isinstance(value, dict):

@@ -7,7 +7,6 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -15,13 +14,14 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from wdsray.errors import ShardError, WdsrayError, examples
+from wdsray.errors import ShardError, WdsrayError, examples, warn
 from wdsray.storage import urls
-from wdsray.storage.local import LocalStore
-from wdsray.storage.store import THREADS, Info, Shard, Store
+from wdsray.storage.retry import concurrently
+from wdsray.storage.store import Info, Shard, Store
 
 _MOST = 10_000_000
 _WORTH_LISTING = 3  # For fewer names than this, a folder may hold far more than we want.
+_RANGE = re.compile(r"\{[^{},]+\.\.[^{},]+}")
 _NEVER_A_SHARD = re.compile(
     r"\.(idx|tmp|temp|part|partial|crdownload|lock|csv|tsv|parquet|xlsx|jsonl?|txt|md|ya?ml"
     r"|md5|sha\d+)$|~$|(^|/)_SUCCESS$",
@@ -31,15 +31,21 @@ _NEVER_A_SHARD = re.compile(
 
 def list_shards(patterns: Iterable[str], store_for: Callable[[str], Store]) -> list[Shard]:
     """See `Storage.list`."""
-    wanted = [url for pattern in patterns for url in _expand_braces(pattern, store_for)]
+    names = [name for pattern in patterns for name in _expand_braces(pattern, store_for)]
+    wanted = [url for url, _ in names]
     lister = _Lister(store_for)
     lister.list_crowded_folders(wanted)
-    if all(url.startswith("/") and isinstance(store_for(url), LocalStore) for url in wanted):
-        found = list(map(lister.shards, wanted))
-    else:
-        with ThreadPoolExecutor(THREADS, "wdsray-list") as pool:
-            found = list(pool.map(lister.shards, wanted))
-    if missing := [url for url, shards in zip(wanted, found, strict=True) if not shards]:
+    local = all(url.startswith("/") and not store_for(url).remote for url in wanted)
+    found = list(map(lister.shards, wanted)) if local else concurrently(lister.shards, wanted)
+    # Of a glob's alternatives, as in *.{tar,tgz}, one that matches is enough.
+    matched = {group for (_, group), shards in zip(names, found, strict=True) if shards}
+    missing = []
+    for (url, group), shards in zip(names, found, strict=True):
+        if not shards and not (group in matched and _is_glob(url, store_for(url))):
+            missing.append(url)
+        elif not shards and re.match(r"[^*?]*\{[^*?]*,", group[0]):  # A name may be misspelt.
+            warn(f"Found no shard at {urls.redact(url)!r}, so only its alternatives are read.")
+    if missing:
         count = f" ({len(missing):,} of {len(wanted):,} names)" if len(wanted) > 1 else ""
         raise WdsrayError(
             f"Found no shard at {examples(map(urls.redact, missing))}{count}. Check the spelling "
@@ -50,17 +56,25 @@ def list_shards(patterns: Iterable[str], store_for: Callable[[str], Store]) -> l
     return [shard for shards in found for shard in shards]
 
 
-def _expand_braces(pattern: str, store_for: Callable[[str], Store]) -> list[str]:
+def _is_glob(url: str, store: Store) -> bool:
+    return store.lists and bool(urls.WILDCARD.search(urls.split(url).path))
+
+
+def _expand_braces(
+    pattern: str, store_for: Callable[[str], Store]
+) -> list[tuple[str, tuple[str, ...]]]:
+    """Each name, with the pattern and the values that its ranges took."""
     if "{" not in pattern:
-        return [pattern]
+        return [(pattern, (pattern,))]
     # Braces in the name of an existing folder or file are only text.
-    kept = pattern if pattern.startswith("/") and isinstance(store_for(pattern), LocalStore) else ""
+    kept = pattern if pattern.startswith("/") and not store_for(pattern).remote else ""
     while kept and not os.path.exists(kept):
         kept = os.path.dirname(kept)
     with suppress(ValueError):
-        endings = list(islice(braceexpand(pattern[len(kept) :], escape=False), _MOST + 1))
+        marked = _RANGE.sub("\0\\g<0>\0", pattern[len(kept) :])
+        endings = [end.split("\0") for end in islice(braceexpand(marked, escape=False), _MOST + 1)]
         if len(endings) <= _MOST:
-            return [kept + ending for ending in endings]
+            return [(kept + "".join(end), (pattern, *end[1::2])) for end in endings]
     raise WdsrayError(
         f"The braces in {urls.redact(pattern)!r} do not pair up, or give over {_MOST:,} names. "
         "Write them like 'part-{000..099}.tar' or '{train,val}.tar'."
@@ -85,7 +99,7 @@ class _Lister:
         for folder, count in counts.items():
             if count >= _WORTH_LISTING and not urls.WILDCARD.search(urls.split(folder).path):
                 store = self._store_for(folder)
-                if store.lists and not isinstance(store, LocalStore):
+                if store.lists and store.remote:
                     with suppress(ShardError):  # Some buckets allow reading but not listing.
                         self._entries(folder)
 
@@ -95,8 +109,7 @@ class _Lister:
         if not store.lists:
             info = store.attempt(url, lambda: store.stat(url))
             return [self._shard(store, url, info, not url.startswith(urls.PIPE))] if info else []
-        wild = urls.WILDCARD.search(urls.split(url).path)
-        if wild:
+        if wild := _is_glob(url, store):
             matches = () if urls.split(url).path.endswith("/") else self._glob(url)
             files = [file for file in matches if not self._clutter(file, url)]
         elif info := self._stat(store, url):

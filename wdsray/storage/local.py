@@ -14,6 +14,8 @@ from wdsray.storage.urls import local_path
 
 
 class LocalStore(Store):
+    remote = False
+
     def stat(self, url: str) -> Info | None:
         try:
             status = os.stat(local_path(url))
@@ -41,7 +43,7 @@ class LocalStore(Store):
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         with open(local_path(shard.url), "rb", buffering=0) as file:
-            return self.complete(shard, pread(file.fileno(), start, stop - start), stop - start)
+            return self.confirmed(shard, pread(file.fileno(), start, stop - start), stop - start)
 
     def read_file(self, url: str) -> bytes | None:
         with suppress(FileNotFoundError, NotADirectoryError), open(local_path(url), "rb") as file:

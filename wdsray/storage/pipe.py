@@ -15,7 +15,7 @@ from wdsray.storage.store import Info, Shard, Store, digest
 
 
 class PipeStore(Store):
-    lists = False
+    lists = remote = False
 
     def stat(self, url: str) -> Info:
         """A command has no size or date, so those of the local shards it names stand in."""
@@ -36,18 +36,18 @@ class PipeStore(Store):
             assert process.stdout
             selector.register(process.stdout, selectors.EVENT_READ)
             try:
-                while selector.select(self.timeout):
+                while selector.select(self.policy.timeout):
                     if not (chunk := os.read(process.stdout.fileno(), 1 << 20)):
                         with suppress(subprocess.TimeoutExpired):
-                            process.wait(self.timeout)
+                            process.wait(self.policy.timeout)
                         break
                     yield chunk
             finally:
                 if (status := process.poll()) is None:
                     os.killpg(process.pid, signal.SIGKILL)
         if status is None:
-            raise OSError(f"the command printed nothing for {self.timeout} s")
+            raise OSError(f"the command printed nothing for {self.policy.timeout} s")
         if status:
             fault = Refused if status in (2, 126, 127) else OSError  # The shell's own codes.
             raise fault(f"the command ended with status {status}; run it in a shell to see why")
-        self.verify(shard)
+        self.check(shard)

@@ -1,36 +1,44 @@
-"""Random access to one shard's tar, wherever it lies and however it is packed."""
+"""Random access to one shard's tar, wherever it lies and however it is compressed."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from typing import Protocol
 
-from wdsray.errors import ShardError
-from wdsray.storage import copies, local, unpack
+from wdsray.errors import ShardError, warn
+from wdsray.storage import compression, copies, local
 from wdsray.storage.cache import Cache
-from wdsray.storage.pipe import PipeStore
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store
 
 
-class FileReader:
-    """A plain tar on local disk.
+class Reader(Protocol):
+    """A plain tar.
 
     Attributes:
-        size: The bytes of the tar, unpacked.
-        packed: The shard is compressed or piped.
-        damage: Why unpacking stopped early. What came before can be read.
+        size: Its bytes.
+        compressed: The shard is compressed or piped.
+        damage: Why decompression stopped early. What came before can be read.
     """
 
-    def __init__(self, shard: Shard, copy: copies.Copy) -> None:
-        self._shard = shard
-        self._fd, self.packed, self.damage = copy
-        self.compressed = self.packed
-        self.size = os.fstat(self._fd).st_size
+    size: int
+    compressed: bool = False
+    damage: str | None = None
 
     def pread(self, offset: int, size: int) -> bytes:
         """These bytes; fewer only at the end."""
+
+    def close(self) -> None:
+        return
+
+
+class _LocalReader(Reader):
+    def __init__(self, shard: Shard, fd: int) -> None:
+        self._shard, self._fd, self.size = shard, fd, os.fstat(fd).st_size
+
+    def pread(self, offset: int, size: int) -> bytes:
         if offset + size > self.size and (size := self.size - offset) <= 0:
             return b""
         try:
@@ -38,64 +46,64 @@ class FileReader:
         except OSError as error:
             raise ShardError(f"cannot be read: {error.strerror}", None, self._shard.name) from None
 
+    def close(self) -> None:
+        os.close(self._fd)
 
-class RemoteReader:
-    """A plain tar far away, in long reads for a caller whose offsets rise."""
 
-    packed = compressed = False
-    damage: str | None = None
+class _RemoteReader(Reader):
+    """Makes long reads, for a caller whose offsets rise."""
 
     def __init__(self, shard: Shard, store: Store, head: bytes) -> None:
         self._shard, self._store, self.size = shard, store, shard.size
         self._start, self._buffer = 0, head
 
     def pread(self, offset: int, size: int) -> bytes:
-        """These bytes; fewer only at the end."""
         stop = min(offset + size, self.size)
         if stop <= offset:
             return b""
         if offset < self._start:  # A look back, as for a link, must not cost the read-ahead.
-            return self._get(offset, stop)
+            return bytes(self._get(offset, stop))
         if stop > self._start + len(self._buffer):
             kept = self._buffer[offset - self._start :]
             ahead = min(max(stop, offset + copies.LONG_READ), self.size)
             self._start, self._buffer = offset, kept + self._get(offset + len(kept), ahead)
         return self._buffer[offset - self._start : stop - self._start]
 
-    def _get(self, start: int, stop: int) -> bytes:
+    def _get(self, start: int, stop: int) -> bytes | memoryview:
         with suppress(RangeIgnored):
             return self._store.get(self._shard, start, stop)
         raise ShardError("the server stopped honouring Range", "try again", self._shard.name)
 
 
-Reader = FileReader | RemoteReader
-
-
 @contextmanager
 def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterator[Reader]:
     """See `Storage.reader`."""
-    with ExitStack() as stack:
-        reader: Reader | None = None
-        copy, head = None, b""
-        if isinstance(store, local.LocalStore):
-            fd = store.open(shard)
-            stack.callback(os.close, fd)
-            if not unpack.codec(store.attempt(shard.url, lambda: os.pread(fd, 16, 0))):
-                reader = FileReader(shard, copies.Copy(fd, False, None))
-        elif not isinstance(store, PipeStore) and not (copy := copies.find(cache, shard)):
-            keep = shard.packed or (whole and cache.keeps_ranges and shard.size <= cache.limit)
-            if not keep:
-                with suppress(RangeIgnored):
-                    stop = min(shard.size, copies.LONG_READ)
-                    head = store.get(shard, 0, stop) if stop else b""
-                    reader = None if unpack.codec(head) else RemoteReader(shard, store, head)
-        if reader is None:
-            copy = copy or copies.obtain(cache, store, shard, head)
-            stack.callback(os.close, copy.fd)
-            reader = FileReader(shard, copy)
+    with closing(_open(cache, store, shard, whole)) as reader:
         try:
             yield reader
-        except ShardError:
-            store.check(shard)  # A rewrite looks like damage, and is the better explanation.
-            raise
-        store.check(shard)
+        finally:
+            if not store.remote:  # Remote reads are confirmed one by one.
+                store.check(shard)  # A rewrite looks like damage, and is the better explanation.
+
+
+def _open(cache: Cache, store: Store, shard: Shard, whole: bool) -> Reader:
+    head = b""
+    if isinstance(store, local.LocalStore):
+        with closing(_LocalReader(shard, store.open(shard))) as probe:
+            if not compression.codec(probe.pread(0, 16)):
+                return _LocalReader(shard, store.open(shard))
+    elif cached := copies.find(cache, shard):
+        cached.close()
+    elif store.remote and not shard.compressed:
+        if whole and cache.keeps_ranges and shard.size <= cache.limit:
+            try:
+                return copies.Copy(cache, store, shard)
+            except copies.Unwritable as error:
+                warn(f"Reading without a cache. {error}")
+        with suppress(RangeIgnored):
+            head = bytes(
+                store.get(shard, 0, min(shard.size, copies.LONG_READ)) if shard.size else b""
+            )
+            if not compression.codec(head):
+                return _RemoteReader(shard, store, head)
+    return copies.Copy(cache, store, shard, head)

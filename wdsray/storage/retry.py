@@ -1,24 +1,34 @@
-"""Tells passing faults from lasting ones, and keeps secrets out of both."""
+"""Waits out transient faults, reports permanent ones, and keeps secrets out of both."""
 
 from __future__ import annotations
 
 import random
 import re
+import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from itertools import count
+from typing import NamedTuple, TypeVar
 
-from wdsray.errors import DataError, ShardError, WdsrayError
+from wdsray.errors import ShardError, WdsrayError, printable, warn
 from wdsray.storage import urls
 
 T = TypeVar("T")
+U = TypeVar("U")
 
+THREADS = 16  # Requests in flight for one call.
+_QUIET_SECONDS = 5
 _JITTER = random.SystemRandom()  # The global generator belongs to the user's augmentations.
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-# Arrow reports every S3 and GCS fault as a plain OSError.
-_LASTING_TEXT = re.compile(
-    r"ACCESS_DENIED|NO_SUCH_|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH"
-    r"|PERMISSION_DENIED|UNAUTHENTICATED|HTTP status (301|40[01345])"
+_cancelled = ContextVar("cancelled", default=threading.Event())  # noqa: B039
+
+# Arrow reports every fault as a plain OSError, so its text is all that tells them apart.
+_BUSY = re.compile(r"HTTP status (408|425|429|5(?!01)..)|SLOW_DOWN|UNAVAILABLE|_EXHAUSTED")
+_REFUSED = re.compile(r"HTTP status|ACCESS_DENIED|NO_SUCH_|_NOT_FOUND|SIGNATURE_DOES|PERMISSION_")
+EXPIRED = re.compile(
+    r"HTTP status 401|(Expired|Invalid)Token|TokenRefreshRequired|has expired|UNAUTHENTICATED"
+    r"|InvalidAccessKeyId|INVALID_ACCESS_KEY|not valid in the specified time"
 )
 
 
@@ -30,23 +40,85 @@ class RangeIgnored(Exception):
     """The store can only send this file whole."""
 
 
-def retry(action: Callable[[], T], url: str, retries: int, verb: str) -> T:
-    """Run `action`, and up to `retries` more times after passing faults.
+class HttpError(Exception):
+    """A reply that is not the file. Little of its body is shown, since that may quote secrets."""
 
-    Any failure becomes a ShardError that neither quotes a secret nor chains an exception.
-    """
-    for tries in range(1, retries + 2):
-        try:
-            return action()
-        except (DataError, WdsrayError, RangeIgnored, MemoryError):
-            raise
-        except Exception as error:  # Each fsspec client has exception types of its own.
-            reason = urls.scrub(str(error) or type(error).__name__, url)
-            lasting = isinstance(error, (Refused, NotImplementedError, TypeError, *_LASTING))
-        if lasting or _LASTING_TEXT.search(reason) or not retries:
-            fix = "check the URL, and that every node has access to it"
-            raise ShardError(f"cannot be {verb}: {reason}", fix, urls.redact(url))
-        if tries <= retries:
-            time.sleep(min(0.05 * 2**tries, 10) * _JITTER.uniform(0.5, 1))
-    fix = "check the server or command, or raise `retries` or `timeout`"
-    raise ShardError(f"cannot be {verb} after {tries} tries: {reason}", fix, urls.redact(url))
+    def __init__(self, status: int, body: str = "", retry_after: float = 0) -> None:
+        cause = EXPIRED.search(body) or re.search(r"(?<=<Code>)\w+", body)
+        super().__init__(f"HTTP status {status}" + (f" ({cause[0]})" if cause else ""))
+        self.status, self.retry_after = status, retry_after
+
+
+_PERMANENT = (
+    *(Refused, NotImplementedError, TypeError, ValueError),
+    *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError),
+)
+
+
+class RetryPolicy(NamedTuple):
+    """The options of `Storage` that say how long to keep trying."""
+
+    retries: int = 0
+    timeout: float = 0
+    outage_timeout: float = 0
+
+    def run(self, action: Callable[[], T], url: str, verb: str, reachable: bool) -> T:
+        """Run `action` until it succeeds. No error quotes a secret or chains an exception.
+
+        An outage that outlasts `outage_timeout` is a WdsrayError, and any other failure a
+        ShardError. Silence or a refused login is an outage only if `url` is known to be
+        `reachable`, because otherwise a misspelt host or a wrong key is more likely.
+        """
+        began, name = time.monotonic(), urls.redact(url)
+        for tries in count(1):
+            try:
+                return action()
+            except (WdsrayError, RangeIgnored, MemoryError, CancelledError):
+                raise
+            except Exception as error:  # Each fsspec client has exception types of its own.
+                reason = urls.scrub(str(error) or type(error).__name__, url)
+                permanent, asked = isinstance(error, _PERMANENT), getattr(error, "retry_after", 0)
+            busy, expired = _BUSY.search(reason), EXPIRED.search(reason)
+            permanent = permanent or bool(expired or _REFUSED.search(reason))
+            outage = url[0] != "/" and (busy or (reachable and (expired or not permanent)))
+            waited, exhausted = time.monotonic() - began, tries > self.retries
+            if outage and exhausted and waited >= self.outage_timeout:
+                raise WdsrayError(
+                    f"{name!r} could not be {verb} for {waited:,.0f} s: {printable(reason)}\nFix: "
+                    "check the server and the credentials, then resume; or raise `outage_timeout`"
+                )
+            if not outage and (permanent or exhausted):
+                after = f" after {tries} tries" if tries > 1 else ""
+                fix = _advice(url, verb, reason)
+                raise ShardError(f"cannot be {verb}{after}: {reason}", fix, name)
+            pause = min(0.05 * 2 ** min(tries, 8), 10) * _JITTER.uniform(0.5, 1)
+            pause = max(pause, min(asked, self.outage_timeout - waited))
+            if outage and waited + pause >= min(_QUIET_SECONDS, self.outage_timeout / 2):
+                cause = (busy or expired or ["no answer"])[0]  # The same text is shown once.
+                warn(f"Storage is failing ({cause}). Waiting up to {self.outage_timeout:,g} s.")
+            if _cancelled.get().wait(pause):
+                break
+        raise CancelledError
+
+
+def _advice(url: str, verb: str, reason: str) -> str:
+    if urls.is_path(url) and verb in ("written", "deleted"):
+        mend = "free some space" if re.search("space|quota", reason) else "make the folder writable"
+        return f"{mend}, or choose another folder"
+    return "check the URL or command, and that every node has access to it"
+
+
+def concurrently(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Map over threads, none of which outlives the call. An error or Ctrl-C ends their retries."""
+    if len(items) < 2:
+        return list(map(function, items))
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(THREADS, "wdsray-storage", _cancelled.set, (cancelled,))
+    try:
+        futures = [pool.submit(function, item) for item in items]
+        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)

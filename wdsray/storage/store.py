@@ -13,11 +13,10 @@ from typing import IO, NamedTuple, TypeVar
 
 from wdsray.errors import ShardError
 from wdsray.storage import urls
-from wdsray.storage.retry import RangeIgnored, Refused, retry
+from wdsray.storage.retry import THREADS as THREADS
+from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy
 
 T = TypeVar("T")
-
-THREADS = 16  # Requests in flight for one call.
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,20 +27,15 @@ class Shard:
         url: Where it is. This may hold secrets: show and store `name` instead.
         size: Its bytes as stored.
         stamp: Changes when the file does.
-        packed: It is compressed or piped, so offsets refer to the unpacked tar.
+        compressed: It is compressed or piped, so offsets refer to the decompressed tar.
         sidecar: `<url>.idx` may exist, and is not known to be older than the shard.
     """
 
     url: str
     size: int
     stamp: str
-    packed: bool = False
-    sidecar: bool = False
     compressed: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("packed", "compressed"):
-            object.__setattr__(self, name, self.packed or self.compressed)
+    sidecar: bool = False
 
     @cached_property
     def name(self) -> str:
@@ -52,6 +46,11 @@ class Shard:
     def id(self) -> str:
         """A digest of location, size and stamp, which re-signing the URL does not change."""
         return digest(f"{urls.location(self.url)}\0{self.size}\0{self.stamp}")
+
+    @property
+    def version(self) -> str:
+        """The `Info.version` that the stamp was made from."""
+        return self.stamp.partition("@")[0]
 
     def __repr__(self) -> str:
         return f"Shard({self.name!r}, size={self.size}, stamp={self.stamp!r})"
@@ -70,9 +69,10 @@ class Store(ABC):
 
     origin = ""  # Tells apart the servers that could be behind one URL.
     lists = True
+    remote = True
 
-    def __init__(self, retries: int = 0, timeout: float = 0) -> None:
-        self.retries, self.timeout = retries, timeout
+    def __init__(self, policy: RetryPolicy) -> None:
+        self.policy = policy
 
     @abstractmethod
     def stat(self, url: str) -> Info | None:
@@ -82,8 +82,8 @@ class Store(ABC):
         """Files by name, and None for each folder. Empty if absent."""
         raise Refused("this kind of URL cannot be listed")
 
-    def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        """Exactly this range. Call `verify` before trusting it."""
+    def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
+        """Exactly this range, of exactly this version."""
         raise RangeIgnored
 
     def stream(self, shard: Shard) -> Generator[bytes, None, None]:
@@ -110,37 +110,35 @@ class Store(ABC):
             file.flush()
             self.attempt(url, lambda: self.upload(url, file), "written")
 
-    def attempt(self, url: str, action: Callable[[], T], verb: str = "read") -> T:
-        """Run `action`, retrying passing faults. Raises a ShardError free of secrets."""
-        return retry(action, url, self.retries, verb)
+    def attempt(self, target: Shard | str, action: Callable[[], T], verb: str = "read") -> T:
+        """Run `action` on a shard or a URL, with retries."""
+        url = target.url if isinstance(target, Shard) else target
+        reachable = self.remote and (isinstance(target, Shard) or verb == "written")
+        return self.policy.run(action, url, verb, reachable)
 
     def shard(self, url: str, info: Info, sidecar: bool = False) -> Shard:
         stamp = f"{info.version}@{self.origin}" if self.origin else info.version
         return Shard(url, info.size, stamp, url.startswith(urls.PIPE), sidecar)
 
-    def get(self, shard: Shard, start: int, stop: int) -> bytes:
+    def get(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         """`read`, with retries."""
-        return self.attempt(shard.url, lambda: self.read(shard, start, stop))
-
-    def verify(self, shard: Shard) -> None:
-        """Raise ShardError unless everything read so far came from this version."""
-        self.check(shard)
+        return self.attempt(shard, lambda: self.read(shard, start, stop))
 
     def check(self, shard: Shard) -> None:
         """Raise ShardError unless the file is this version now."""
-        expect(shard, self.attempt(shard.url, lambda: self.stat(shard.url)))
+        expect(shard, self.attempt(shard, lambda: self.stat(shard.url)))
 
-    def complete(self, shard: Shard, data: bytes, size: int) -> bytes:
-        """`data`, if a read gave as much as it should."""
+    def confirmed(self, shard: Shard, data: bytes, size: int) -> bytes:
+        """What a read gave, for a store whose replies do not say which version they are from."""
+        expect(shard, self.stat(shard.url))
         if len(data) != size:
-            expect(shard, self.stat(shard.url))
             raise OSError(f"got {len(data):,} bytes instead of {size:,}")
         return data
 
 
 def expect(shard: Shard, info: Info | None) -> None:
     """Raise ShardError unless `info` describes this version of the shard."""
-    if info is None or info.size != shard.size or info.version != shard.stamp.partition("@")[0]:
+    if info is None or info.size != shard.size or info.version != shard.version:
         raise changed(shard, "has been deleted" if info is None else "has changed")
 
 

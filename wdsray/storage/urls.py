@@ -26,6 +26,7 @@ _URL, _S3_URL = (re.compile(_PARTS.format(test), re.I | re.S) for test in (_NO_P
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s'\"]+", re.IGNORECASE)
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")  # Outside HTTP, any other "?" is a wildcard.
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in http://[::1]/.
+_FSSPEC_CACHE = re.compile(r"(^|(?<=::))(simple|file|block)cache::")  # Ours does that work.
 _TAR = re.compile(r"\.(tar|tgz)(\.\w+)*$")
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")  # Their "user" is the container.
 
@@ -75,7 +76,7 @@ def separate(urls: Urls) -> tuple[str, ...]:
     if isinstance(urls, os.PathLike):
         urls = os.fspath(urls)
     if isinstance(urls, str):
-        found = tuple(_SEPARATOR.split(urls)) if "::" in urls else (urls,)
+        found = tuple(_SEPARATOR.split(_FSSPEC_CACHE.sub("", urls))) if "::" in urls else (urls,)
     elif isinstance(urls, Iterable) and not isinstance(urls, bytes | dict):
         found = tuple(url for item in urls for url in separate(item))
         if isinstance(urls, set | frozenset):  # A set's order differs between processes.

@@ -1,25 +1,32 @@
-"""Files on HTTP servers. Every reply says which version it is from, so no read needs a HEAD."""
+"""Files on HTTP servers. Replies say which version they are from, so no read needs a HEAD.
+
+This is not obstore's client, which passes headers on to other hosts, refuses a short 206, and
+shows neither where a redirect led nor `Retry-After`.
+"""
 
 from __future__ import annotations
 
 import logging
+import os
 import re
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urljoin
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 from urllib3 import BaseHTTPResponse as Reply
 
+from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.retry import RangeIgnored, Refused
-from wdsray.storage.store import THREADS, Info, Shard, Store, digest, expect
+from wdsray.storage.retry import THREADS, HttpError, RangeIgnored, Refused, RetryPolicy
+from wdsray.storage.store import Info, Shard, Store, digest, expect
 
-_PASSING = {408, 425, 429, *range(500, 600)} - {501}
 _ABSENT = (404, 410)
 
 # urllib3 logs URLs with their signatures, so silence it while it serves us.
@@ -31,20 +38,32 @@ for _name in ("urllib3.connectionpool", "urllib3.connection"):
 class WebStore(Store):
     lists = False
 
-    def __init__(self, retries: int, timeout: float) -> None:
-        super().__init__(retries, timeout)
+    def __init__(self, policy: RetryPolicy, headers: urls.Headers) -> None:
+        super().__init__(policy)
+        self._headers = headers
         self._pool = lru_cache(64)(self._new_pool)
-        self._has_ranges: dict[str, bool] = {}  # By folder, once a reply has shown it.
-        self._first_read = threading.Lock()
+        self._targets: dict[str, str] = {}  # Where each shard's redirects last led.
+        self._rangeless: set[str] = set()
+        self._resolving = [threading.Lock() for _ in range(256)]
+
+    def address(self, url: str) -> str:
+        """Where to ask for a file."""
+        return url
+
+    def confirm(self, shard: Shard, reply: Reply) -> None:
+        """Raise ShardError unless the reply is from this version."""
+        info = _info(reply, shard.size)
+        unsaid = info.version == digest("", 8) != shard.version  # A 206 may omit Last-Modified.
+        expect(shard, self.stat(shard.url) if unsaid else info)
 
     def stat(self, url: str) -> Info | None:
         if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
-            with self._request("HEAD", url, allow=(*_ABSENT, 400, 401, 403, 405, 501)) as reply:
+            with self.request("HEAD", url, allow=(*_ABSENT, 400, 401, 403, 405, 501)) as reply:
                 if reply.status in _ABSENT:
                     return None
                 if reply.status == 200 and (info := _info(reply)).size >= 0:
                     return info
-        with self._request("GET", url, "bytes=0-0", allow=(*_ABSENT, 416)) as reply:
+        with self.request("GET", url, "bytes=0-0", allow=(*_ABSENT, 416)) as reply:
             if reply.status in _ABSENT:
                 return None
             if reply.status == 200 and _info(reply).size < 0:
@@ -54,60 +73,87 @@ class WebStore(Store):
             return _info(reply, 0)
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
-        folder = urls.split(shard.url).path.rpartition("/")[0]
-        # One request goes first, or a server without ranges would start a download for each.
-        with nullcontext() if folder in self._has_ranges else self._first_read:
-            if folder not in self._has_ranges:
-                return self._read(shard, start, stop, folder)
-        if not self._has_ranges[folder]:
-            raise RangeIgnored
-        return self._read(shard, start, stop, folder)
-
-    def _read(self, shard: Shard, start: int, stop: int, folder: str) -> bytes:
-        with self._request("GET", shard.url, f"bytes={start}-{stop - 1}", allow=(416,)) as reply:
-            expect(shard, _info(reply, shard.size))
-            if reply.status == 200 and stop - start < shard.size:
-                self._has_ranges[folder] = False
-                raise RangeIgnored
-            if reply.status != 200:
-                if not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+        parts = []
+        while start < stop:  # A server may send less than it was asked for.
+            with self._download(shard, f"bytes={start}-{stop - 1}") as reply:
+                if reply.status == 200 and stop - start < shard.size:
+                    raise RangeIgnored
+                sent = reply.headers.get("Content-Range", f"bytes {start}-")
+                if not sent.startswith(f"bytes {start}-"):
                     raise Refused("the server sent another range than the one asked for")
-                self._has_ranges[folder] = True
-            return self.complete(shard, reply.read(), stop - start)
+                parts.append(reply.read()[: stop - start])
+            if not parts[-1]:
+                raise OSError("the server sent an empty reply")
+            start += len(parts[-1])
+        return b"".join(parts)
 
     def stream(self, shard: Shard) -> Generator[bytes, None, None]:
-        with self._request("GET", shard.url) as reply:
-            expect(shard, _info(reply, shard.size))
+        with self._download(shard, "") as reply:
             size = 0
             for chunk in reply.stream(1 << 20):
                 size += len(chunk)
                 yield chunk
         if size != shard.size:
             raise OSError(f"got {size:,} bytes instead of {shard.size:,}")
-        self.check(shard)
-
-    def verify(self, shard: Shard) -> None:
-        """Each reply was checked as it came."""
+        expect(shard, self.stat(shard.url))
 
     def read_file(self, url: str) -> bytes | None:
         # Buckets answer 403 for a missing file, and for one that a signature does not cover.
-        with self._request("GET", url, allow=(*_ABSENT, 400, 401, 403)) as reply:
+        with self.request("GET", self.address(url), allow=(*_ABSENT, 400, 401, 403)) as reply:
             return reply.read() if reply.status == 200 else None
 
     @contextmanager
-    def _request(
-        self, method: str, url: str, span: str = "", allow: tuple[int, ...] = ()
+    def _download(self, shard: Shard, span: str) -> Iterator[Reply]:
+        """A reply from where the shard was last found, or else by way of its redirects."""
+        with ExitStack() as stack:
+            # One request goes first. It spares the others the redirects and, on a server without
+            # ranges, a download each.
+            with self._resolving[int(shard.id[:2], 16)]:
+                if span and shard.id in self._rangeless:
+                    raise RangeIgnored
+                if not (target := self._targets.get(shard.id)):
+                    asking = self.request("GET", self.address(shard.url), span, allow=(416,))
+                    self.confirm(shard, reply := stack.enter_context(asking))
+                    self._targets[shard.id] = reply.url or ""
+                    if reply.status == 200 and span not in ("", f"bytes=0-{shard.size - 1}"):
+                        self._rangeless.add(shard.id)
+            if target:
+                try:
+                    reply = stack.enter_context(self.request("GET", target, span, allow=(416,)))
+                except Exception as error:
+                    if self._targets.get(shard.id) == target:
+                        self._targets.pop(shard.id, None)
+                    expired = isinstance(error, HttpError) and error.status in (
+                        400,
+                        401,
+                        403,
+                        404,
+                        410,
+                    )
+                    if not expired or target == self.address(shard.url):
+                        raise
+                    reply = stack.enter_context(self._download(shard, span))
+                self.confirm(shard, reply)
+            yield reply
+
+    @contextmanager
+    def request(
+        self, method: str, url: str, span: str = "", allow: tuple[int, ...] = (), json: Any = None
     ) -> Iterator[Reply]:
+        """The reply at the end of any redirects. Its `url` says where that is."""
+        linked: dict[str, str] = {}  # The Hub names a file's version in the redirect.
         for _ in range(10):
-            reply = self._send(method, url, span)
+            reply = self._send(method, url, span, json)
             try:
                 if not (target := reply.get_redirect_location()):
                     if reply.status not in (200, 206, *allow):
-                        fault = OSError if reply.status in _PASSING else Refused
-                        raise fault(f"the server answered {reply.status}")
+                        raise _fault(reply, url)
+                    reply.url = url
+                    reply.headers.update(linked)
                     yield reply
                     return
-                url = urljoin(url, target)  # Only a relative target keeps the credentials.
+                linked |= {k: v for k, v in reply.headers.items() if k.lower() == "x-linked-etag"}
+                url = urljoin(url, target)  # Only a relative target keeps the user and password.
             finally:
                 if reply.length_remaining is not None and reply.length_remaining <= 4096:
                     reply.drain_conn()
@@ -116,37 +162,72 @@ class WebStore(Store):
                 reply.release_conn()
         raise Refused("the server redirects without end")
 
-    def _send(self, method: str, url: str, span: str) -> Reply:
-        parts = urls.split(url)
-        headers = {"Accept-Encoding": "identity"} | ({"Range": span} if span else {})
+    def _send(self, method: str, url: str, span: str, json: Any) -> Reply:
+        parts, origin = urls.split(url), urls.origin(url)
+        headers = urllib3.HTTPHeaderDict()
+        on_hub = origin == urls.origin(hub_endpoint())
+        if on_hub and (token := _hub_token()):
+            headers["Authorization"] = f"Bearer {token}"
+        for host, name, value in self._headers:
+            if host == origin or (on_hub and host.startswith("hf://")):
+                headers[name] = value
+        headers.update({"Accept-Encoding": "identity"} | ({"Range": span} if span else {}))
         if parts.user:
             user = parts.user if ":" in parts.user else f"{parts.user}:"
-            headers |= urllib3.make_headers(basic_auth=unquote(user))
+            headers.update(urllib3.make_headers(basic_auth=unquote(user)))
         _thread.quiet = True
         try:
-            return self._pool(parts.scheme, parts.path.partition("/")[0]).urlopen(
+            return self._pool(parts.scheme, parts.path.partition("/")[0]).request(
                 method,
                 str(parts._replace(user="")),
                 headers=headers,
+                json=json,
                 redirect=False,
                 preload_content=False,
                 decode_content=False,
             )
-        except (ValueError, urllib3.exceptions.SSLError) as error:
-            if isinstance(error, ValueError) or "CERTIFICATE" in str(error):
-                raise Refused(str(error)) from None
-            raise
+        except urllib3.exceptions.SSLError as error:
+            raise (Refused if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
         finally:
             _thread.quiet = False
 
     def _new_pool(self, scheme: str, host: str) -> urllib3.PoolManager:
-        options: dict = {"maxsize": 2 * THREADS, "timeout": self.timeout, "retries": False}
+        options: dict = {"maxsize": 2 * THREADS, "timeout": self.policy.timeout, "retries": False}
         proxy = getproxies().get(scheme)
         if not proxy or re.match(r"localhost\b|127\.|\[::1]", host) or proxy_bypass(host):
             return urllib3.PoolManager(**options)
         parts = urls.split(proxy if "://" in proxy else f"http://{proxy}")
         login = urllib3.make_headers(proxy_basic_auth=unquote(parts.user) or None)
         return urllib3.ProxyManager(str(parts._replace(user="")), proxy_headers=login, **options)
+
+
+def hub_endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+def _hub_token() -> str:
+    """From the environment, or from where `hf auth login` keeps it."""
+    home = (
+        os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"
+    )
+    file = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
+    return (os.environ.get("HF_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
+
+
+def _fault(reply: Reply, url: str) -> Exception:
+    # The Hub says when its rate limit resets in a header of its own.
+    reset = re.search(r"(?<=\bt=)\d+", reply.headers.get("RateLimit", "") * (reply.status == 429))
+    after = 0.0
+    with suppress(urllib3.exceptions.InvalidHeader):
+        after = urllib3.Retry().get_retry_after(reply) or float(reset[0] if reset else 0)
+    error = HttpError(reply.status, reply.read(2048).decode(errors="replace"), after)
+    on_hub = urls.origin(url) == urls.origin(hub_endpoint())
+    if on_hub and reply.status in (401, 403) and "expired" not in str(error).lower():
+        return WdsrayError(
+            f"The Hub refused {urls.redact(url)!r}: {error}\nFix: check the name. For a private or "
+            "gated repository, accept its terms and set HF_TOKEN on every node"
+        )
+    return error
 
 
 def _info(reply: Reply, default_size: int = -1) -> Info:

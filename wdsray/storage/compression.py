@@ -1,15 +1,20 @@
-"""Recognises compressed streams by content, and unpacks them a bounded piece at a time."""
+"""Recognises compressed streams by content, and decompresses them a bounded piece at a time."""
 
 from __future__ import annotations
 
 import bz2
-import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _PIECE = 1 << 20
 _MAGIC = {
@@ -22,11 +27,12 @@ _DECODERS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: zlib.decompressobj(wbits=31),
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
+    "zstd": zstd.ZstdDecompressor,
 }
 
 
 class Damaged(Exception):
-    """The stream cannot be unpacked any further. The argument is "cut" or "corrupt"."""
+    """The stream cannot be decompressed any further. The argument is "cut" or "corrupt"."""
 
 
 def codec(head: bytes) -> str | None:
@@ -42,11 +48,8 @@ def sniff(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
     return codec(head), chain([head], chunks)
 
 
-def unpack(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def decompress(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Everything in one or more joined streams, up to any damage; then raises Damaged."""
-    if name == "zstd":
-        yield from _unpack_zstd(chunks)
-        return
     # The standard library's file classes take a corrupt later stream for the end of the file.
     decoder = None
     pieces = (big[at : at + 65536] for big in chunks for at in range(0, len(big), 65536))
@@ -55,7 +58,7 @@ def unpack(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
             decoder = decoder or _DECODERS[name]()
             try:
                 output = decoder.decompress(data, _PIECE)
-            except (zlib.error, lzma.LZMAError, OSError):
+            except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError):
                 raise Damaged("corrupt") from None
             yield output
             if decoder.eof:
@@ -64,37 +67,3 @@ def unpack(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
                 break
     if decoder:
         raise Damaged("cut")
-
-
-def _unpack_zstd(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    import pyarrow as pa
-
-    source = _ChunkFile(chunks)
-    try:
-        with pa.CompressedInputStream(source, "zstd") as stream:
-            while output := stream.read(16384):  # A read that fails loses what it had so far.
-                yield output
-    except OSError as error:
-        if source.failure is None:
-            raise Damaged("cut" if "Truncated" in str(error) else "corrupt") from None
-    if source.failure:
-        raise source.failure
-
-
-class _ChunkFile(io.RawIOBase):
-    """Chunks as a file. A fault of the source ends it, and is kept apart from damage."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._chunk = chunks, io.BytesIO()
-        self.failure: Exception | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        if not (data := self._chunk.read(size)):
-            try:
-                self._chunk = io.BytesIO(next(self._chunks, b""))
-            except Exception as error:
-                self.failure = error
-        return data or self._chunk.read(size)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from wdsray.mixing import mix
     from wdsray.ray_data.datasink import Datasink
     from wdsray.ray_data.datasource import Datasource
+    from wdsray.plan.schedule import Schedule
     from wdsray.readers import Readers
     from wdsray.samples import Samples
     from wdsray.sources import read
@@ -30,6 +31,7 @@ __all__ = [
     "Readers",
     "SampleError",
     "Samples",
+    "Schedule",
     "ShardError",
     "WdsrayError",
     "collate",
@@ -45,6 +47,7 @@ __all__ = [
 _HOMES = {
     "batches": ("Batches",),
     "transforms.collate": ("collate", "pad"),
+    "plan.schedule": ("Schedule",),
     "readers": ("Readers",),
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
     "limits": ("Limits",),

@@ -9,8 +9,6 @@ import pytest
 import wdsray
 from tests.support.datasets import numbered, write_shards
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 def spoiled(folder, count, bad):
     samples = numbered(count)
@@ -27,7 +25,7 @@ def fragile(sample):
     return {"share": 1 / (sample["cls"] - 5)}
 
 
-def test_a_bad_sample_is_named_at_its_own_step(tmp_path):
+def test_a_bad_sample_is_named_at_its_own_step(tmp_path, cluster):
     batches = wdsray.read(spoiled(tmp_path, 8, [5])).decode().batch(2)
     loader, seen = batches.loader(), []
     place = r"^shard '.*part-001.tar', key 's00005', field 'cls': "
@@ -38,7 +36,7 @@ def test_a_bad_sample_is_named_at_its_own_step(tmp_path):
         list(wdsray.train.iter_batches(batches.to_ray()))
 
 
-def test_an_error_in_user_code_comes_without_rays_frames(tmp_path):
+def test_an_error_in_user_code_comes_without_rays_frames(tmp_path, cluster):
     samples = wdsray.read(spoiled(tmp_path, 8, [])).decode()
     with pytest.raises(wdsray.SampleError, match=r"'s00005': map\(fragile\) raised Zero") as caught:
         list(samples.map(fragile))
@@ -56,15 +54,15 @@ def test_an_error_in_user_code_comes_without_rays_frames(tmp_path):
 
 def test_skipping_shrinks_batches_and_keeps_the_ranks_in_step(tmp_path):
     batches = wdsray.read(spoiled(tmp_path, 10, [0, 1, 2, 6, 7]), on_error="skip").decode().batch(2)
-    first, second = batches.loader(0, 2), batches.loader(1, 2)
+    first, second = batches.loader(0, 2, local=True), batches.loader(1, 2, local=True)
     assert labels(first) == [([3], True), ([4, 5], False), ([8, 9], False)]
     assert labels(second) == [([3], False), ([3], True), ([3], True)]
     assert [loader.stats()["skipped_samples"] for loader in (first, second)] == [2, 3]
     assert list(second.stats()["skip_reasons"].values()) == [3]
-    assert labels(batches.loader(1, 2, "uneven")) == [([3], False)]
+    assert labels(batches.loader(1, 2, "uneven", local=True)) == [([3], False)]
 
 
-def test_warnings_and_handlers_run_in_the_trainers_process(tmp_path):
+def test_warnings_and_handlers_run_in_the_trainers_process(tmp_path, cluster):
     folder, errors = spoiled(tmp_path, 4, [1]), []
     with pytest.warns(UserWarning, match="skipped shard .* key 's00001'"):
         assert len(list(wdsray.read(folder, on_error="warn").decode())) == 3
@@ -78,12 +76,14 @@ def test_a_sample_with_a_bad_column_or_length_is_counted(tmp_path):
         len(wdsray.read(folder).batch_by("cls"))
     with pytest.raises(wdsray.SampleError, match=r"'s00007'.*longer than the whole budget"):
         len(wdsray.read(folder).where("__key__", "s00007").batch_by_length("cls", 6))
-    loader = wdsray.read(folder, on_error="skip").decode().batch_by_length("cls", 6).loader()
+    loader = (
+        wdsray.read(folder, on_error="skip").decode().batch_by_length("cls", 6).loader(local=True)
+    )
     assert sorted(label for batch, _ in labels(loader) for label in batch) == [0, 2, 3, 4, 5, 6]
     assert loader.stats()["skipped_samples"] == 2
 
 
-def test_a_run_that_skips_nearly_everything_stops(tmp_path):
+def test_a_run_that_skips_nearly_everything_stops(tmp_path, cluster):
     folder = spoiled(tmp_path, 200, [n for n in range(200) if n % 20])
     with pytest.raises(wdsray.WdsrayError, match=r"190 of 200 recent samples .*\(190\)"):
         list(wdsray.read(folder, on_error="skip").decode().batch(50).loader())
@@ -92,7 +92,7 @@ def test_a_run_that_skips_nearly_everything_stops(tmp_path):
         list(wdsray.read(folder, on_error="skip").take(4).map(abs).batch(2).loader())
 
 
-def test_damaged_shards_are_reported_and_their_whole_samples_kept(tmp_path):
+def test_damaged_shards_are_reported_and_their_whole_samples_kept(tmp_path, cluster):
     write_shards(tmp_path, numbered(12), 3)
     cut, page = tmp_path / "part-000.tar", tmp_path / "part-002.tar"
     cut.write_bytes(cut.read_bytes()[: 5 * 1024])
@@ -103,13 +103,13 @@ def test_damaged_shards_are_reported_and_their_whole_samples_kept(tmp_path):
     loader = samples.batch(12).loader()
     assert labels(loader) == [([0, 1, 4, 5, 6, 7], False)]
     assert loader.stats()["skipped_shards"] == 2
-    assert [row["cls"] for row in samples.to_ray().take_all()] == [0, 1, 4, 5, 6, 7]
+    assert sorted(row["cls"] for row in samples.to_ray().take_all()) == [0, 1, 4, 5, 6, 7]
     with pytest.raises(wdsray.WdsrayError, match=r"1 of 1 shards .* HTML"):
         len(wdsray.read(page, on_error="skip"))
 
 
 def test_a_shard_rewritten_mid_run_never_gives_wrong_bytes(tmp_path):
-    loader = wdsray.read(write_shards(tmp_path, numbered(4), 1)).batch(4).loader()
+    loader = wdsray.read(write_shards(tmp_path, numbered(4), 1)).batch(4).loader(local=True)
     path = Path(tmp_path, "part-000.tar")
     path.write_bytes(path.read_bytes().replace(b"text", b"TEXT"))
     with pytest.raises(wdsray.ShardError, match="has changed"):

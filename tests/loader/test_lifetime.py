@@ -1,6 +1,7 @@
 """A loader reads ahead only so far, and leaves nothing behind."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,11 +11,13 @@ import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import ray
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -29,13 +32,6 @@ def heavy(log, sample):
         file.write(".")
     time.sleep(0.01)
     return {"array": np.zeros(1 << 20, np.uint8)}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def idle():
@@ -133,3 +129,100 @@ def test_tasks_that_no_node_can_run_are_an_error(samples, tmp_path):
         with pytest.raises(wdsray.WdsrayError, match=r"can ever run .* labelled \{'role'"):
             list(wdsray.read(urls, readers=readers))
     eventually(lambda: set(threading.enumerate()) <= threads)
+
+
+def test_a_jump_in_size_keeps_to_the_budget(samples, tmp_path):
+    def grow(sample):
+        return heavy(log, sample) if int(sample["cls"]) >= 300 else {"array": np.zeros(1, np.uint8)}
+
+    log = tmp_path / "log"
+    loop = iter(samples.map(grow).batch(1).loader(format="numpy", prefetch_bytes=8 << 20))
+    keys = [next(loop)["__key__"][0] for _ in range(301)]
+    assert settled_size(log) <= 45  # With those that were dropped when the jump showed.
+    assert keys + [batch["__key__"][0] for batch in loop] == [f"s{n:05d}" for n in range(400)]
+
+
+class Counted:
+    """Notes each time that it is unpickled."""
+
+    def __init__(self, log):
+        self.log = log
+
+    def __setstate__(self, state):
+        self.log = state["log"]
+        with open(self.log, "a") as file:
+            print(os.getpid(), file=file)
+
+    def __call__(self, sample):
+        return time.sleep(0.005) or sample
+
+
+def test_a_function_reaches_each_worker_once(samples, tmp_path):
+    with samples.map(Counted(tmp_path / "log")).batch(4).loader(format="numpy") as loader:
+        assert len(list(loader)) == 100
+    processes = (tmp_path / "log").read_text().split()
+    assert len(processes) == len(set(processes)) > 0
+
+
+def test_a_class_is_constructed_once_for_the_loaders_life(samples, tmp_path):
+    class Model:
+        def __init__(self):
+            self.weight = np.random.rand()
+            with open(tmp_path / "log", "a") as file:
+                print(os.getpid(), file=file)
+
+        def __call__(self, batch):
+            return batch["__key__"], self.weight, np.random.rand()
+
+    batches = samples.shuffle().batch(100).map_batches(Model)
+    with batches.loader(format="numpy") as loader:
+        epochs = [list(loader) for _ in range(3)]
+        next(iter(loader))
+        loader.set_epoch(1)
+        assert list(loader) == epochs[1]
+    [actor] = map(int, (tmp_path / "log").read_text().split())
+    eventually(lambda: not psutil.pid_exists(actor))
+    assert list(batches.loader(format="numpy", local=True)) == epochs[0]
+
+
+def test_actors_that_cannot_start_or_would_starve_the_readers_are_an_error(samples):
+    urls = samples.metadata()["__url__"][0]
+    batches = wdsray.read(urls, readers=wdsray.Readers(patience=0)).batch(4)
+    for options, problem in [({"num_gpus": 1}, "no room"), ({"num_cpus": 2}, "leave no CPU")]:
+        loader = batches.map_batches(dict, **options).loader()
+        with loader, pytest.raises(wdsray.WdsrayError, match=problem):
+            list(loader)
+
+
+def test_cpus_that_another_job_holds_are_waited_for(samples):
+    group = ray.util.placement_group([{"CPU": 2}])
+    ray.get(group.ready())
+    threading.Timer(7.5, ray.util.remove_placement_group, [group]).start()
+    with pytest.warns(UserWarning, match="Other jobs"):
+        assert len(list(samples.take(3))) == 3
+
+
+def test_a_forked_child_reads_locally_or_is_refused_and_its_parent_goes_on(samples):
+    batches = samples.take(40).batch(4)
+    loader = batches.loader(format="numpy")
+    loop = iter(loader)
+    next(loop)
+
+    def child():
+        for use in (batches.loader, lambda: next(loop)):
+            with pytest.raises(wdsray.WdsrayError, match="local=True"):
+                use()
+        assert len(list(batches.loader(format="numpy", local=True))) == 10
+        assert len(list(samples.take(3))) == 3
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(30)
+    assert (process.exitcode, len(list(loop))) == (0, 9)
+
+
+def test_ray_client_is_refused_before_it_connects(samples):
+    program = "import wdsray; wdsray.read('x').batch(1).loader(format='numpy')"
+    variables = {**os.environ, "RAY_ADDRESS": "ray://127.0.0.1:1"}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
+    assert b"ray job submit" in done.stderr

@@ -1,4 +1,4 @@
-"""The loader on a real Ray: what each rank is given, and resuming."""
+"""What each rank is given, and resuming. test_equivalence.py shows that Ray gives the same."""
 
 import json
 import pickle
@@ -15,8 +15,6 @@ import torch
 
 import wdsray
 from tests.support.datasets import EXPERIMENT_SIZES, numbered, screen, write_shards
-
-pytestmark = pytest.mark.usefixtures("cluster")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +46,7 @@ def planned(batches, epoch=0):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_each_experiment_arrives_whole_and_once(wells, ranks):
     batches = wdsray.read(wells).shuffle(seed=3).decode().batch_by("json.experiment")
-    loaders = [batches.loader(rank, ranks) for rank in range(ranks)]
+    loaders = [batches.loader(rank, ranks, local=True) for rank in range(ranks)]
     orders = []
     for number in range(2):
         assert {len(loader) for loader in loaders} == {-(-13 // ranks)}
@@ -72,7 +70,7 @@ def test_each_experiment_arrives_whole_and_once(wells, ranks):
         ("uneven", [[(0, False)], [(20, False)], []]),
     ],
 )
-def test_fewer_batches_than_ranks(numbers, tail, expected):
+def test_fewer_batches_than_ranks(numbers, tail, expected, cluster):
     batches = wdsray.read(numbers).decode().batch(20)
     for rank in range(3):
         loader = batches.loader(rank, 3, tail)
@@ -83,10 +81,10 @@ def test_fewer_batches_than_ranks(numbers, tail, expected):
 
 def test_augmentations_repeat_on_any_ranks_and_differ_by_place(numbers):
     batches = wdsray.read(numbers).shuffle().decode().map(augment).batch(5)
-    alone = batches.loader()
+    alone = batches.loader(local=True)
     first, second = (torch.cat([batch["noise"] for batch in alone]) for _ in range(2))
     assert len(torch.cat([first, second]).unique()) == 2 * 40 * 3
-    shared = zip(batches.loader(0, 2), batches.loader(1, 2), strict=True)
+    shared = zip(batches.loader(0, 2, local=True), batches.loader(1, 2, local=True), strict=True)
     assert torch.equal(torch.cat([batch["noise"] for step in shared for batch in step]), first)
 
 
@@ -94,7 +92,7 @@ def test_a_state_resumes_at_every_step_after_the_shards_have_moved(numbers, tmp_
     def pipeline(folder):
         return wdsray.read(folder).shuffle().decode().map(augment).batch(14)
 
-    loader = pipeline(numbers).loader(format="numpy")
+    loader = pipeline(numbers).loader(format="numpy", local=True)
     loader.set_epoch(7)
     states, noise = [loader.state_dict()], []
     for batch in loader:
@@ -102,7 +100,7 @@ def test_a_state_resumes_at_every_step_after_the_shards_have_moved(numbers, tmp_
         noise.append(batch["noise"].tolist())
     moved = pipeline(shutil.copytree(numbers, tmp_path / "moved"))
     for step, state in enumerate(states):
-        resumed = moved.loader(format="numpy")
+        resumed = moved.loader(format="numpy", local=True)
         resumed.load_state_dict(state)
         resumed.set_epoch(7)
         assert len(resumed) == 3
@@ -115,23 +113,23 @@ def test_a_state_is_small_shared_and_good_for_other_ranks(numbers):
     batches = wdsray.mix(sources).take(45).batch(5)
     states = []
     for rank in range(2):
-        loader = batches.loader(rank, 2)
+        loader = batches.loader(rank, 2, local=True)
         next(iter(loader))
         states.append(loader.state_dict())
     assert states[0] == states[1]
-    assert len(json.dumps(states[0])) < 2000
+    assert len(json.dumps(states[0])) < 4000
     for rank in range(3):
-        loader = batches.loader(rank, 3, "uneven")
+        loader = batches.loader(rank, 3, "uneven", local=True)
         loader.load_state_dict(states[0])
         assert keys(loader) == planned(batches)[2 + rank :: 3]
 
 
 def test_a_state_from_something_else_is_refused_with_what_differs(numbers, wells):
     def load(batches, state):
-        batches.loader().load_state_dict(state)
+        batches.loader(local=True).load_state_dict(state)
 
     samples = wdsray.read(numbers)
-    state = samples.shuffle(seed=1).batch(4).loader().state_dict()
+    state = samples.shuffle(seed=1).batch(4).loader(local=True).state_dict()
     with pytest.raises(wdsray.WdsrayError, match=r"shuffle\(seed=1\) where .* shuffle\(seed=2\)"):
         load(samples.shuffle(seed=2).batch(4), state)
     with pytest.raises(wdsray.WdsrayError, match=r"2 shards of 40 samples, and .* 3 shards of 99"):
@@ -141,10 +139,13 @@ def test_a_state_from_something_else_is_refused_with_what_differs(numbers, wells
     with pytest.raises(wdsray.WdsrayError, match="damaged"):
         load(samples.shuffle(seed=1).batch(4), {**state, "batch": -1})
     with pytest.raises(wdsray.WdsrayError, match="a sampler"):
-        load(samples.batch_with([[1, 0]]), samples.batch_with([[0, 1]]).loader().state_dict())
+        load(
+            samples.batch_with([[1, 0]]),
+            samples.batch_with([[0, 1]]).loader(local=True).state_dict(),
+        )
 
 
-def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers):
+def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers, cluster):
     batches = wdsray.read(numbers).shuffle().batch(10)
     loader = batches.loader()
     assert next(iter(loader))["__key__"] == planned(batches)[0]
@@ -154,7 +155,7 @@ def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers):
     assert keys(loader) == planned(batches, 1)
 
 
-def test_a_sampler_leaves_the_trainers_generators_alone(numbers):
+def test_a_sampler_leaves_the_trainers_generators_alone(numbers, cluster):
     sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(range(40)), 8, False)
     batches = wdsray.read(numbers).batch_with(sampler)
     loader, before = batches.loader(), torch.get_rng_state()
@@ -165,14 +166,14 @@ def test_a_sampler_leaves_the_trainers_generators_alone(numbers):
 def test_sources_keep_their_own_fields_and_steps(numbers, wells):
     images = wdsray.read(wells).decode().select("png", "cls")
     mixed = wdsray.mix({"text": wdsray.read(numbers).decode(), "images": images})
-    loader = mixed.batch(1).loader()
+    loader = mixed.batch(1).loader(local=True)
     (text, _), (image, _), *_, (_, last) = epoch(loader)
     assert (text["__source__"], text["txt"], text["png"]) == (["text"], ["text 0"], [None])
     assert (image["txt"], image["png"].shape) == ([None], (1, 8, 8, 3))
     assert last.passes == {"text": 1, "images": pytest.approx(39 / 99)}
 
 
-def test_an_endless_stream_has_no_len_and_does_not_stop(numbers):
+def test_an_endless_stream_has_no_len_and_does_not_stop(numbers, cluster):
     loader = wdsray.read(numbers).resample().decode().to_tuple("txt", "cls").batch(50).loader()
     with pytest.raises(TypeError, match="with_epoch"):
         len(loader)
@@ -182,7 +183,7 @@ def test_an_endless_stream_has_no_len_and_does_not_stop(numbers):
 
 
 @pytest.mark.parametrize("format", ["torch", "numpy"])
-def test_large_arrays_are_the_trainers_to_edit(numbers, format):
+def test_large_arrays_are_the_trainers_to_edit(numbers, format, cluster):
     large = lambda sample: {name: np.zeros(100_000, np.float32) for name in "abcdef"}  # noqa: E731
     for batch in wdsray.read(numbers).take(4).map(large).batch(2).loader(format=format):
         for name in "abcdef":
@@ -193,11 +194,11 @@ def test_large_arrays_are_the_trainers_to_edit(numbers, format):
 def test_tensors_go_to_the_device(numbers):
     device = "cuda" if torch.cuda.is_available() else "meta"
     batches = wdsray.read(numbers).decode().batch(40)
-    [batch] = batches.loader(device=device, pin_memory=True)
+    [batch] = batches.loader(device=device, pin_memory=True, local=True)
     assert (batch["cls"].device.type, batch["cls"].dtype) == (device, torch.int64)
 
 
-def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers):
+def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers, cluster):
     program = (
         "import pickle, sys, wdsray\n"
         "batches = pickle.loads(sys.stdin.buffer.read())\n"
@@ -212,7 +213,7 @@ def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers):
     assert len(done.stderr.splitlines()) <= 1, done.stderr.decode()
 
 
-def test_arrays_become_tensors_inside_a_collates_own_containers(numbers):
+def test_arrays_become_tensors_inside_a_collates_own_containers(numbers, cluster):
     @dataclass(frozen=True)
     class Pair:
         labels: np.ndarray

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
     from wdsray.limits import Limits
     from wdsray.mixing import mix
+    from wdsray.plan.schedule import Schedule
     from wdsray.ray_data.datasink import Datasink
     from wdsray.ray_data.datasource import Datasource
-    from wdsray.plan.schedule import Schedule
     from wdsray.readers import Readers
     from wdsray.samples import Samples
     from wdsray.sources import read

@@ -39,7 +39,7 @@ class _Pending(NamedTuple):
 
     steps: list[Delivery]
     request: ReadRequest | None = None
-    ticket: int = 0
+    number: int = 0
 
 
 class Prefetcher:
@@ -152,8 +152,8 @@ class Prefetcher:
         part = request.part(start, stop)
         with self._changed:
             self._wait_for(lambda: True)
-            ticket = self._execution.grant(part, allowance)
-            self._add(_Pending(steps[start:stop], part, ticket), shares.tolist())
+            number = self._execution.grant(part, allowance)
+            self._add(_Pending(steps[start:stop], part, number), shares.tolist())
         return len(shares)
 
     def _add(self, pending: _Pending, shares: list[float]) -> None:
@@ -174,19 +174,19 @@ class Prefetcher:
 
     def _stage_all(self, pending: _Pending) -> int:
         """Returns how many of the steps there were batches for. The block is free afterwards."""
-        steps, request, ticket = pending
+        steps, request, number = pending
         if request is None:
             self._put(steps[0])
             return 1
-        block = self._execution.take(ticket, self._stopped)
+        block = self._execution.take(number, self._stopped)
         if block is None or not (count := rows.count(block)):
             return 0
         results, seconds = rows.unpack(block, self._copy), 0.0
-        for number, (step, result) in enumerate(zip(steps, results, strict=False), 1):
+        for made, (step, result) in enumerate(zip(steps, results, strict=False), 1):
             seconds += result.fetch_seconds + result.decode_seconds
             step = self._plan.fill(step, result)
-            if number == count:
-                self._sizer.observe(request, count, seconds, rows.peak_bytes(block))
+            if made == count:
+                self._sizer.observe(request, count, seconds, block["peak_bytes"][0].as_py())
             if step.result:
                 step.result.batch = self._converter.prepare(step.result.batch)
             self._put(step)

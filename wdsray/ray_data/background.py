@@ -29,7 +29,7 @@ class ExecutionThread(threading.Thread):
 
 
 def blocks(data: ray.data.Dataset) -> Iterator[ray.ObjectRef]:
-    """Each block, in order. Call it in an `ExecutionThread`."""
+    """Each block. Call it in an `ExecutionThread`."""
     _silence_our_threads()
     callbacks = [*getattr(data.context, settings.CALLBACKS), _Canceller]
     settings.apply(data.context, {**settings.BACKGROUND, settings.CALLBACKS: callbacks})

@@ -66,7 +66,7 @@ def _after_stage(
 
 
 def _batch_blocks(results: Iterable[BatchResult]) -> Iterator[pa.Table]:
-    return (rows.pack([result], _ARRAY_COLUMNS) for result in results)
+    return (rows.Packer([result], _ARRAY_COLUMNS).row() for result in results)
 
 
 def _sample_blocks(results: Iterable[BatchResult]) -> Iterator[pa.Table]:

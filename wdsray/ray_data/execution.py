@@ -38,7 +38,7 @@ class Execution:
         return not self._closed and session.current() == self._session
 
     def grant(self, request: ReadRequest, allowance: float) -> int:
-        """Have the request read, and return its ticket.
+        """Have the request read, and return its number.
 
         Once the task's batches take more than `allowance` bytes, it leaves the rest unmade.
         """
@@ -48,10 +48,10 @@ class Execution:
             self._granted += 1
             return self._granted - 1
 
-    def take(self, ticket: int, stopped: threading.Event) -> pa.Table | None:
-        """Wait for a ticket's block. None if it was withdrawn, or once `stopped` is set."""
+    def take(self, number: int, stopped: threading.Event) -> pa.Table | None:
+        """Wait for a request's block. None if it was withdrawn, or once `stopped` is set."""
         self._wait(self._opened, stopped)
-        found = self._wait(self._call("take", ticket).future(), stopped)
+        found = self._wait(self._call("take", number).future(), stopped)
         if isinstance(found, BaseException):
             raise unwrap(found)
         return self._wait(found[0].future(), stopped) if found else None

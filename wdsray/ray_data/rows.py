@@ -32,12 +32,15 @@ class Packer:
     Each large array gets a column, from which the object store takes it without a copy of ours.
 
     Args:
+        results: The first batches.
         columns: The number of such columns, where Ray may merge blocks and all must be alike.
     """
 
-    def __init__(self, columns: int | None = None) -> None:
+    def __init__(self, results: Iterable[BatchResult] = (), columns: int | None = None) -> None:
         self._columns, self._count = columns, 0
         self._file, self._arrays = io.BytesIO(), list[memoryview]()
+        for result in results:
+            self.add(result)
 
     @property
     def nbytes(self) -> int:
@@ -47,13 +50,12 @@ class Packer:
         cloudpickle.dump(result, self._file, protocol=5, buffer_callback=self._in_band)
         self._count += 1
 
-    def row(self, earlier_bytes: int = 0) -> pa.Table:
-        """`earlier_bytes` is the most that the batches took between earlier operators."""
+    def row(self, **numbers: int) -> pa.Table:
         arrays = self._arrays + [memoryview(b"")] * ((self._columns or 0) - len(self._arrays))
         return pa.table(
             {
                 "count": [self._count],
-                "peak_bytes": [max(self.nbytes, earlier_bytes)],
+                **{name: [number] for name, number in numbers.items()},
                 "batches": _cell(self._file.getbuffer()),
                 **{f"array{number}": _cell(array) for number, array in enumerate(arrays)},
             }
@@ -66,15 +68,6 @@ class Packer:
         return False
 
 
-def pack(
-    results: Iterable[BatchResult], columns: int | None = None, earlier_bytes: int = 0
-) -> pa.Table:
-    packer = Packer(columns)
-    for result in results:
-        packer.add(result)
-    return packer.row(earlier_bytes)
-
-
 def _cell(data: Any) -> pa.Array:
     bounds = pa.py_buffer(np.array([0, len(data)], np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
@@ -83,11 +76,6 @@ def _cell(data: Any) -> pa.Array:
 def count(block: pa.Table) -> int:
     """How many batches packed rows hold."""
     return sum(block["count"].to_pylist())
-
-
-def peak_bytes(block: pa.Table) -> int:
-    """The most room that its batches have taken in the object store."""
-    return sum(block["peak_bytes"].to_pylist())
 
 
 def unpack(

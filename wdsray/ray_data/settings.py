@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
-# For a Dataset that the user gets, if they have asked for an order; and for all of our own.
+# For a Dataset that the user gets, if they have asked for an order; and for a write's input.
 ORDERED = {"execution_options.preserve_order": True}
 
 # For executions that run behind the user's back.
 BACKGROUND: dict[str, Any] = {
-    **ORDERED,
     "enable_progress_bars": False,
     "print_on_execution_start": False,
     "memory_usage_poll_interval_s": None,

@@ -1,7 +1,8 @@
 """A loader's Dataset: one read task streams tickets, and a map operator makes their batches.
 
-A ticket is only the number of a request. So a retried source repeats itself exactly, and a rank
-that jumps can withdraw its requests and go on in the same execution.
+A ticket only starts a task, which then claims the oldest request that waits. Ray starts queued
+tasks in no particular order, and this way the batch that the rank needs next is always made first.
+A retried source repeats itself exactly, and a rank that jumps goes on in the same execution.
 """
 
 from __future__ import annotations
@@ -36,13 +37,17 @@ class TicketDatasource(ray.data.Datasource):
 
     def _tickets(self) -> Iterator[pa.Table]:
         sent = 0
-        while granted := ray.get(self._coordinator.granted.remote(self._name, sent)):
+        while granted := ray.get(self._coordinator.tickets.remote(self._name, sent)):
             yield from (pa.table({"ticket": [ticket]}) for ticket in range(sent, granted))
             sent = granted
 
 
 def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
-    """It has one block, of one row, for each ticket."""
+    """It has a block of one row for each ticket, in any order.
+
+    Beside its batches, a row has the number of its `request`, and in `peak_bytes` the most room that
+    they took after any operator.
+    """
     settings.apply(ray.data.DataContext.get_current(), settings.LOADER)
     tickets = ray.data.read_datasource(
         TicketDatasource(name, reader.coordinator),
@@ -64,15 +69,18 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
 
 def read_batches(ticket: pa.Table, name: str, reader: RemoteReader) -> pa.Table:
     """As many of the request's batches as fit its allowance, and at least one."""
-    packer, number = rows.Packer(), ticket["ticket"][0].as_py()
-    for granted in value_of(reader.coordinator.request.remote(name, number)):
+    packer = rows.Packer()
+    number, claimed = value_of(reader.coordinator.claim.remote(name, ticket["ticket"][0].as_py()))
+    for granted in claimed:
         request, allowance = value_of(granted)
         for result in reader.read(request):
             packer.add(result)
             if packer.nbytes > allowance:
                 break
-    return packer.row()
+    return packer.row(request=number, peak_bytes=packer.nbytes)
 
 
 def _mapped(stage: Stage, block: pa.Table, results: Iterable[BatchResult]) -> list[pa.Table]:
-    return [rows.pack(results, earlier_bytes=rows.peak_bytes(block))]
+    packer, number = rows.Packer(results), block["request"][0].as_py()
+    peak_bytes = max(packer.nbytes, block["peak_bytes"][0].as_py())
+    return [packer.row(request=number, peak_bytes=peak_bytes)]

@@ -23,7 +23,7 @@ from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
 from wdsray.plan.picks import Ints, Picks
-from wdsray.ray_data import background, cluster, datasets, session
+from wdsray.ray_data import background, cluster, datasets, session, settings
 from wdsray.ray_data.coordinator import coordinator
 from wdsray.ray_data.datasink import encode_rows
 from wdsray.ray_data.errors import unwrap
@@ -96,6 +96,7 @@ def of_dataset(data: ray.data.Dataset) -> WriteInput:
     encoded = ray.data.Dataset.copy(data, _deep_copy=True).map_batches(
         _encode, batch_size=None, batch_format="pyarrow"
     )
+    settings.apply(encoded.context, settings.ORDERED)
     stretch, on_ray = lambda *_: _stream([encoded], Readers()), partial(_store, Readers())
     return WriteInput(stretch, None, "dataset", paths_in(data), on_ray, _most_waiting())
 

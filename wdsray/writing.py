@@ -79,7 +79,7 @@ def _is_iterable(data: Any) -> bool:
 
 def run(
     source: Callable[[], WriteInput],
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | Output,
     max_samples: int | None,
     max_bytes: int | None,
     overwrite: bool,

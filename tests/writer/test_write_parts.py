@@ -11,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from webdataset.tariterators import base_plus_ext
 
+import wdsray
 from wdsray.errors import SampleError
 from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
@@ -88,3 +89,21 @@ def test_a_function_has_one_identity_in_every_process_until_it_is_edited(tmp_pat
     first = identity()
     assert identity(seed="1") == identity("class Step", "# A remark.\nclass Step") == first
     assert len({first, *(identity(*edit) for edit in EDITS)}) == len(EDITS) + 1
+
+
+def test_any_iterable_of_dicts_is_written_and_resumed(tmp_path):
+    def samples(stop=None):
+        for number in range(10):
+            if number == stop:
+                raise KeyError(number)
+            yield {"cls": number, "caption": f"text {number}"}
+
+    with pytest.raises(KeyError):
+        wdsray.write(samples(stop=7), tmp_path, max_samples=3)
+    first = (tmp_path / "part-000000.tar").stat().st_mtime_ns
+    urls = wdsray.write(samples(), tmp_path, max_samples=3)
+    assert len(urls) == 4 and (tmp_path / "part-000000.tar").stat().st_mtime_ns == first
+    last = wdsray.read(urls).decode()[-1]
+    assert (last["__key__"], last["cls"], last["caption.txt"]) == ("000000009", 9, "text 9")
+    with pytest.raises(TypeError, match="not dict"):
+        wdsray.write({"cls": [1]}, tmp_path / "other")

@@ -89,7 +89,7 @@ class RemoteReader:
 
         for stage in self.stages:
             resources = stage.needs.resources or {}
-            options: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+            options: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
             options |= {"num_cpus": stage.needs.num_cpus, "num_gpus": resources.get("GPU")}
             if stage.needs.concurrency:
                 options["compute"] = ActorPoolStrategy(size=stage.needs.concurrency)

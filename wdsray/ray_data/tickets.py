@@ -45,8 +45,8 @@ class TicketDatasource(ray.data.Datasource):
 def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
     """It has a block of one row for each ticket, in any order.
 
-    Beside its batches, a row has the number of its `request`, and in `peak_bytes` the most room that
-    they took after any operator.
+    Beside its batches, a row has the number of its `request`, and in `peak_bytes` the most room
+    that they took after any operator.
     """
     settings.apply(ray.data.DataContext.get_current(), settings.LOADER)
     tickets = ray.data.read_datasource(

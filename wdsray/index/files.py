@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from wdsray.index.tar.index import ShardIndex
 from wdsray.index.upgrade import column_holds, index_holds
 from wdsray.plan.picks import Ints
 from wdsray.storage.access import Shard
+from wdsray.storage.retry import concurrently
 
 T = TypeVar("T")
 
@@ -28,7 +28,6 @@ Distribute = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[tuple[int,
 
 _OPEN_FILES = 2048  # Memory maps: they hold no descriptor, and only the pages that were touched.
 _FEW_FILES = 16
-_DOWNLOADS = 16
 _LARGE_COLUMN = 256 << 10
 
 
@@ -73,10 +72,7 @@ class IndexFiles:
     def download(self, numbers: Iterable[int], column: str | None = None) -> None:
         """Bring the files that are only on object storage to this node, many at a time."""
         if self._folder.is_shared:
-            names = (self._file_name(number, column) for number in numbers)
-            with ThreadPoolExecutor(_DOWNLOADS) as pool:
-                for _ in pool.map(self._folder.mirror, names):
-                    pass
+            concurrently(self._folder.mirror, [self._file_name(n, column) for n in numbers])
 
     def sweep(self, numbers: Sequence[int], column: str | None = None) -> Iterator[int]:
         """The numbers, for a caller that opens each file. All bad ones are built in one round."""

@@ -9,7 +9,6 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +22,8 @@ from wdsray.limits import Limits
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
 from wdsray.storage.local import pread
-from wdsray.storage.store import THREADS, digest
+from wdsray.storage.retry import concurrently
+from wdsray.storage.store import digest
 
 FORMAT = 1
 _PATTERN = re.compile(r"([^%]*)%(?:0\d+)?d([^%]*\.tar)")
@@ -133,8 +133,7 @@ class Output:
             # A run that was displaced while it stored a shard can leave that behind.
             return written if written and written.get("job") in (None, "", self.job) else None
 
-        with ThreadPoolExecutor(THREADS, "wdsray-list") as pool:
-            return {n: r for n, r in zip(numbers, pool.map(record, numbers), strict=True) if r}
+        return {n: r for n, r in zip(numbers, concurrently(record, numbers), strict=True) if r}
 
     def put(self, number: int, pieces: Iterable[Any], record: dict[str, Any]) -> None:
         """Write a shard, whole or not at all, then its index. Only equal bytes are replaced."""

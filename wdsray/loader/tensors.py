@@ -43,14 +43,23 @@ def _writable(value: Any) -> Any:
 class Converter:
     """Every array or tensor that it gives is the consumer's own, to edit in place."""
 
-    def __init__(self, format: Format, device: Any, pin_memory: bool | None) -> None:
+    def __init__(
+        self,
+        format: Format,
+        device: Any,
+        pin_memory: bool | None,
+        image_format: Callable[[Any], Any] | None = None,
+    ) -> None:
         checks.one_of("format", format, ("torch", "numpy"))
         self._torch: Any = None
         self._device = self._stream = None
         self.pins = False
+        self._image_format = image_format and checks.function("image_format", image_format)
         if format == "numpy":
-            if device is not None or pin_memory:
-                raise ValueError("device= and pin_memory= need tensors: pass format='torch'")
+            if device is not None or pin_memory or image_format:
+                raise ValueError(
+                    "device=, pin_memory= and image_format= need tensors: pass format='torch'"
+                )
             return
         import torch
 
@@ -75,8 +84,10 @@ class Converter:
 
     def hand_over(self, batch: Any) -> Any:
         """In the consumer's thread: keep GPU memory from reuse while its stream still reads it."""
-        if self._stream is None:
-            return batch
+        batch = batch if self._stream is None else self._record(batch)
+        return self._image_format(batch) if self._image_format else batch
+
+    def _record(self, batch: Any) -> Any:
         stream = self._torch.cuda.current_stream(self._device)
 
         def record(value: Any) -> Any:

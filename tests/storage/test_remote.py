@@ -37,6 +37,10 @@ def contents(batches):
         return [(batch["__key__"], batch["bin"], batch["cls"]) for batch in loader]
 
 
+def index(batches):
+    len(batches.loader(local=True))
+
+
 def pipeline(urls, **options):
     return wdsray.read(urls, **options).window(800).shuffle().batch(50)
 
@@ -62,7 +66,7 @@ def test_a_pass_fetches_each_byte_once_and_the_next_fetches_none(folder, s3, tmp
         return wdsray.read(s3.url("data/*.tar"), **options).window(800).shuffle().batch(50)
 
     s3.reset()
-    len(open_on("indexer"))
+    index(open_on("indexer"))
     assert s3.requests < 10 * SHARDS
 
     stored = sum(path.stat().st_size for path in folder.iterdir())
@@ -86,7 +90,7 @@ def test_a_global_shuffle_costs_a_request_a_sample(tmp_path):
     write_shards(tmp_path / "data", samples, 4)
     with http_server(tmp_path / "data") as server:
         batches = wdsray.read(server.s3_url("*.tar"), cache_dir=tmp_path).shuffle().batch(8)
-        len(batches)
+        index(batches)
         server.reset()
         assert len(contents(batches)) == 50
         assert 200 < server.requests <= 1.05 * 400
@@ -97,13 +101,13 @@ def test_an_outage_skips_no_sample(folder, tmp_path, status):
     with http_server(folder) as server:
         options = {"on_error": "skip", "cache_dir": tmp_path, "retries": 0}
         batches = pipeline(server.s3_url("*.tar"), outage_timeout=0, **options)
-        len(batches)
+        index(batches)
         server.status = status
         with pytest.raises(wdsray.WdsrayError, match="outage_timeout"):
             contents(batches)
         server.status = None
         batches = pipeline(server.s3_url("*.tar"), **options)
-        len(batches)
+        index(batches)
         server.status = status
         threading.Timer(0.5, setattr, (server, "status", None)).start()
         assert contents(batches) == contents(pipeline(folder))
@@ -114,7 +118,7 @@ def test_a_field_that_is_not_selected_is_not_fetched(tmp_path):
     write_shards(tmp_path / "data", samples, 1)
     with http_server(tmp_path / "data") as web:
         batches = wdsray.read(web.url("part-000.tar")).window(8).to_tuple("cls").batch(8)
-        len(batches)
+        index(batches)
         web.reset()
         assert list(batches.loader(local=True)) == [([b"1"] * 8,)]
         assert web.bytes < 1 << 20
@@ -140,9 +144,9 @@ def test_compressed_and_piped_shards_are_decompressed_once(folder, tmp_path):
     (tmp_path / "0.tgz").write_bytes(gzip.compress(plain.read_bytes(), 1))
     pipe = f"pipe:echo >> {runs}; cat {tmp_path / '0.tgz'}"
     with pytest.raises(wdsray.WdsrayError, match="allow_pipe"):
-        len(wdsray.read(pipe))
+        index(pipeline(pipe))
     assert not runs.exists()
     assert contents(pipeline(pipe, allow_pipe=True)) == contents(pipeline(plain))
     assert runs.read_text() == "\n"
     with pytest.raises(wdsray.WdsrayError, match="cache_bytes"):
-        len(wdsray.read(tmp_path / "0.tgz", cache_dir=tmp_path / "small", cache_bytes=1000))
+        index(pipeline(tmp_path / "0.tgz", cache_dir=tmp_path / "small", cache_bytes=1000))

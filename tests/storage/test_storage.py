@@ -198,6 +198,7 @@ def test_each_kind_of_fault_is_retried_and_then_stops_the_run(remote, monkeypatc
 
 def test_uploads_and_listings_survive_faults(s3, monkeypatch):
     monkeypatch.setattr(s3, "kinds", ("fail", "reset", "cut"))
+    monkeypatch.setattr(s3, "_random", random.Random(1))
     s3.faults, storage = 0.2, Storage()
     for n in range(4):
         storage.write_file(s3.url(f"rough/{n}"), DATA[0] * (40 if n == 0 else 1))

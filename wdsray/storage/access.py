@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import IO, Any
@@ -127,14 +127,19 @@ class Storage:
             return store.attempt(url, lambda: store.read_file(url))
 
     def read_sidecar(self, shard: Shard) -> bytes | None:
-        """The bytes of the shard's `.idx`, unless that is absent or older than the shard."""
+        """The bytes of the shard's `.idx`, unless that is absent, refused or older than it."""
         url, store = sidecar_url(shard.url), self.store(shard.url)
-        if not store.lists:  # A listing would have compared their times.
-            index = store.attempt(url, lambda: store.stat(url))
-            own = index and store.attempt(shard, lambda: store.stat(shard.url))
-            if not index or not own or index.mtime < own.mtime:
-                return None
-        return self.read_file(url)
+
+        def read() -> bytes | None:
+            if not store.lists:  # A listing would have compared their times.
+                own = (index := store.stat(url)) and store.stat(shard.url)
+                if not index or not own or index.mtime < own.mtime:
+                    return None
+            return store.read_file(url)
+
+        with suppress(ShardError):
+            return store.attempt(url, read)
+        return None
 
     def write_file(self, url: str, data: bytes) -> None:
         """Write a file as `create` does."""

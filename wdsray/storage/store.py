@@ -13,7 +13,6 @@ from typing import IO, NamedTuple, TypeVar
 
 from wdsray.errors import ShardError
 from wdsray.storage import urls
-from wdsray.storage.retry import THREADS as THREADS
 from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy
 
 T = TypeVar("T")

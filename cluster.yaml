@@ -61,11 +61,13 @@ file_mounts:
 rsync_exclude: ["**/.git", "**/.venv", "**/*.tar"]
 rsync_filter: [.gitignore]
 
+# Nodes join days apart, and Ray refuses one whose Python or Ray differs, even by a patch version.
 setup_commands:
   - /usr/bin/python3 -m pip install --user uv
-  - test -d ~/venv || ~/.local/bin/uv venv --python 3.11 ~/venv
-  # Nodes join days apart, and all must run the same Ray.
-  - ~/.local/bin/uv pip install --python ~/venv "$HOME/wdsray[all]" "ray[default]==2.61.0" boto3
+  - test -d ~/venv || ~/.local/bin/uv venv --python 3.11.7 ~/venv
+  - >-
+    ~/.local/bin/uv pip install --python ~/venv --constraint ~/wdsray/constraints.txt
+    "$HOME/wdsray[all]" boto3
   - grep -q venv/bin/activate ~/.bashrc || echo '. ~/venv/bin/activate' >> ~/.bashrc
 
 # The dashboard and its job server stay on the head's loopback: reach them with `ray dashboard`.

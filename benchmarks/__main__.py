@@ -38,6 +38,14 @@ GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
         "window: local": ("throughput.windowed", str(data.ROOT / "image-copies")),
         "window: S3": ("throughput.windowed", S3_URL),
     },
+    "media": {
+        "views: wdsray": ("throughput.epochs", "media.wdsray_views", data.IMAGES),
+        "views: webdataset": ("throughput.epochs", "media.webdataset_views", data.IMAGES),
+        "video: 8 frames of a minute": ("media.video",),
+    },
+    "placement": {
+        f"placement, simulated: {n} nodes": ("placement.simulate", n) for n in (3, 20, 200)
+    },
     "indexing": {
         "indexing: images": ("throughput.indexing", "images"),
         "indexing: text": ("throughput.indexing", "texts"),

@@ -8,6 +8,7 @@ import statistics
 import tarfile
 import time
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,10 @@ def epochs(side: str, count: int) -> Figures:
     """The first epoch from a cold start and with no index, then further ones back to back."""
     import torch  # noqa: F401  Every trainer has paid for this before it loads anything.
 
+    module, _, name = side.rpartition(".")
+    make = getattr(import_module(f"benchmarks.{module or 'sides'}"), name)
     began = time.perf_counter()
-    epoch = getattr(sides, side)()
+    epoch = make()
     batches = iter(epoch())
     delivered = [[next(batches).tolist()]]
     first_batch = time.perf_counter() - began

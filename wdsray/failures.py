@@ -40,6 +40,7 @@ class Failures:
         self.reasons = Counter[str]()
         self._latest: DataError | None = None
         self._recent: dict[int, _Recent] = {}
+        self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def report(self, policy: Policy, error: DataError) -> None:
@@ -76,6 +77,10 @@ class Failures:
         if result.fatal:
             raise result.fatal
         self.filtered += result.filtered
+        for message in result.warnings:
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
         for leaf, error in result.errors:
             self.report(policies[leaf], error)
         for leaf in range(len(policies)) if at_end else result.planned:

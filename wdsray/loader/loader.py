@@ -31,6 +31,8 @@ class BatchInfo:
         keys: Its samples' keys.
         padding: Whether it repeats an early batch, to keep the ranks in step.
         passes: For each source, the passes that all ranks have made through it, this step included.
+        group: After `batch_by`, its group's value: a tuple for several columns, and with `groups=`
+            a list of those. Otherwise None.
     """
 
     epoch: int
@@ -38,6 +40,7 @@ class BatchInfo:
     keys: list[str]
     padding: bool
     passes: dict[str, float]
+    group: Any = None
 
 
 class Loader:
@@ -136,10 +139,10 @@ class Loader:
                 if (result := delivery.result) is None:
                     continue
                 passes = dict(zip(sources, delivery.passes, strict=True))
-                step = delivery.after.step - 1
-                self.info = BatchInfo(self.epoch, step, result.keys, delivery.padding, passes)
+                place, label = (self.epoch, delivery.after.step - 1), delivery.label
+                self.info = BatchInfo(*place, result.keys, delivery.padding, passes, label.group)
                 batch = self._converter.hand_over(result.batch)
-                stats.add(result, delivery.padding)
+                stats.add(result, delivery.padding, label.reused)
                 given = time.perf_counter()
                 stats.wait_seconds += given - asked
                 stats.seconds += given - asked

@@ -14,16 +14,18 @@ class Stats:
     batches: int = 0
     padding_batches: int = 0
     samples: int = 0
+    reused_samples: int = 0
     seconds: float = 0
     wait_seconds: float = 0
     fetched_bytes: int = 0
     fetch_seconds: float = 0
     decode_seconds: float = 0
 
-    def add(self, result: BatchResult, padding: bool) -> None:
+    def add(self, result: BatchResult, padding: bool, reused: int) -> None:
         self.batches += 1
         self.padding_batches += padding
         self.samples += len(result.keys)
+        self.reused_samples += reused
         self.fetched_bytes += result.fetched_bytes
         self.fetch_seconds += result.fetch_seconds
         self.decode_seconds += result.decode_seconds

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from wdsray.errors import WdsrayError
+from wdsray.pipeline.batch_labels import BatchLabel, batch_labels
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.reader.request import ReadRequest
@@ -26,6 +27,7 @@ class Delivery:
         last: Whether the rank's epoch ends with it.
         padding: Whether it repeats an early batch.
         passes: Through each source, by all ranks, after this step.
+        label: The group of the batch to give, and its reused samples.
         planned: How the batch that the plan has here turned out.
         result: The batch to give, which is another if that one came out empty; or None.
     """
@@ -34,6 +36,7 @@ class Delivery:
     last: bool
     padding: bool = False
     passes: tuple[float, ...] = ()
+    label: BatchLabel = field(default_factory=BatchLabel)
     planned: BatchResult | None = None
     result: BatchResult | None = None
 
@@ -57,7 +60,7 @@ class RankPlan:
     ) -> None:
         self._planner, self._rank_spec, self._read = planner, rank_spec, read
         self.position = position
-        self._stand_in: tuple[int, BatchResult] | None = None
+        self._stand_in: tuple[int, BatchResult, BatchLabel] | None = None
 
     def advance(self, batches: int) -> tuple[list[Delivery], ReadRequest | None]:
         """The next steps within one epoch, with their request. With none left, the epoch's end."""
@@ -70,11 +73,12 @@ class RankPlan:
                 self.position = Position(epoch + 1)
                 return [Delivery(start, last=True)], None
             request = planner.request(epoch, steps.numbers)
-            passes = order.passes(epoch, steps.dealt)
-        each = zip(steps.dealt.tolist(), steps.padding.tolist(), passes.tolist(), strict=True)
+            passes = order.passes(epoch, steps.dealt).tolist()
+            labels = batch_labels(planner, epoch, steps.numbers)
+        each = zip(steps.dealt.tolist(), steps.padding.tolist(), passes, labels, strict=True)
         deliveries = [
-            Delivery(Position(epoch, step, dealt), False, padding, tuple(made))
-            for step, (dealt, padding, made) in enumerate(each, start.step + 1)
+            Delivery(Position(epoch, step, dealt), False, padding, tuple(made), label)
+            for step, (dealt, padding, made, label) in enumerate(each, start.step + 1)
         ]
         deliveries[-1] = replace(deliveries[-1], last=steps.final)
         self.position = Position(epoch + 1) if steps.final else deliveries[-1].after
@@ -94,10 +98,11 @@ class RankPlan:
             return replace(step, result=None)
         epoch = step.after.epoch
         if self._stand_in is None or self._stand_in[0] != epoch:
-            self._stand_in = epoch, self._first_good(epoch)
-        return replace(step, padding=True, result=copy.deepcopy(self._stand_in[1]))
+            self._stand_in = epoch, *self._first_good(epoch)
+        _, early, label = self._stand_in
+        return replace(step, padding=True, label=label, result=copy.deepcopy(early))
 
-    def _first_good(self, epoch: int) -> BatchResult:
+    def _first_good(self, epoch: int) -> tuple[BatchResult, BatchLabel]:
         """The epoch's first batch that has a sample: the same whenever a run was resumed."""
         planner, start, latest = self._planner, 0, "that filter() dropped them"
         while start < _MOST_BATCHES_SEARCHED:
@@ -106,11 +111,12 @@ class RankPlan:
                 if stop <= start:
                     break
                 request = planner.request(epoch, np.arange(start, stop))
-            for result in self._read(request):
+                labels = batch_labels(planner, epoch, np.arange(start, stop))
+            for result, label in zip(self._read(request), labels, strict=False):
                 if result.fatal:
                     raise result.fatal
                 if result.keys:
-                    return result
+                    return result, label
                 latest = str(result.errors[-1][1]) if result.errors else latest
             start = stop
         raise WdsrayError(

@@ -135,8 +135,8 @@ class Planned(Epoch):
         counted &= strict and not any(isinstance(step, Filter) for step in steps)
         # The failure budget is judged in each task, which takes some samples.
         most = len(request) if strict else min(len(request), len(request.samples) // FEWEST)
-        tasks = []
-        for start, stop in _even_parts(len(request), min(parallelism, most)):
+        tasks, first = [], 1 if self._batched else FEWEST
+        for start, stop in _parts(len(request), min(parallelism, most), first):
             part = request.part(start, stop)
             count, names = len(part.samples), [shard.name for shard in part.shards]
             part = part if self._batched else replace(part, sizes=job.chunks(count))
@@ -156,7 +156,7 @@ class Streamed(Epoch):
 
     def tasks(self, job: ReadJob, parallelism: int, counted: bool) -> list[ray.data.ReadTask]:
         tasks = []
-        for start, stop in _even_parts(len(self._shards), parallelism):
+        for start, stop in _parts(len(self._shards), parallelism, 1):
             shards = self._shards[start:stop]
             blocks = partial(job.blocks_of_shards, self._shardset, shards)
             nbytes, names = sum(shard.size for shard in shards), [shard.name for shard in shards]
@@ -180,5 +180,9 @@ def read_task(
     return ray.data.ReadTask(read_shards, metadata, per_task_row_limit=limit)
 
 
-def _even_parts(count: int, parts: int) -> Iterable[tuple[int, int]]:
-    return pairwise(np.unique(np.linspace(0, count, max(parts, 1) + 1).astype(int)).tolist())
+def _parts(count: int, parts: int, first: int) -> Iterable[tuple[int, int]]:
+    """Even parts after a small `first`, which is often all that a `take` or a `limit` waits for."""
+    if parts < 2:
+        return [(0, count)]
+    rest = np.linspace(min(first, max(count // parts, 1)), count, parts).astype(int)
+    return pairwise(np.unique([0, *rest]).tolist())

@@ -14,6 +14,7 @@ from wdsray.errors import wrap_error
 from wdsray.ray_data import rows
 from wdsray.ray_data.crashes import Place
 from wdsray.ray_data.monitor import TaskMonitor
+from wdsray.ray_data.peers import PeerFetch
 from wdsray.ray_data.shared import Shared
 from wdsray.ray_data.worker import cancellation_deferred, keep_freed_memory
 from wdsray.reader.read import map_batch, read
@@ -56,7 +57,7 @@ class RemoteReader:
 
         def results(monitor: TaskMonitor) -> Iterator[BatchResult]:
             spec = self.spec.get()
-            for result in read(spec, request, monitor):
+            for result in read(spec, request, monitor, PeerFetch(self.readers)):
                 yield map_batch(spec, spec.stages[0], result)
 
         sizes, describe = request.sizes.tolist(), partial(_describe, request)

@@ -21,6 +21,8 @@ from wdsray.reader.spec import ReadSpec, SourceSpec
 from wdsray.storage.fetch import fetch as fetch_directly
 from wdsray.transforms.collate import collate, collate_onto
 from wdsray.transforms.fused import FusedImages, fuses
+from wdsray.transforms.notices import with_warnings
+from wdsray.transforms.packing import PackedCollate
 from wdsray.transforms.steps import ContentStep, Filtered, apply
 
 
@@ -53,7 +55,8 @@ def read(
         batch, began = 0, time.perf_counter()
         for part in fetched(spec.sources, request, fetch):
             waited, count = time.perf_counter() - began, len(part.request)
-            for result in _batches(spec.sources, part, monitor, batch, request.bounds[batch]):
+            results = _batches(spec.sources, part, monitor, batch, request.bounds[batch])
+            for result in with_warnings(results):
                 result.fetch_seconds, result.fetched_bytes = waited / count, part.nbytes // count
                 yield result
             monitor.enter(None)
@@ -114,8 +117,11 @@ def _batches(
                 if first_row + row in monitor.bad_rows:
                     raise monitor.bad_rows[first_row + row]
                 monitor.enter(batch, first_row + row)
-                own = sources[leaves[row]].generators
-                samples.append(apply(*inputs(row), pixels.get(row), own))
+                source, (steps, sample, seed, values) = sources[leaves[row]], inputs(row)
+                sample = apply(steps, sample, seed, values, pixels.get(row), source.generators)
+                if isinstance(source.recipe.collate, PackedCollate):
+                    sample = source.recipe.collate.cut(sample, values)
+                samples.append(sample)
                 result.keys.append(keys[row])
             except Filtered:
                 result.filtered += 1

@@ -17,6 +17,7 @@ class BatchResult:
         keys: Those of the samples in it.
         planned: For each leaf, how many samples the plan had here.
         errors: The leaf and the error of each sample that is bad.
+        warnings: What the user should be told, once for each distinct text.
         filtered: How many samples a `filter` dropped.
         fatal: An error that no policy can skip. No result follows it.
         seed: That of the first sample planned.
@@ -29,6 +30,7 @@ class BatchResult:
     keys: list[str] = field(default_factory=list)
     planned: dict[int, int] = field(default_factory=dict)
     errors: list[tuple[int, DataError]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     filtered: int = 0
     fatal: WdsrayError | None = None
     seed: int = 0

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.catalogs import catalog_of
 from tests.support.datasets import SHARED
 from tests.support.tar_builder import (
     damage_of,
@@ -116,6 +117,14 @@ def test_a_download_that_left_zeros_is_reported():
     assert "zero bytes" in damage_of(index)
     assert (keys_of(index), list(withheld(index))) == (["0", "1"], ["2"])
     assert "zero bytes" in damage_of(index_of(bytes(1 << 20)))
+
+
+def test_zeros_that_could_be_padding_or_a_lost_end_give_a_warning(tmp_path):
+    data = make_tar(*[f"{n}.txt" for n in range(205)])
+    (tmp_path / "a.tar").write_bytes(data[:8192].ljust(len(data), b"\0"))
+    with pytest.warns(match="ends in 206,848 zero bytes.*lost its end"):
+        assert len(catalog_of(tmp_path)[0]) == 8
+    assert not index_of(blocked(make_tar("a.txt"), 100)).facts
 
 
 def test_a_cut_in_an_unsorted_tar_withholds_every_incomplete_sample():

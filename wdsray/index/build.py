@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wdsray.errors import DataError, ShardError, WdsrayError
+from wdsray.errors import DataError, ShardError
 from wdsray.index import columns
 from wdsray.index.folder import IndexFolder
 from wdsray.index.shardset import ShardSet
@@ -69,7 +69,7 @@ def scan_shard(shards: ShardSet, reader: Reader) -> ShardIndex:
     index = scan(
         reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
     )
-    return replace(index, facts={"packed": reader.compressed})
+    return replace(index, facts={**index.facts, "packed": reader.compressed})
 
 
 def edge_ranges(size: int) -> list[tuple[int, int]]:
@@ -86,13 +86,12 @@ def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
     """The index that was written beside the shard, if it is sound and is this shard's."""
     if not shard.sidecar or shard.compressed or shards.rule.key != KeyRule().key:
         return None
+    if (data := shards.storage.read_sidecar(shard)) is None:
+        return None
     try:
-        data = shards.storage.read_sidecar(shard)
-        if data is None:
-            return None
         index = ShardIndex.from_buffer(data)
         index.validate()
-    except (ValueError, WdsrayError):
+    except ValueError:
         return None  # Another tool's .idx, or a damaged one: scanning is always right.
     sizes = np.from_dlpack(index.rows["members"].values.field("size"))
     if index.facts.get("size") != shard.size or sizes.max(initial=0) > shards.limits.member_bytes:

@@ -52,6 +52,12 @@ class Catalog:
         self._check_channels()
         for number, error in chain(self.summary.errors(), self._lacking_channels()):
             report(error.at(shard=self.shards[number].name))
+        for number, zeros in self.summary.doubtful[:1]:
+            warn(
+                f"{self.shards[number].name!r} ends in {zeros:,} zero bytes, which are taken for "
+                "the padding of a large blocking factor (tar -b). If it was made without one, it "
+                f"has lost its end: copy it again. Shards like it: {len(self.summary.doubtful):,}"
+            )
         if self.summary.ignored and not len(self) and not self.summary.problems:
             raise WdsrayError(
                 f"{self.shards[0].name!r} and the rest hold {self.summary.ignored:,} files but no "

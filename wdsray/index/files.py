@@ -97,7 +97,7 @@ class IndexFiles:
         """One of version 1 has no checksum, so it is made anew from the indexes."""
         buffer = self._folder.read(self._name)
         summary = None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
-        return summary if summary and summary.format > 1 and summary.digests else None
+        return summary if summary and summary.format > 1 else None
 
     def _complete(self, summary: Summary | None, columns: Sequence[str]) -> Summary:
         done = summary.columns if summary else []

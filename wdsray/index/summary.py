@@ -32,6 +32,7 @@ class Summary:
         lacking: For each shard that lacks a channel of another's: its number, the field, and the
             labels. None of its samples is counted.
         pack_channels: The `channels` that `pack` was given for any of the shards.
+        doubtful: The shards whose long padding could also be a lost end, with its length.
         format: The version of the file that it came from.
     """
 
@@ -46,6 +47,7 @@ class Summary:
     channels: dict[str, dict[str, int]] = field(default_factory=dict)
     lacking: list[list] = field(default_factory=list)
     pack_channels: str | None = None
+    doubtful: list[list[int]] = field(default_factory=list)
     format: int = FORMAT
 
     @classmethod
@@ -62,6 +64,8 @@ class Summary:
             summary.problems += [[number, type(e) is ShardError, *e.args] for e in index.problems]
             summary.ignored += index.ignored
             summary.pack_channels = index.facts.get("channels", summary.pack_channels)
+            if zeros := index.facts.get("doubtful_zeros"):
+                summary.doubtful.append([number, zeros])
             fields.update(index.fields)
             digests[number] = index.digest
             for name, labels in index.channels.items():

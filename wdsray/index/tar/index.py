@@ -41,7 +41,7 @@ class ShardIndex:
             leaves it as it is.
         ignored: The number of files that belong to no sample, such as `README`.
         channels: For each field with channels, all of their labels in natural order.
-        facts: JSON values of the caller's, stored as they are.
+        facts: JSON values about the shard as a whole, stored as they are.
         format: The version of the file that it came from.
     """
 
@@ -168,7 +168,10 @@ def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
         digest.update(piece)
     withheld = [error for _, error in sorted(grouping.withheld.items())]
     problems = (tar.damage, *withheld) if tar.damage else tuple(withheld)
-    return ShardIndex(rows, fields, problems, digest.hexdigest(), grouping.ignored, grouping.labels)
+    facts = {"doubtful_zeros": tar.doubtful_zeros} if tar.doubtful_zeros else {}
+    return ShardIndex(
+        rows, fields, problems, digest.hexdigest(), grouping.ignored, grouping.labels, facts
+    )
 
 
 # pa.array and Array.to_numpy import pandas, which would cost every indexing worker half a second.

@@ -9,7 +9,7 @@ from zlib import adler32
 from wdsray.errors import SampleError, ShardError
 from wdsray.index.tar import headers
 from wdsray.index.tar.headers import BLOCK, HEADER
-from wdsray.index.tar.padding import END_MARKER, Gap, first_hole
+from wdsray.index.tar.padding import END_MARKER, Gap, doubtful_zeros, first_hole
 from wdsray.limits import Limits
 
 Pread = Callable[[int, int], bytes]
@@ -32,6 +32,7 @@ class Listing:
         faults: For each position whose bytes cannot be served, the reason.
         parts: The position at which each of several joined tars begins.
         open_ended: Whether members may be missing after the last one listed.
+        doubtful_zeros: The length of an ending that is taken for padding, but could be damage.
     """
 
     names: list[str] = field(default_factory=list)
@@ -43,6 +44,7 @@ class Listing:
     parts: list[int] = field(default_factory=lambda: [0])
     damage: ShardError | None = None
     open_ended: bool = False
+    doubtful_zeros: int = 0
 
 
 def list_members(pread: Pread, size: int, limits: Limits) -> Listing:
@@ -67,6 +69,8 @@ def list_members(pread: Pread, size: int, limits: Limits) -> Listing:
         tar.faults = {at: fault for at, fault in tar.faults.items() if at < count}
         problem = f"has {end - start:,} zero bytes at byte {start:,}, where a header should be"
         tar.damage, tar.open_ended = ShardError(problem, REPLACE), True
+    elif not tar.damage:
+        tar.doubtful_zeros = doubtful_zeros(walk.gaps, size)
     while tar.open_ended and tar.parts[1:] and tar.parts[-1] == len(tar.names):
         tar.parts.pop()  # with no member after them, the zeros may be part of the damage
     return tar

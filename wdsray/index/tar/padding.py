@@ -16,6 +16,7 @@ END_MARKER = 1024
 _RECORD = 10240
 _LONGEST = END_MARKER + 2 * _RECORD  # an ending, and an empty tar joined to it
 _COMMON_FACTORS = (64, 126, 128, 256, 512, 1024, 2048, 4096, 8192)  # tar -b n
+_NO_DOUBT = END_MARKER + 128 * BLOCK
 _MOST_BLOCKS = 8192  # Larger records count only at round sizes, or any length would be one.
 
 
@@ -59,6 +60,14 @@ def first_hole(gaps: list[Gap], size: int, after_zeros: Callable[[Gap], bool]) -
             return position
         origin = end
     return None
+
+
+def doubtful_zeros(gaps: list[Gap], size: int) -> int:
+    """The length of a long ending that may as well be the lost end of a tar of usual records."""
+    zeros = size - gaps[-1].start if gaps and gaps[-1].end == size else 0
+    if zeros <= _NO_DOUBT or size % _RECORD:
+        return 0
+    return 0 if any(n in _COMMON_FACTORS for n in _factors(size, zeros)) else zeros
 
 
 def _factors(length: int, zeros: int) -> list[int]:

@@ -42,7 +42,6 @@ Members = list[bytes | ShardError]
 
 _servers: dict[str, Any] = {}
 _silent: dict[str, float] = {}  # When each node last failed to answer.
-_storage = lru_cache(16)(pickle.loads)  # A user's file system keeps its connections.
 
 
 def homes(shards: Sequence[str], offsets: np.ndarray, nodes: Sequence[str]) -> np.ndarray:
@@ -158,6 +157,12 @@ class _Call:
             return self._future.result(deadline - time.monotonic())
         _silent[self._node] = time.monotonic()
         return None
+
+
+@lru_cache(16)
+def _storage(pickled: bytes) -> Storage:
+    """Once per server, so that a user's file system keeps its connections."""
+    return pickle.loads(pickled)
 
 
 @ray.remote(num_cpus=0, max_concurrency=64)

@@ -14,7 +14,7 @@ class Limits:
     Attributes:
         member_bytes: One file in a shard.
         header_bytes: One pax header or GNU long name.
-        pixels: Width x height x frames of one image.
+        pixels: Width x height x frames of one image, or of the frames taken from a video.
         unpacked_bytes: One field once it is decompressed or decoded.
         json_depth: Nesting of JSON and MessagePack values.
     """

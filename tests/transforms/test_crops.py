@@ -129,6 +129,24 @@ def test_each_field_has_its_own_option(tmp_path):
         batch_of(samples.decode(image={"msk.png": CROP}))
 
 
+@pytest.mark.parametrize("form", ["JPEG", "PNG"])
+def test_views_are_independent_and_boxes_say_where_they_lie(tmp_path, form):
+    data = saved(picture(), form)
+    big, small = (RandomResizedCrop(side, flip=True, box=True) for side in (32, 13))
+    samples, views = stored(tmp_path, {"jpg": data}), {"jpg": [big, big, small]}
+    picked = samples.decode(image=views).rename(x="jpg").select("x")
+    together = batch_of(picked)
+    alone = batch_of(samples.map(dict).decode(image=views).to_tuple("jpg", "jpg.box"))
+    assert_same(alone, (together["x"], together["x.box"]))
+    boxes, whole = np.concatenate([*alone[1]]), Image.fromarray(decode("jpg", data))
+    assert len(np.unique(boxes, axis=0)) == 18 and set(boxes[:, 4]) == {0, 1}
+    for pixels, box in zip((row for view in alone[0] for row in view), boxes, strict=True):
+        wanted = np.asarray(
+            whole.crop(tuple(box[:4].astype(int))).resize(pixels.shape[:2], Image.BILINEAR)
+        )
+        assert np.abs(pixels[:, :: -1 if box[4] else 1].astype(int) - wanted).max() <= 2
+
+
 @pytest.mark.parametrize(
     ("field", "image", "crop", "advice"),
     [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,24 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsray.codecs import mp3
+from wdsray.codecs import mp3, wav
+from wdsray.codecs.lazy import Data, as_file
+from wdsray.codecs.options import Audio
+from wdsray.codecs.segments import Segment
 from wdsray.codecs.values import damaged
 from wdsray.errors import SampleError, require
 from wdsray.limits import Limits
 
-PCM, FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
-# (format, bytes per value): the stored dtype, with 24 bits widened to 32, and its full scale.
-_ENCODINGS = {
-    (PCM, 1): ("u1", 2**7),
-    (PCM, 2): ("<i2", 2**15),
-    (PCM, 3): ("<i4", 2**31),
-    (PCM, 4): ("<i4", 2**31),
-    (FLOAT, 4): ("<f4", 1),
-    (FLOAT, 8): ("<f8", 1),
-}
-# A program that writes to a pipe cannot go back to fill in the size, and leaves one of these.
-_UNKNOWN_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x80000000)
-_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's word for the same, as in a FLAC
+_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's length for a file that states none
+_WARM_UP = 1 << 14  # Frames. After a seek, a lossy decoder takes some to settle.
 
 
 class Waveform(NamedTuple):
@@ -38,87 +29,53 @@ class Waveform(NamedTuple):
     rate: int
 
 
-class _Wav(NamedTuple):
-    encoding: tuple[int, int]
-    channels: int
-    rate: int
-    body: memoryview
-
-
 def header(data: bytes) -> tuple[int, int, int]:
     """Frames, channels and rate, without decoding the samples if they can be told otherwise."""
-    if wav := _plain_wav(data):
-        return len(wav.body) // (wav.channels * wav.encoding[1]), wav.channels, wav.rate
+    if form := wav.layout(data):
+        return form.frames, form.channels, form.rate
     with _recording(data) as (file, _, frames):
         frames = sum(map(len, _blocks(file))) if frames is None else frames
         return frames, file.channels, file.samplerate
 
 
-def decode(data: bytes, limits: Limits) -> Waveform:
-    """The whole recording. One that is shorter than its container says is an error."""
-    if wav := _plain_wav(data):
-        return _decode_wav(wav, limits)
-    with _recording(data) as (file, lead, frames):
+def decode(data: Data, limits: Limits, segment: Segment | None = None) -> Waveform:
+    """A recording, or a segment of it. One that is shorter than its container says is an error."""
+
+    def bounds(rate: int, frames: int, channels: int) -> tuple[int, int]:
+        first, stop = segment.bounds(rate, frames) if segment else (0, frames)
+        limits.check("unpacked_bytes", 4 * (stop - first) * channels, "the audio's size in bytes")
+        return first, stop
+
+    if form := wav.layout(data):
+        first, stop = bounds(form.rate, form.frames, form.channels)
+        return Waveform(wav.samples(data, form, first, stop), form.rate)
+    with _recording(data if segment else data[:]) as (file, lead, frames):
         if frames is None:
-            blocks, size = [], 0
-            for block in _blocks(file):
-                blocks.append(block)
-                size += block.nbytes
-                limits.check("unpacked_bytes", size, "the size decoded so far")
-            return Waveform(np.concatenate(blocks), file.samplerate)
-        limits.check("unpacked_bytes", 4 * frames * file.channels, "the audio's size in bytes")
-        samples = file.read(lead + frames, dtype="float32")[lead:]
-        if len(samples) < frames:
-            raise damaged("audio", f"it is cut short at {len(samples):,} of {frames:,} frames")
+            whole = _to_the_end(file, limits)
+            first, stop = bounds(file.samplerate, len(whole), file.channels)
+            return Waveform(whole[first:stop].copy() if segment else whole, file.samplerate)
+        first, stop = bounds(file.samplerate, frames, file.channels)
+        early = min(lead + first, 0 if file.subtype.startswith("PCM") else _WARM_UP)
+        if not file.seekable():  # as with GSM
+            early = lead + first
+        if lead + first > early:
+            file.seek(lead + first - early)
+        samples = file.read(early + stop - first, dtype="float32")[early:]
+        if (end := first + len(samples)) < stop:
+            raise damaged("audio", f"it is cut short at {end:,} of {frames:,} frames")
         return Waveform(samples, file.samplerate)
 
 
-def _decode_wav(wav: _Wav, limits: Limits) -> Waveform:
-    dtype, full_scale = _ENCODINGS[wav.encoding]
-    width, body = wav.encoding[1], np.frombuffer(wav.body, np.uint8)
-    limits.check("unpacked_bytes", 4 * len(body) // width, "the audio's size in bytes")
-    if width == 3:
-        body = np.pad(body.reshape(-1, 3), ((0, 0), (1, 0))).ravel()
-    samples = body.view(dtype).astype(np.float32)
-    if width == 1:
-        samples -= full_scale
-    samples *= 1 / full_scale
-    return Waveform(samples if wav.channels == 1 else samples.reshape(-1, wav.channels), wav.rate)
-
-
-def _plain_wav(data: bytes) -> _Wav | None:
-    """The parts of a PCM or float WAV file; None for other audio. Any WAV must be whole."""
-    if data[:4] not in (b"RIFF", b"RF64") or data[8:12] != b"WAVE":
-        return None
-    chunks: dict[bytes, memoryview] = {}
-    at = 12
-    while b"data" not in chunks or b"fmt " not in chunks:
-        if at + 8 > len(data):
-            raise damaged("WAV audio", "it ends before its samples begin")
-        name, size = struct.unpack_from("<4sI", data, at)
-        at += 8
-        if name == b"data" and b"ds64" in chunks:
-            size = int.from_bytes(chunks[b"ds64"][8:16], "little")
-        elif name == b"data" and _unsized(size, at, data):
-            size = len(data) - at
-        if at + size > len(data):
-            raise damaged("WAV audio", f"it is cut short at {len(data):,} of {at + size:,} bytes")
-        chunks[name] = memoryview(data)[at : at + size]
-        at += size + size % 2
-    form, body = bytes(chunks[b"fmt "]).ljust(26, b"\0"), chunks[b"data"]
-    code, channels, rate, _, frame, bits, subformat = struct.unpack_from("<HHIIHH8xH", form)
-    if not channels or not rate:
-        raise damaged("WAV audio", f"it claims {channels} channels at {rate} Hz")
-    encoding = (subformat if code == _EXTENSIBLE else code, -(-bits // 8))
-    if encoding not in _ENCODINGS or frame != channels * encoding[1]:
-        return None
-    return _Wav(encoding, channels, rate, body[: len(body) - len(body) % frame])
-
-
-def _unsized(size: int, at: int, data: bytes) -> bool:
-    if size == 0:  # truly empty if the file's own size is filled in and covers what follows
-        return int.from_bytes(data[4:8], "little") + 8 != len(data)
-    return size in _UNKNOWN_SIZES and at + size > len(data)
+def converted(waveform: Waveform, option: Audio, limits: Limits) -> Waveform:
+    """Mixed down and resampled, as far as `option` asks."""
+    samples, rate = waveform
+    if option.mono and samples.ndim > 1:
+        samples = samples.mean(axis=tuple(range(1, samples.ndim)))
+    if option.rate is None or option.rate == rate:
+        return Waveform(samples, rate)
+    limits.check("unpacked_bytes", samples.nbytes * option.rate // rate, "the resampled size")
+    resampled = require("soxr", "audio", "Resampling").resample(samples, rate, option.rate)
+    return Waveform(resampled, option.rate)
 
 
 def ogg_pages(data: bytes) -> Iterator[slice]:
@@ -131,6 +88,15 @@ def ogg_pages(data: bytes) -> Iterator[slice]:
         at = page.stop
 
 
+def _to_the_end(file: Any, limits: Limits) -> np.ndarray:
+    blocks, size = [], 0
+    for block in _blocks(file):
+        blocks.append(block)
+        size += block.nbytes
+        limits.check("unpacked_bytes", size, "the size decoded so far")
+    return np.concatenate(blocks)
+
+
 def _blocks(file: Any) -> Iterator[np.ndarray]:
     """The samples of a file of unknown length. The last block is empty."""
     file.seekable = lambda: False  # soundfile seeks after each read, which fails at such an end
@@ -140,10 +106,10 @@ def _blocks(file: Any) -> Iterator[np.ndarray]:
 
 
 @contextmanager
-def _recording(data: bytes) -> Iterator[tuple[Any, int, int | None]]:
+def _recording(data: Data) -> Iterator[tuple[Any, int, int | None]]:
     """The open file, the frames to drop from its start, and how many follow, if that is known."""
     with _sound_file(data) as file:
-        if file.subtype.startswith("MPEG") and (stream := mp3.counted(data)):
+        if file.subtype.startswith("MPEG") and (stream := mp3.counted(data[:])):
             with _sound_file(stream.data) as whole:
                 yield whole, stream.lead, stream.length
         else:
@@ -151,16 +117,18 @@ def _recording(data: bytes) -> Iterator[tuple[Any, int, int | None]]:
 
 
 @contextmanager
-def _sound_file(data: bytes) -> Iterator[Any]:
+def _sound_file(data: Data) -> Iterator[Any]:
     if len(data) < 12:
         raise damaged("audio", f"it has only {len(data)} bytes")
-    if data.startswith(b"OggS"):  # libsndfile takes a cut stream for a shorter recording
-        last = list(ogg_pages(data))[-1:]
-        if not last or last[0].stop > len(data) or not data[last[0].start + 5] & 4:
-            raise damaged("Ogg audio", "it is cut short before its last page")
-    soundfile = require("soundfile", "audio", "Waveform other than PCM or float WAV")
+    # libsndfile takes a cut stream for a shorter recording. Recorders often leave out the flag
+    # that marks the last page, so only a page that is cut can tell.
+    if isinstance(data, bytes) and data.startswith(b"OggS"):
+        end = max((page.stop for page in ogg_pages(data)), default=0)
+        if end > len(data) or (end < len(data) and b"OggS".startswith(data[end : end + 4])):
+            raise damaged("Ogg audio", "it is cut short inside a page")
+    soundfile = require("soundfile", "audio", "Audio other than PCM or float WAV")
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with as_file(data) as source, soundfile.SoundFile(source) as file:
             yield file
     except soundfile.LibsndfileError as error:
         raise damaged("audio", error.error_string) from error
@@ -193,7 +161,7 @@ def encode_audio(extension: str, samples: np.ndarray, rate: int | None) -> bytes
     pcm = np.nan_to_num(samples.clip(-1, 1 - 2**-15) * 2**15).astype("<i2")
     short = np.array_equal(pcm / np.float32(2**15), samples)
     if extension == "wav":
-        return _wav(pcm if short else samples, int(rate))
+        return wav.encode(pcm if short else samples, int(rate))
     if not samples.size or not np.isfinite(samples).all():
         raise ValueError("the recording is empty or not finite")
     if extension == "flac" and np.abs(samples).max() > 1:
@@ -201,18 +169,6 @@ def encode_audio(extension: str, samples: np.ndarray, rate: int | None) -> bytes
     form, subtype = _LOSSY.get(extension, ("FLAC", "PCM_16" if short else "PCM_24"))
     data = _compress(pcm if subtype == "PCM_16" else samples, int(rate), form, subtype)
     return _with_fixed_serial(data) if form == "OGG" else data
-
-
-def _wav(samples: np.ndarray, rate: int) -> bytes:
-    channels, width = samples.shape[1], samples.itemsize
-    code, frame = FLOAT if samples.dtype.kind == "f" else PCM, channels * width
-    if max(36 + samples.nbytes, rate * frame) >= 2**32:
-        raise ValueError("a WAV file holds at most 4 GiB")
-    form = struct.pack(
-        "<4sIHHIIHH", b"fmt ", 16, code, channels, rate, rate * frame, frame, 8 * width
-    )
-    start = struct.pack("<4sI4s", b"RIFF", 36 + samples.nbytes, b"WAVE")
-    return start + form + struct.pack("<4sI", b"data", samples.nbytes) + samples.tobytes()
 
 
 def _compress(samples: np.ndarray, rate: int, form: str, subtype: str) -> bytes:

@@ -10,15 +10,20 @@ import numpy as np
 from wdsray import checks
 from wdsray.codecs import arrays, audio, images, values
 from wdsray.codecs.audio import Waveform
+from wdsray.codecs.lazy import Data
+from wdsray.codecs.options import Audio, Video
+from wdsray.codecs.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, segment_of, unit_of
 from wdsray.errors import SampleError, examples
 from wdsray.limits import Limits
+from wdsray.transforms.clips import clip
 from wdsray.transforms.cropping import Cropper, size_of
 from wdsray.transforms.crops import Transform
 from wdsray.transforms.fields import FieldName
 
 __all__ = ["Decoder", "Waveform"]
 
-FieldDecoder = Callable[[bytes, int], Any]
+FieldDecoder = Callable[..., Any]  # Of the bytes, the seed and perhaps the joined values.
+_AS_STORED = Audio()
 ImageOption = str | Transform | Sequence[Transform]
 _IMAGE_MODES = ("native", "rgb", "gray", "pil")
 _DEFAULT_LIMITS = Limits()
@@ -34,6 +39,8 @@ class Decoder:
             wins, and any match wins over the built-in decoder.
         allow_pickle: Whether to load pickles, which can run any code.
         limits: Sizes above which a payload is refused.
+        audio: How to decode recordings; by default, whole and as stored.
+        video: Which frames of videos to decode. Without it, videos stay bytes.
     """
 
     def __init__(
@@ -42,7 +49,13 @@ class Decoder:
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
         allow_pickle: bool = False,
         limits: Limits = _DEFAULT_LIMITS,
+        audio: Audio | None = None,
+        video: Video | None = None,
     ) -> None:
+        for name, option, kind in (("audio", audio, Audio), ("video", video, Video)):
+            if option is not None and not isinstance(option, kind):
+                raise TypeError(f"decode({name}={option!r}): give a wdsray.{kind.__name__}(...)")
+        self.audio, self.video = audio or _AS_STORED, video
         if not isinstance(allow_pickle, bool):
             raise TypeError(f"decode(allow_pickle={allow_pickle!r}): give True or False")
         if not isinstance(limits, Limits):
@@ -54,7 +67,36 @@ class Decoder:
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits)
+        # These are in a write job's stored digest, so options count only where they are used.
+        timed = (self.audio, self.video) if self.video or self.audio != _AS_STORED else ()
+        return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits, *timed)
+
+    @property
+    def draws(self) -> bool:
+        """Whether a value may depend on the sample's seed, leaving aside the user's codecs."""
+        crops = [*self.transforms, self.video and self.video.image]
+        return bool(self.video and self.video.random) or any(crop and crop.draws for crop in crops)
+
+    @property
+    def columns(self) -> list[str]:
+        """The joined columns that give segments."""
+        options = [self.audio, *filter(None, [self.video])]
+        return [name for one in options for name in (one.start, one.duration) if name]
+
+    @property
+    def segment_values(self) -> set[str]:
+        """The names of all the joined values that can make a sample a segment."""
+        return {*self.columns, CHUNK_OF, CHUNK_START, CHUNK_STOP}
+
+    def cuts(self, column: str) -> bool:
+        """Whether chunks of this column are cut here, out of audio or video."""
+        if values.kind_of(column.split(";")[0].rpartition(".")[0]) == "video":
+            return bool(self.video and unit_of(column, self.video))
+        return any(unit_of(column, option) for option in (self.audio, self.video) if option)
+
+    def seeks(self, field: str) -> bool:
+        """Whether the field's decoder takes `LazyBytes`, and reads only what a segment needs."""
+        return self.for_field(field) in (self._audio, self._video)
 
     @property
     def transforms(self) -> list[Transform]:
@@ -64,7 +106,7 @@ class Decoder:
         return [view for view in each if isinstance(view, Transform)]
 
     def for_field(self, field: str, name: Any = None) -> FieldDecoder | None:
-        """The function from (bytes, seed) to a field's value; None if it stays bytes.
+        """From (bytes, seed, joined values) to a field's value; None if it stays bytes.
 
         Args:
             field: The name that it is stored under.
@@ -76,7 +118,9 @@ class Decoder:
             chosen = self._choose(field.lower(), self._option(field, name), field)
             return self._chosen.setdefault((field, name), chosen)
 
-    def stack(self, field: str, parts: list[bytes], seed: int, name: Any = None) -> Any:
+    def stack(
+        self, field: str, parts: list[bytes], seed: int, name: Any = None, joined: Any = None
+    ) -> Any:
         """Decode one file per channel and stack them on a new last axis, in order.
 
         Under "rgb", "gray" and an 8-bit transform each image gives one 8-bit channel, and a
@@ -96,10 +140,11 @@ class Decoder:
             _alike("width and height", list(map(size_of, parts)))
             views = zip(*(decode.arrays(part, seed, grey=True) for part in parts), strict=True)
             return decode.value(list(map(_stack, views)), parts[0], seed)
-        decoded = [decode(part, seed) for part in parts]
+        decoded = [decode(part, seed, joined) for part in parts]
         if isinstance(decoded[0], Waveform):
             _alike("rate", [one.rate for one in decoded])
-            return Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
+            together = Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
+            return audio.converted(together, self.audio, self.limits)
         return _stack([np.asarray(one) for one in decoded])
 
     def _option(self, field: str, name: Any) -> Any:
@@ -121,26 +166,35 @@ class Decoder:
     def _choose(self, name: str, option: Any, field: str) -> FieldDecoder | None:
         limits, allow_pickle = self.limits, self.allow_pickle
         if custom := self._custom(name):
-            return lambda data, _: custom(data)
+            return lambda data, *_: custom(data)
         stem, _, extension = name.rpartition(".")
         if extension == "gz":
-            inner = self._choose(stem, option, field) or (lambda data, _: data)
-            return lambda data, seed: inner(values.gunzip(data, limits), seed)
+            inner = self._choose(stem, option, field) or (lambda data, *_: data)
+            return lambda data, *rest: inner(values.gunzip(data, limits), *rest)
         if option is not None and not (isinstance(option, str) and _kind(name) == "npy"):
             return self._image(option, field)
-        decoders: dict[str | None, FieldDecoder] = {
+        decoders: dict[str | None, FieldDecoder | None] = {
             "text": values.text,
             "label": values.label,
-            "json": lambda data, _: values.from_json(data, limits),
-            "msgpack": lambda data, _: values.from_msgpack(data, limits),
-            "pickle": lambda data, _: values.from_pickle(data, allow_pickle),
-            "npy": lambda data, _: arrays.from_npy(data, limits, allow_pickle),
-            "npz": lambda data, _: arrays.from_npz(data, limits, allow_pickle),
-            "ten": lambda data, _: arrays.from_ten(data),
-            "pth": lambda data, _: arrays.from_pth(data, limits, allow_pickle),
-            "audio": lambda data, _: audio.decode(data, limits),
+            "json": lambda data, *_: values.from_json(data, limits),
+            "msgpack": lambda data, *_: values.from_msgpack(data, limits),
+            "pickle": lambda data, *_: values.from_pickle(data, allow_pickle),
+            "npy": lambda data, *_: arrays.from_npy(data, limits, allow_pickle),
+            "npz": lambda data, *_: arrays.from_npz(data, limits, allow_pickle),
+            "ten": lambda data, *_: arrays.from_ten(data),
+            "pth": lambda data, *_: arrays.from_pth(data, limits, allow_pickle),
+            "audio": self._audio,
+            "video": self._video if self.video else None,
         }
         return decoders.get(_kind(name))
+
+    def _audio(self, data: Data, seed: int, joined: Any = None) -> Waveform:
+        stored = audio.decode(data, self.limits, segment_of(self.audio, joined))
+        return audio.converted(stored, self.audio, self.limits)
+
+    def _video(self, data: Data, seed: int, joined: Any = None) -> Any:
+        assert self.video
+        return clip(data, self.video, seed, self.limits, segment_of(self.video, joined))
 
     def _image(self, option: Any, field: str) -> FieldDecoder:
         limits = self.limits
@@ -148,10 +202,10 @@ class Decoder:
             return Cropper(option, limits, field)
         if option in ("rgb", "gray"):
             mode = "L" if option == "gray" else "RGB"
-            return lambda data, _: images.eight_bit(data, mode, limits)
+            return lambda data, *_: images.eight_bit(data, mode, limits)
         if option == "pil":
-            return lambda data, _: images.pil(data, limits)
-        return lambda data, _: images.native(data, limits)
+            return lambda data, *_: images.pil(data, limits)
+        return lambda data, *_: images.native(data, limits)
 
 
 def _kind(name: str) -> str | None:

@@ -25,8 +25,8 @@ def encode(field: str, value: Any, *, rate: int | None = None) -> bytes:
     """Bytes that decode to `value`, and are the same on every call.
 
     Bytes pass through untouched, except that under `.gz` they are compressed unless they already
-    are. A value that would not read back raises `SampleError`. Waveform needs a `rate`, unless it
-    is an `Waveform`.
+    are. A value that would not read back raises `SampleError`. Audio needs a `rate`, unless it
+    is a `Waveform`.
     """
     stem, _, extension = field.lower().rpartition(".")
     if isinstance(value, bytes | bytearray | memoryview):
@@ -38,8 +38,10 @@ def encode(field: str, value: Any, *, rate: int | None = None) -> bytes:
         with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6, mtime=0) as stream:
             stream.write(encode(stem, value, rate=rate))
         return out.getvalue()
-    kind = values.KINDS.get(extension, "text" if isinstance(value, str) else None)
-    if kind is None:
+    kind = values.KINDS.get(extension)
+    if kind in (None, "video") and isinstance(value, str):
+        kind = "text"
+    if kind is None or kind == "video":
         raise SampleError(
             f"no encoder is known for a {type(value).__name__} under the extension {extension!r}",
             f"encode it to bytes in map(), or rename the field, as in {field + '.json'!r}",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from wdsray.codecs import arrays, audio, images, values
+from wdsray.codecs import arrays, audio, images, values, video
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.limits import Limits
 
 _FACTS = {
     "image": ("width", "height", "channels"),
     "audio": ("duration", "frames", "channels", "rate"),
+    "video": video.Facts._fields,
     "npy": ("length",),
 }
 _ABSENT = object()
@@ -58,6 +59,8 @@ def _header(kind: str, data: bytes) -> tuple[Any, ...]:
     if kind == "audio":
         frames, channels, rate = audio.header(data)
         return frames / rate, frames, channels, rate
+    if kind == "video":
+        return video.header(data)
     shape = arrays.npy_header(data)[0]
     if not shape:
         raise SampleError("the array is a single number, with no length", "save it with an axis")

@@ -1,4 +1,8 @@
-"""Counts the frames of MPEG audio, whose length libsndfile would only estimate."""
+"""Counts the frames of MPEG audio.
+
+libsndfile does the decoding. But where a file states no length, it estimates one and silently stops
+there, which loses the end of a file whose bit rate varies, or of two that were joined.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from wdsray.codecs.values import damaged
+from wdsray.transforms.notices import notice
 
 _START = re.compile(rb"\xff[\xe2-\xff]|ID3[\2-\4]\0.[\0-\x7f]{4}", re.DOTALL)
 _RATES = (44100, 48000, 32000)
@@ -42,6 +47,9 @@ class _Header(NamedTuple):
 def counted(data: bytes) -> Counted | None:
     """The stream in a form that libsndfile reads to its end; None if it states its own length."""
     found = list(_frames(data))
+    is_cut = bool(found) and found[-1][0] + found[-1][1].size > len(data)
+    if is_cut:
+        del found[-1]
     if not found:
         raise damaged("MP3 audio", "it has no frames of a standard bit rate")
     if len({header.kind for _, header in found}) > 1:
@@ -52,7 +60,14 @@ def counted(data: bytes) -> Counted | None:
         del frames[0]
         # Files that were joined end to end keep the first one's count.
         if int.from_bytes(tag[4:8]) & 1 and int.from_bytes(tag[8:]) >= len(frames):
+            if is_cut and int.from_bytes(tag[8:]) > len(frames):
+                raise damaged("MP3 audio", "it is cut short inside a frame")
             return None
+    if is_cut:
+        notice(
+            "An MP3 file that states no length ends inside a frame, and is read up to there. "
+            "Recordings of streams do that, but so do files that were cut short"
+        )
     # Reading stops at the file's size over its first frame's, so begin with the smallest there is.
     silent = bytes([0xFF, head[1] | 1, 0x10 | head[2] & 0x0C, head[3]])
     smallest = _header(silent)
@@ -72,8 +87,6 @@ def _frames(data: bytes) -> Iterator[tuple[int, _Header]]:
             at += 1
         else:
             while header := _header(data[at : at + 4]):
-                if at + header.size > len(data):
-                    raise damaged("MP3 audio", "it is cut short inside a frame")
                 yield at, header
                 at += header.size
 

@@ -30,6 +30,7 @@ KINDS = {
         "pth": "pth pt",
         "image": "jpg jpeg png webp tif tiff ppm pgm pbm bmp gif avif",
         "audio": "wav flac mp3 ogg opus",
+        "video": "mp4 m4v mov mkv webm avi",
     }.items()
     for extension in extensions.split()
 }
@@ -75,8 +76,8 @@ def gunzip(data: bytes, limits: Limits) -> bytes:
     return out.getvalue()
 
 
-# `text` and `label` take the unused seed themselves: a wrapper would double their cost.
-def text(data: bytes, seed: int = 0) -> str:
+# `text` and `label` take the unused arguments themselves: a wrapper would double their cost.
+def text(data: bytes, seed: int = 0, joined: Any = None) -> str:
     """UTF-8 text, as written."""
     try:
         return data.decode()
@@ -87,7 +88,7 @@ def text(data: bytes, seed: int = 0) -> str:
         ) from error
 
 
-def label(data: bytes, seed: int = 0) -> int:
+def label(data: bytes, seed: int = 0, joined: Any = None) -> int:
     """One decimal integer, with any spaces, line ends or byte-order mark around it."""
     try:
         if data.isdigit():

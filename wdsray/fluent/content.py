@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from wdsray import checks
 from wdsray.codecs.decoder import Decoder, ImageOption
+from wdsray.codecs.options import Audio, Video
 from wdsray.fluent.chain import Chain
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.transforms import steps as content
@@ -18,6 +19,8 @@ class ContentMethods(Chain):
         self,
         *,
         image: ImageOption | Mapping[str, ImageOption] = "native",
+        audio: Audio | None = None,
+        video: Video | None = None,
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
         allow_pickle: bool = False,
     ) -> Self:
@@ -31,6 +34,8 @@ class ContentMethods(Chain):
             image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", a transform
                 from `wdsray.image`, or a list of transforms for independent views. A dict gives
                 one of these for each field that it names, and leaves other images "native".
+            audio: A `wdsray.Audio`, to resample, mix down or take segments.
+            video: A `wdsray.Video`, which says what frames to take. Without it, videos stay bytes.
             codecs: Your own functions from bytes to a value, by field name or extension.
             allow_pickle: Whether to load pickles, which can run any code.
 
@@ -39,7 +44,8 @@ class ContentMethods(Chain):
         """
 
         def step(leaf: ShardSource) -> content.Decode:
-            return content.Decode(Decoder(image, codecs, allow_pickle, leaf.shards.limits))
+            limits = leaf.shards.limits
+            return content.Decode(Decoder(image, codecs, allow_pickle, limits, audio, video))
 
         return type(self)(self._pipeline.with_content(step))
 

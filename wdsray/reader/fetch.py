@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from wdsray.codecs.decoder import Decoder
 from wdsray.errors import ShardError
 from wdsray.plan.picks import by_label
+from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec
 from wdsray.transforms.steps import Channels
@@ -46,6 +49,15 @@ def fetched(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -
         yield ahead.result()
 
 
+def _bounds(request: ReadRequest, leaf: int, decoder: Decoder) -> dict[str, list[Any]]:
+    """The joined columns, if any, that make a leaf's samples segments."""
+    return {
+        name: column.to_pylist()
+        for (owner, name), column in request.joined.items()
+        if owner in (leaf, None) and name in decoder.segment_values
+    }
+
+
 def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -> Fetched:
     lists = request.samples["members"]
     bounds = lists.offsets.to_numpy()
@@ -63,6 +75,21 @@ def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) ->
         stored = sizes[chosen].sum()
         if source.recipe.needed is not None:
             chosen = chosen[np.array([n in source.recipe.needed for n in names])[codes[chosen]]]
+        if (decoder := source.recipe.first_decoder) and (
+            joined := _bounds(request, number, decoder)
+        ):
+            seeks = np.array(list(map(decoder.seeks, names)))[codes[chosen]]
+            in_part = seeks & (sizes[chosen] > LONG) & (channels.to_numpy()[chosen] < 0)
+            long, chosen = chosen[in_part], chosen[~in_part]
+            members = [
+                Member(shard[row], offset, size, {name: of[row] for name, of in joined.items()})
+                for row, offset, size in zip(
+                    owner[long], offsets[long].tolist(), sizes[long].tolist(), strict=True
+                )
+            ]
+            ranges = partial(fetch, source.storage, request.shards)
+            files, size = excerpts(members, decoder.audio, ranges)
+            data[long], nbytes = np.fromiter(files, object), nbytes + size
         wanted = offsets[chosen], sizes[chosen]
         # Fetching the neighbours whole pays only if most of their bytes are wanted.
         reach = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None

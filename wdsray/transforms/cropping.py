@@ -45,7 +45,7 @@ class Cropper:
     def _boxes(self) -> bool:
         return any(view.box for view in self.views)
 
-    def __call__(self, data: bytes, seed: int) -> Any:
+    def __call__(self, data: bytes, seed: int, joined: Any = None) -> Any:
         return self.value(self.arrays(data, seed), data, seed)
 
     def arrays(self, data: bytes, seed: int, *, grey: bool = False) -> list[np.ndarray]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from wdsray.errors import SampleError
+from wdsray.codecs.decoder import Decoder
+from wdsray.errors import SampleError, examples
 from wdsray.transforms.fields import PLACE
 from wdsray.transforms.steps import (
     AddColumns,
@@ -53,7 +54,13 @@ class Recipe:
     def draws(self) -> bool:
         """Whether the result may depend on a sample's seed."""
         decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
-        return bool(self.functions) or any(view.draws for d in decoders for view in d.transforms)
+        return bool(self.functions) or any(decoder.draws for decoder in decoders)
+
+    @cached_property
+    def first_decoder(self) -> Decoder | None:
+        """The one that gets the stored bytes, unless a function of the user's sees them first."""
+        first = next((step for step in self.steps if isinstance(step, Decode | Map)), None)
+        return first.decoder if isinstance(first, Decode) else None
 
     @cached_property
     def needed(self) -> frozenset[str] | None:
@@ -91,6 +98,13 @@ class Recipe:
 
         Raises SampleError if a step before any `map` names a field that no sample has.
         """
+        decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
+        if unjoined := [name for d in decoders for name in d.columns if name not in self.joined]:
+            raise SampleError(
+                f"decode() takes segments from {examples(unjoined)}, but the joined columns are "
+                f"{examples(self.joined, 12) or 'none'}",
+                "join() a table that has them, with duplicates='expand' for several in a file",
+            )
         names = dict.fromkeys([*PLACE, *stored], True)  # False for those that may not exist.
         seen: dict[str, bool] = {}
         for step in self.steps:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wdsray.codecs.decoder import Decoder, Waveform
+from wdsray.codecs.lazy import LazyBytes
 from wdsray.codecs.values import kind_of
 from wdsray.errors import SampleError, WdsrayError, wrap_error
 from wdsray.generators import seed_all
@@ -68,15 +69,15 @@ class Decode:
             seed_all(for_codecs(context.seed), context.generators)
         decoded = {}
         for name, value in _fields(sample, "decode").items():
-            if (kind := type(value)) is bytes or kind is Channels:
+            if (kind := type(value)) is bytes or kind is Channels or kind is LazyBytes:
                 field = context.stored_as.get(name) or str(name)
                 try:
                     if kind is Channels:
-                        value = self.decoder.stack(field, value, context.seed, name)
+                        value = self.decoder.stack(field, value, context.seed, name, context.joined)
                     elif context.transformed and name in context.transformed:
                         value = context.transformed.pop(name)
                     elif decode := self.decoder.for_field(field, name):
-                        value = decode(value, context.seed)
+                        value = decode(value, context.seed, context.joined)
                 except Exception as error:
                     raise wrap_error(error, "decoding", field) from None
                 if field != name and value is not sample[name] and kind_of(str(name)):

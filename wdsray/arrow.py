@@ -36,8 +36,12 @@ def from_python(values: Sequence[Any]) -> pa.Array:
 
 
 def _as_json(values: Sequence[Any]) -> pa.Array:
-    texts = [None if v is None else json.dumps(v, sort_keys=True, default=str) for v in values]
+    texts = [None if v is None else json.dumps(v, sort_keys=True, default=_plain) for v in values]
     return pa.array(texts, _JSON)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else str(value)
 
 
 def decoded(array: pa.Array) -> pa.Array:
@@ -58,10 +62,23 @@ def concat(arrays: Sequence[pa.Array]) -> pa.Array:
 
 
 def to_python(array: pa.Array) -> list[Any]:
+    """The values. Lists of numbers, and lists of such lists of one length, are NumPy arrays."""
     array = decoded(array)
     if array.type == _JSON:
         return [None if text is None else json.loads(text) for text in array.to_pylist()]
-    return array.to_pylist()
+    kind, values = array.type, array.to_pylist()
+    while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        kind = kind.value_type
+    if kind != array.type and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return [value if value is None else _as_array(value, kind) for value in values]
+    return values
+
+
+def _as_array(value: list[Any], kind: pa.DataType) -> Any:
+    try:
+        return np.array(value, kind.to_pandas_dtype())
+    except (TypeError, ValueError):  # Integers with a gap, or ragged lists.
+        return value
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
@@ -82,3 +99,7 @@ def to_series(array: pa.Array) -> pd.Series:
     if pa.types.is_integer(array.type) and array.null_count:
         return array.cast(pa.int64()).to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     return array.to_pandas()
+
+
+def is_json(array: pa.Array) -> bool:
+    return bool(array.type == _JSON)

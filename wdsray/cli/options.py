@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -37,7 +38,7 @@ SkipBad = Annotated[
 
 @dataclass(frozen=True)
 class Reading:
-    """The arguments of `wdsray.read`, `join` and `where`."""
+    """The arguments of `wdsray.read`, `attach`, `join` and `where`."""
 
     key: Annotated[
         Literal["first_dot", "last_dot"], option(_READ, "Where a key ends in a file's name.")
@@ -45,12 +46,24 @@ class Reading:
     channels: Annotated[
         str | None, option(_READ, "Finds a channel's label at the end of a key.", "REGEX")
     ] = None
+    select_channels: Annotated[
+        str | None, option(_READ, "Read only these channels, in this order.", "LABEL,LABEL")
+    ] = None
+    key_pattern: Annotated[
+        str | None, option(_READ, "Its named groups in the keys become columns.", "REGEX")
+    ] = None
     index_dir: Annotated[
         str | None, option(_READ, "Where indexes are kept, if not in the cache.", "FOLDER")
     ] = None
     allow_pipe: Annotated[
         bool, option(_READ, "Run the commands in pipe: URLs.", None, "--allow-pipe")
     ] = False
+    header: Annotated[
+        list[str] | None, option(_READ, "An HTTP header for the shards' hosts.", "'NAME: VALUE'")
+    ] = None
+    outage_timeout: Annotated[
+        float, option(_READ, "Wait this long for storage to come back.", "SECONDS")
+    ] = 600
     limit: Annotated[
         list[str] | None, option(_READ, "Change a size limit, such as pixels.", "NAME=NUMBER")
     ] = None
@@ -59,13 +72,22 @@ class Reading:
     ] = None
     concurrency: Annotated[int | None, option(_READ, "The most read tasks at a time.", "N")] = None
     table: Annotated[
-        str | None, option(_CHOOSE, "A CSV, TSV or Parquet table to join.", "FILE")
+        list[str] | None, option(_CHOOSE, "A table to join: its files, folder or glob.", "FILE")
     ] = None
-    on: Annotated[str | None, option(_CHOOSE, "The table's column of sample keys.", "COLUMN")] = (
-        None
-    )
+    on: Annotated[
+        list[str] | None,
+        option(_CHOOSE, "The table's column of keys; or, repeated, ours=the table's.", "COLUMN"),
+    ] = None
+    sheet: Annotated[str | None, option(_CHOOSE, "The workbook's sheet.", "NAME")] = None
+    separator: Annotated[str | None, option(_CHOOSE, "What divides its cells.", "CHARACTER")] = None
+    decimal: Annotated[Literal[".", ","] | None, option(_CHOOSE, "Its decimal mark.")] = None
+    attach: Annotated[
+        list[str] | None, option(_CHOOSE, "Other shards, whose fields are added by key.", "SHARDS")
+    ] = None
     missing: Annotated[Choice, option(_CHOOSE, "For samples with no row or group.")] = "error"
-    duplicates: Annotated[Choice, option(_CHOOSE, "For keys in several rows.")] = "error"
+    duplicates: Annotated[
+        Literal["error", "drop", "keep", "expand"], option(_CHOOSE, "For keys in several rows.")
+    ] = "error"
     where: Annotated[
         list[str] | None,
         option(_CHOOSE, "Keep these. Repeat a column to keep any of its values.", "COLUMN=VALUE"),
@@ -74,22 +96,29 @@ class Reading:
     def samples(self, shards: list[str], skip_bad: bool = False) -> "Samples":
         import wdsray
 
-        if (self.table is None) != (self.on is None):
+        if bool(self.table) != bool(self.on):
             raise ValueError("--table and --on go together: --on names the table's column of keys")
         labels = dict(_pairs("--reader-label", self.reader_label))
-        samples = wdsray.read(
-            shards,
+        read = partial(
+            wdsray.read,
             on_error="warn" if skip_bad else "raise",
             key=self.key,
-            channels=self.channels,
             index_dir=self.index_dir,
             allow_pipe=self.allow_pipe,
+            outage_timeout=self.outage_timeout,
+            headers=_headers(self.header or ()) or None,
             limits=_limits(dict(_pairs("--limit", self.limit))),
             readers=wdsray.Readers(label_selector=labels or None, concurrency=self.concurrency),
         )
-        if self.table is not None and self.on is not None:
-            rules: dict[str, Any] = {"missing": self.missing, "duplicates": self.duplicates}
-            samples = samples.join(self.table, self.on, **rules)
+        chosen = None if self.select_channels is None else self.select_channels.split(",")
+        samples = read(
+            shards, channels=self.channels, select_channels=chosen, key_pattern=self.key_pattern
+        )
+        for other in self.attach or ():
+            samples = samples.attach(read(other), missing=self.missing)
+        if self.table and self.on:
+            names = "missing", "duplicates", "separator", "decimal", "sheet"
+            samples = samples.join(self.table, _on(self.on), **{n: getattr(self, n) for n in names})
         wanted: dict[str, list[Any]] = {}
         for column, text in _pairs("--where", self.where):
             wanted.setdefault(column, []).extend(_meanings(text))
@@ -128,6 +157,20 @@ def _limits(given: dict[str, str]) -> Limits:
     if unknown := given.keys() - known:
         raise ValueError(f"--limit: there is no {examples(unknown)}, only {examples(known)}")
     return Limits(**{name: size(text) for name, text in given.items()})
+
+
+def _on(given: list[str]) -> str | dict[str, str]:
+    """A name by itself is the table's column of keys. Among several, it is a column of both."""
+    if len(given) == 1 and "=" not in given[0]:
+        return given[0]
+    return {ours: theirs or ours for ours, _, theirs in (text.partition("=") for text in given)}
+
+
+def _headers(given: Iterable[str]) -> dict[str, str]:
+    parts = [text.partition(":") for text in given]
+    if not all(name.strip() and colon for name, colon, _ in parts):
+        raise ValueError("--header: give a name, ':' and a value")  # The text may be a secret.
+    return {name.strip(): value.strip() for name, _, value in parts}
 
 
 def _pairs(flag: str, given: list[str] | None) -> Iterator[tuple[str, str]]:

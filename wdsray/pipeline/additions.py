@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from wdsray.pipeline.rows import Rows
-    from wdsray.plan.picks import Ints
-
-# Gives a column's values at some rows.
-Column = Callable[["Ints"], "pa.Array"]
+    from wdsray.pipeline.indexed import IndexedSource
 
 
 class Addition(ABC):
     """An addition as the user wrote it. It holds only its arguments, so it is picklable."""
 
     @property
-    @abstractmethod
     def names(self) -> tuple[str, ...]:
         """The columns that it adds."""
+        return ()
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Other names that it gives to columns, where those names are free."""
+        return {}
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -30,8 +28,5 @@ class Addition(ABC):
         return ()
 
     @abstractmethod
-    def apply(self, rows: Rows) -> Rows:
-        """The rows with this addition."""
-
-
-Columns = Mapping[str, Column]
+    def apply(self, source: IndexedSource) -> str:
+        """Add to `source.rows`. Returns a text that changes whenever what it adds may."""

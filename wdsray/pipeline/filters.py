@@ -7,34 +7,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from wdsray.errors import examples
-from wdsray.pipeline.join import Join
 from wdsray.pipeline.step import FilterStep, PlanStep, call
-from wdsray.plan.groups import Missing
 from wdsray.plan.order import Order
-from wdsray.plan.subset import HasRow, Matches, Share, Subset
+from wdsray.plan.subset import Matches, Passes, Share, Subset
 
 
 @dataclass(frozen=True)
 class WhereStep(FilterStep):
-    column: str
-    test: frozenset[Any] | Callable[[np.ndarray], Any]
+    columns: tuple[str, ...]
+    test: frozenset[Any] | Callable[..., Any]
 
     @property
     def text(self) -> str:
         if callable(self.test):
-            return call("where", self.column, "function")
+            return call("where", *self.columns, "function")
         values = sorted(self.test, key=lambda value: json.dumps(value, default=str))
-        return call("where", self.column, values)
+        return call("where", *self.columns, values)
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return (self.column,)
+        return self.columns
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return Subset(parent, Matches(self.column, self.test))
+        if callable(self.test):
+            return Subset(parent, Passes(self.columns, self.test))
+        return Subset(parent, Matches(self.columns[0], self.test))
 
 
 @dataclass(frozen=True)
@@ -53,19 +50,3 @@ class SplitStep(FilterStep):
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Subset(parent, self.share)
-
-
-@dataclass(frozen=True)
-class JoinStep(FilterStep):
-    """Deals with the samples that have no row in the table."""
-
-    join: Join
-    missing: Missing
-
-    @property
-    def text(self) -> str:
-        return call("join", table=self.join.digest, missing=self.missing)
-
-    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        join, keys = self.join, examples(self.join.keys[:4].to_pylist(), 3)
-        return Subset(parent, HasRow(join.name, join.row_column, keys, self.missing))

@@ -1,4 +1,4 @@
-"""Answers a plan's questions from the catalogs and joined tables of a pipeline's leaves."""
+"""Answers a plan's questions from the catalogs and the added columns of a pipeline's leaves."""
 
 from __future__ import annotations
 
@@ -15,12 +15,17 @@ from wdsray.failures import Failures
 from wdsray.index.build import IndexJob
 from wdsray.index.catalog import Catalog
 from wdsray.index.columns import readings
-from wdsray.pipeline.join import Join
+from wdsray.pipeline import selected
+from wdsray.pipeline.chunk import with_slice_placed
+from wdsray.pipeline.key_pattern import KeyPattern
 from wdsray.pipeline.ordering import WindowStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
+from wdsray.pipeline.rows import Column, Pieces, Rows, Side
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Mask, by_label, inverse
 from wdsray.ray_data import session, tasks
-from wdsray.transforms.fields import PLACE, advice
+from wdsray.storage.access import Shard
+from wdsray.transforms.fields import PLACE, FieldName
+from wdsray.transforms.recipe import Recipe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,116 +33,178 @@ if TYPE_CHECKING:
 # Up to this much is indexed sooner than a Ray could start.
 _FEW_SHARDS, _FEW_BYTES = 64, 4 << 30
 
-
-def _index(
-    leaf: ShardSource, local: bool, build: Callable[[IndexJob], Any], jobs: Sequence[IndexJob]
-) -> Iterator[tuple[int, Any]]:
-    shards = [job.shard for job in jobs]
-    few = len(shards) <= _FEW_SHARDS and sum(shard.size for shard in shards) <= _FEW_BYTES
-    quick = few and all(leaf.shards.storage.is_local(shard.url) for shard in shards)
-    if local or (quick and not session.is_running()):
-        return tasks.run_here("Indexing", build, jobs)
-    return tasks.distribute(leaf.readers, "Indexing", build, jobs)
+Work = Callable[[Any], Any]
+Results = Iterator[tuple[int, Any]]  # Each job's number and result, in any order.
 
 
 class IndexedSource:
-    """One leaf with its shards listed and indexed."""
+    """One leaf with its shards listed and indexed, and with all that is added to its samples.
+
+    Attributes:
+        catalog: That of the leaf's own shards.
+        catalogs: That one, and those of attached shards.
+        fields: The stored fields, also attached ones, with the number of samples that have each.
+        stored_rows: The samples as they are stored.
+        rows: The samples that it delivers: the stored ones, or their pieces.
+        history: A text for each addition, which changes whenever what it adds may.
+        recipe: The leaf's content steps, as the reader runs them.
+    """
 
     def __init__(
         self, branch: Branch, columns: Sequence[str], failures: Failures, local: bool
     ) -> None:
         self.leaf, self.source = branch.leaf, branch.source
-        self._tables = {c: j for j in self.leaf.joins for c in (*j.columns, j.row_column)}
-        self._rows: dict[Join, pa.Array] = {}
-        self.columns = [*(column for step in branch.steps for column in step.reads), *columns]
-        names = dict.fromkeys([*self.columns, *map(self.leaf.recipe.stored_name, self.columns)])
-        self._failures, self._left_out = failures, 0
-        damaged = failures.shards
-        self.catalog = Catalog(
-            self.leaf.shards,
-            [name for name in names if name not in PLACE and name not in self._tables],
-            partial(_index, self.leaf, local),
-            partial(failures.report, self.leaf.policy),
-            keep_open=not branch.find(WindowStep),
+        self._failures, self._local, self._left_out = failures, local, 0
+        self._keep_open = not branch.find(WindowStep)
+        additions = self.leaf.additions
+        self._added = dict.fromkeys(name for one in additions for name in one.names)
+        self._aliases = {name: to for one in additions for name, to in one.aliases.items()}
+        self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
+        named = [*(name for one in (*branch.steps, *additions) for name in one.reads), *columns]
+        named += selected.candidates(self.leaf.recipe, self._selectable)
+        not_stored = {*PLACE, *self._added, *self._aliases}
+        spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])
+        self._extracted = [name for name in spellings if name not in not_stored]
+
+        self.catalog = self.open(self.leaf)
+        self.catalogs, self.fields = [self.catalog], dict(self.catalog.summary.fields)
+        self.stored_rows = self.rows = Rows(self.catalog)
+        label = pa.scalar(self.source, pa.string())
+        self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
+        self.history: list[str] = []
+        for addition in additions:
+            self._refuse_clashes()
+            self.history.append(addition.apply(self))
+        self._refuse_clashes()
+        self.recipe = self.readable(self.leaf.recipe)
+
+    def open(self, leaf: ShardSource) -> Catalog:
+        """The catalog of these shards, with every column that will be asked for."""
+        failures, damaged = self._failures, self._failures.shards
+        report = partial(failures.report, leaf.policy)
+        catalog = Catalog(
+            leaf.shards, self._extracted, partial(self._index, leaf), report, self._keep_open
         )
-        counts, self.fields = self.catalog.summary.counts, self.catalog.summary.fields
+        counts = catalog.summary.counts
         lost = min(failures.shards - damaged, counts.count(0))
-        failures.judge(self.leaf.policy, lost, len(counts), "shards")
-        if clash := [name for name in self._tables if name in self.fields]:
+        failures.judge(leaf.policy, lost, len(counts), "shards")
+        return catalog
+
+    def _index(self, leaf: ShardSource, build: Work, jobs: Sequence[IndexJob]) -> Results:
+        return self.run("Indexing", leaf, [job.shard for job in jobs], build, jobs)
+
+    def run(
+        self, label: str, leaf: ShardSource, shards: list[Shard], work: Work, jobs: Sequence[Any]
+    ) -> Results:
+        """Do jobs on some shards of `leaf`: in Ray tasks, or here if that is sooner done."""
+        few = len(shards) <= _FEW_SHARDS and sum(shard.size for shard in shards) <= _FEW_BYTES
+        quick = few and all(leaf.shards.storage.is_local(shard.url) for shard in shards)
+        if self._local or (quick and not session.is_running()):
+            return tasks.run_here(label, work, jobs)
+        return tasks.distribute(self.leaf.readers, label, work, jobs)
+
+    def expand(self, pieces: Pieces) -> Pieces:
+        self.rows = pieces
+        return pieces
+
+    def attach(self, side: Side) -> None:
+        self.rows.sides.append(side)
+        self.catalogs.append(side.catalog)
+        self.fields |= {name: side.catalog.summary.fields[name] for name in side.fields}
+
+    def _refuse_clashes(self) -> None:
+        if clash := [name for name in self._added if name in self.fields]:
             raise WdsrayError(
-                f"join(): {examples(clash)} is both a column of the table and a field in the "
-                "shards. Rename the column, or leave it out with join(columns=[...])"
+                f"{examples(clash)} is both a column of the table, or another added column, and a "
+                "field in the shards. Rename the column, or leave it out with join(columns=[...])"
             )
+
+    def readable(self, recipe: Recipe) -> Recipe:
+        """The recipe with steps for the columns that it selects, and a chunk's cut in its place."""
+
+        def is_column(name: str) -> bool:
+            is_field = any(spelling in self.fields for spelling in FieldName(name).spellings)
+            return not is_field and self.knows(name)
+
+        return with_slice_placed(selected.with_selected(recipe, self._selectable, is_column))
 
     def leave_out(self, errors: Sequence[DataError]) -> None:
         """Report samples that the plan cannot use, and hold them against the failure budget."""
         for error in errors:
             self._failures.report(self.leaf.policy, error)
         self._left_out += len(errors)
-        self._failures.judge(self.leaf.policy, self._left_out, len(self.catalog), "samples")
+        total = max(len(self.catalog), len(self.rows))
+        self._failures.judge(self.leaf.policy, self._left_out, total, "samples")
 
-    def _stored_name(self, column: str) -> str:
+    def stored_name(self, column: str) -> str:
         """A stored field's name means that field, whatever a `rename` has given the name to."""
-        stored = column in self._tables or readings(column, self.fields)
-        return column if stored else self.leaf.recipe.stored_name(column)
+        if column in self._added or readings(column, self.fields):
+            return column
+        name = self._aliases.get(column, column)
+        return name if self._is_stored(name) else self.leaf.recipe.stored_name(name)
+
+    def _is_stored(self, name: str) -> bool:
+        return name in PLACE or name in self._added or bool(readings(name, self.fields))
 
     @property
     def names(self) -> list[str]:
-        """The stored fields and the joined columns."""
-        return [*self.fields, *(name for join in self.leaf.joins for name in join.columns)]
+        """The stored fields and the added columns."""
+        return [*self.fields, *self._added]
 
     def knows(self, column: str) -> bool:
-        name = self._stored_name(column)
-        return name in PLACE or name in self._tables or bool(readings(name, self.fields))
+        return self._is_stored(self.stored_name(column))
+
+    def is_from_key(self, column: str) -> bool:
+        """Whether the column is the sample's place, or a part of its key."""
+        patterns = (one for one in self.leaf.additions if isinstance(one, KeyPattern))
+        return column in PLACE or any(column in pattern.names for pattern in patterns)
+
+    @property
+    def shard_starts(self) -> Ints:
+        """The first delivered row of each shard, and then the end of the last."""
+        return self.rows.first + self.rows.shard_starts()
+
+    def stored(self, rows: Ints) -> Ints:
+        """The rows of the catalog that hold these samples, or the samples of these pieces."""
+        level, local = self._level(rows)
+        return level.stored(local)
+
+    def _level(self, rows: Ints) -> tuple[Rows, Ints]:
+        level = self.rows
+        while isinstance(level, Pieces) and rows.size and rows.flat[0] < level.first:
+            level = level.parent
+        return level, rows - level.first if level.first else rows
+
+    def _column(self, column: str, rows: Ints) -> tuple[Column, Ints]:
+        (level, local), name = self._level(rows), self.stored_name(column)
+        if name in self._added and not level.has(name):
+            raise WdsrayError(
+                f"A step uses the column {name!r} too early; put it after the step that adds it"
+            )
+        return level.column(name), local
 
     def values(self, column: str, rows: Ints) -> pa.Array:
-        if column == "__source__":
-            return pa.repeat(pa.scalar(self.source, pa.string()), len(rows))
-        name = self._stored_name(column)
-        if name in self._tables:
-            return self.joined(name, rows)
-        found = self.catalog.values(name, rows)
-        if errors := self.catalog.new_errors(name, rows):
+        found, local = self._column(column, rows)
+        values = found.values(local)
+        if errors := found.new_errors(local):
             self.leave_out(errors)
-        return found
+        return values
 
-    def joined(self, column: str, rows: Ints) -> pa.Array:
-        """A column of a joined table."""
-        join = self._tables[column]
-        if join not in self._rows:
-            self._rows[join] = join.rows(
-                self.catalog.values("__key__", np.arange(len(self.catalog)))
-            )
-        found = self._rows[join].take(rows)
-        return found if column == join.row_column else join.columns[column].take(found)
+    def field_values(self, column: str, rows: Ints) -> pa.Array:
+        """The same for the reader, which has no need of dictionaries."""
+        return arrow.decoded(self.values(column, rows))
 
     def unreadable(self, column: str, rows: Ints) -> Mask:
-        return self.catalog.unreadable(self._stored_name(column), rows)
+        found, local = self._column(column, rows)
+        return found.unreadable(local)
 
 
 class IndexFacts:
-    """The `Facts` of a pipeline. `columns` are wanted beside those that its steps use."""
+    """The `Facts` of some leaves. With `threaded`, planning runs beside the caller's code."""
 
-    def __init__(
-        self,
-        branches: list[Branch],
-        columns: Sequence[str],
-        failures: Failures,
-        threaded: bool,
-        local: bool,
-    ) -> None:
-        self.leaves = [IndexedSource(branch, columns, failures, local) for branch in branches]
-        self._threaded = threaded
+    def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
+        self.leaves, self._threaded = leaves, threaded
         self._rejected: set[int] = set()
-        known = list(dict.fromkeys(name for leaf in self.leaves for name in leaf.names))
-        for column in (column for leaf in self.leaves for column in leaf.columns):
-            if known and not any(leaf.knows(column) for leaf in self.leaves):
-                plain = "use a field, a path into one ('json.plate') or a fact ('wav.duration')"
-                hint = advice([column.partition(".")[0]], known)
-                raise WdsrayError(
-                    f"There is no column {column!r}; the samples have {examples(known, 20)}.\n"
-                    f"Fix: {hint if 'last_dot' in hint else plain}"
-                )
 
     def by_leaf(self, ids: Ints) -> Iterator[tuple[IndexedSource, Ints, Ints | slice]]:
         """Each leaf that has some of the ids, their rows there, and their places among `ids`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -12,10 +13,14 @@ import pyarrow.compute as pc
 
 from wdsray.errors import examples
 from wdsray.pipeline.additions import Addition
+from wdsray.pipeline.rows import Column
 from wdsray.transforms.fields import PLACE
 
 if TYPE_CHECKING:
-    from wdsray.pipeline.rows import Rows
+    from wdsray.pipeline.indexed import IndexedSource
+    from wdsray.plan.picks import Ints
+
+_BLOCK = 1 << 18  # keys
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,17 @@ class KeyPattern(Addition):
     def names(self) -> tuple[str, ...]:
         return tuple(re.compile(self.pattern).groupindex)
 
-    def apply(self, rows: Rows) -> Rows:
-        return rows
+    def apply(self, source: IndexedSource) -> str:
+        keys = source.rows.column("__key__")
+        for number, name in enumerate(self.names):
+            source.rows.columns[name] = Column(partial(self._group, keys, number))
+        return self.pattern
+
+    def _group(self, keys: Column, number: int, rows: Ints) -> pa.Array:
+        texts = keys.values(rows).cast(pa.large_string())
+        starts = range(0, max(len(rows), 1), _BLOCK)
+        found = pa.concat_arrays([self._groups(texts[at : at + _BLOCK])[number] for at in starts])
+        return pc.if_else(pc.equal(found, ""), None, found)
 
     def _groups(self, keys: pa.Array) -> list[pa.Array]:
         # Arrow makes no Python object for a key, but its \w is ASCII and it has no lookarounds.

@@ -5,21 +5,21 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
-import pyarrow as pa
 
 from wdsray.errors import SampleError, WdsrayError
 from wdsray.failures import Failures
+from wdsray.pipeline import absent, requests
 from wdsray.pipeline.indexed import IndexedSource, IndexFacts
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.step import BatchStep
-from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse
+from wdsray.plan.order import Order
+from wdsray.plan.picks import Ints, Picks
 from wdsray.reader import seeds
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
-from wdsray.storage.access import Shard
 
 _PROBED_BATCHES = 16
 _MOST_EXPECTED_FIELDS = 256
@@ -44,17 +44,21 @@ class Planner:
         local: bool = False,
     ) -> None:
         self.pipeline, self.failures, self.lock = pipeline, Failures(), threading.RLock()
-        self.facts = IndexFacts(pipeline.branches(), columns, self.failures, threaded, local)
-        self.order = pipeline.order(self.facts)
-        self.policies = [leaf.leaf.policy for leaf in self.facts.leaves]
-        self.probe = lru_cache(8)(self._probe)
+        branches = pipeline.branches()
+        leaves = [IndexedSource(branch, columns, self.failures, local) for branch in branches]
+        absent.check_all(branches, leaves, columns)
+        self.facts = IndexFacts(leaves, threaded)
+        self.policies = [leaf.leaf.policy for leaf in leaves]
+        self.follow(pipeline.order(self.facts))
+
+    def follow(self, order: Order) -> None:
+        """Plan by this order over the same facts."""
+        with self.lock:
+            self.order, self.probe = order, lru_cache(8)(self._probe)
 
     def _probe(self, epoch: int) -> str:
-        """A digest of an epoch's first batches, which tells its order from any other."""
         with self.lock:
-            count = min(self.order.length(epoch, _PROBED_BATCHES), _PROBED_BATCHES)
-            picks = self.order.at(epoch, np.arange(count))
-        return fingerprint(picks)
+            return probe(self.order, epoch)
 
     def request(self, epoch: int, numbers: Ints) -> ReadRequest:
         """These items of an epoch. A sample that is in no batch comes as a batch of one."""
@@ -65,30 +69,8 @@ class Planner:
 
     def request_for(self, picks: Picks, sample_seeds: seeds.Seeds) -> ReadRequest:
         """The same for any samples."""
-        sizes = np.ones_like(picks.ids) if picks.sizes is None else picks.sizes
-        groups = list(self.facts.by_leaf(picks.ids))
-        shards: list[Shard] = []
-        parts = []
-        for leaf, rows, places in groups:
-            reach = None if picks.reach is None else picks.reach[places] & ROW_MASK
-            part = leaf.catalog.locate(rows, reach)
-            used, renumbered = np.unique(part["shard"].to_numpy(), return_inverse=True)
-            column = pa.array(renumbered + len(shards))
-            parts.append(part.set_column(part.schema.get_field_index("shard"), "shard", column))
-            shards += [leaf.catalog.shards[number] for number in used.tolist()]
-        samples = pa.concat_batches(parts)
-        if len(parts) > 1:
-            samples = samples.take(inverse([places for _, _, places in groups]))
-        samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
-        samples = samples.append_column("seed", pa.array(sample_seeds))
-        joined: dict[tuple[int | None, str], pa.Array] = {
-            (self.facts.leaves.index(leaf), name): self.facts.gather(
-                picks.ids, partial(_joined, leaf, name)
-            )
-            for leaf, _, _ in groups
-            for name in leaf.leaf.recipe.joined
-        }
-        return ReadRequest(shards, samples, joined, sizes)
+        recipes = [leaf.recipe for leaf in self.facts.leaves]
+        return requests.request_for(self.facts, recipes, picks, sample_seeds)
 
     @cached_property
     def spec(self) -> ReadSpec:
@@ -102,25 +84,27 @@ class Planner:
             mates = (names for names, b in zip(expected, batchers, strict=True) if b is batcher)
             fields = tuple(dict.fromkeys(name for names in mates for name in names))
             fields = fields if len(fields) <= _MOST_EXPECTED_FIELDS else ()
-            storage, recipe = leaf.leaf.shards.storage, leaf.leaf.recipe
+            storage, recipe = leaf.leaf.shards.storage, leaf.recipe
             sources.append(SourceSpec(storage, recipe, leaf.source, fields))
         maps = tuple(BatchMapSpec(*found) for found in self.pipeline.batch_maps())
         return ReadSpec(tuple(sources), maps)
-
-
-def _joined(owner: IndexedSource, column: str, leaf: IndexedSource, rows: Ints) -> pa.Array:
-    return leaf.joined(column, rows) if leaf is owner else pa.nulls(len(rows))
 
 
 def _outputs(leaf: IndexedSource) -> list[str]:
     if not len(leaf.catalog):
         return []
     try:
-        return leaf.leaf.recipe.outputs(leaf.fields)
+        return leaf.recipe.outputs(leaf.fields)
     except SampleError as error:
         if leaf.source is not None:
             return []  # In a mix, a step may name a field that only other sources have.
         raise WdsrayError(str(error.at(shard=leaf.catalog.shards[0].name))) from None
+
+
+def probe(order: Order, epoch: int) -> str:
+    """A digest of an epoch's first batches, which tells its order from any other."""
+    count = min(order.length(epoch, _PROBED_BATCHES), _PROBED_BATCHES)
+    return fingerprint(order.at(epoch, np.arange(count)))
 
 
 def fingerprint(picks: Picks) -> str:

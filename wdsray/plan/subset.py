@@ -1,4 +1,4 @@
-"""`where`, `split` and the filtering side of `join`: steps that leave samples out."""
+"""Steps that leave samples out, as `where` and `split` do, or that give pieces in their place."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from wdsray.arrow import to_numpy, to_python
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.plan.groups import Missing, complain, encode
+from wdsray.plan.groups import complain, encode
 from wdsray.plan.order import ENDLESS, UNMIXED, Facts, MixSource, Order, Step, everything
-from wdsray.plan.picks import Floats, Ints, Mask, Picks
+from wdsray.plan.picks import ROW_MASK, Floats, Ints, Mask, Picks, ranges
 
 
 class Subset(Step):
@@ -50,43 +50,94 @@ class Subset(Step):
         return self.parent.passes(epoch, np.append(0, kept + 1)[counts])
 
 
+def piece_columns(name: str) -> tuple[str, str]:
+    """The hidden columns of an expansion: the row of a sample's first piece, and their number."""
+    return f"__first_{name}__", f"__count_{name}__"
+
+
+class Expand(Step):
+    """Each sample's pieces in its place, one after another."""
+
+    def __init__(self, parent: Order, name: str) -> None:
+        super().__init__(parent, same_length=parent.traits.same_samples)
+        if not parent.mixed:
+            self.sources = (MixSource(UNMIXED, self.leaves, self),)
+        self._columns = piece_columns(name)
+        self._expansion = lru_cache(2)(self._expand)
+
+    def _expand(self, epoch: int) -> tuple[Ints, Ints]:
+        """The pieces' ids, and where among them each of the parent's samples ends."""
+        ids = everything(self.parent, epoch).ids
+        if not len(ids):
+            return ids, ids
+        first, count = (self.facts.values(column, ids).to_numpy() for column in self._columns)
+        return ranges(ids & ~ROW_MASK | first, count), np.cumsum(count)
+
+    def _pieces(self, epoch: int) -> tuple[Ints, Ints]:
+        return self._expansion(epoch if self.traits.varies else 0)
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        return len(self._pieces(epoch)[0])
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        return Picks(self._pieces(epoch)[0][positions])
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        ids, ends = self._pieces(epoch)
+        if not self.mixed:
+            return (epoch + counts / max(len(ids), 1))[:, None]
+        return self.parent.passes(epoch, np.searchsorted(ends, counts, side="right"))
+
+
 @dataclass(frozen=True)
 class Matches:
-    """Keeps samples whose value is among `test`, or is chosen by that function."""
+    """Keeps samples whose value is among `values`."""
 
     column: str
-    test: Collection[Any] | Callable[[np.ndarray], Any]
+    values: Collection[Any]
 
     def __call__(self, facts: Facts, ids: Ints) -> Mask:
-        values = facts.values(self.column, ids)
-        readable = ~facts.unreadable(self.column, ids)
-        if callable(self.test):
-            mask = np.zeros(len(ids), bool)
-            if not pa.types.is_null(values.type):  # As in a source of a mix that lacks the column.
-                mask[readable] = self._call(self.test, to_numpy(values.filter(readable)))
-            return mask
-        codes, dictionary = encode(values)
+        codes, dictionary = encode(facts.values(self.column, ids))
         distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
-        hits = [not isinstance(v, list | dict) and v in self.test for v in distinct]
-        mask = np.array(hits)[codes] & readable
+        hits = [not isinstance(v, list | dict) and v in self.values for v in distinct]
+        mask = np.array(hits)[codes] & ~facts.unreadable(self.column, ids)
         if not mask.any() and self.column != "__source__":
             warn(
-                f"where({self.column!r}, {examples(self.test)}) keeps no sample; the column holds "
-                f"{examples(distinct[:-1])}"
+                f"where({self.column!r}, {examples(self.values)}) keeps no sample; the column "
+                f"holds {examples(distinct[:-1])}"
             )
         return mask
 
-    def _call(self, test: Callable[[np.ndarray], Any], values: np.ndarray) -> Mask:
+
+@dataclass(frozen=True)
+class Passes:
+    """Keeps the samples that `test` chooses, given one array for each column."""
+
+    columns: tuple[str, ...]
+    test: Callable[..., Any]
+
+    def __call__(self, facts: Facts, ids: Ints) -> Mask:
+        arrays = [facts.values(column, ids) for column in self.columns]
+        mask = ~np.logical_or.reduce([facts.unreadable(column, ids) for column in self.columns])
+        if all(pa.types.is_null(array.type) for array in arrays):
+            return np.zeros_like(mask)  # As in a source of a mix that lacks the columns.
+        gaps = pa.nulls(len(ids), pa.float64())  # NaN compares, where None would raise.
+        arrays = [gaps if pa.types.is_null(array.type) else array for array in arrays]
+        mask[mask] = self._call([to_numpy(array.filter(mask)) for array in arrays])
+        return mask
+
+    def _call(self, arrays: list[np.ndarray]) -> Mask:
+        example = "lambda x: x > 3" if len(arrays) == 1 else "lambda a, b: (a > 3) & (b < 5)"
         advice = (
-            f"where({self.column!r}, test): the function gets the whole column as one NumPy array "
-            f"and must return {len(values):,} booleans, as `lambda x: x > 3` does"
+            f"where({examples(self.columns)}, test): the function gets each whole column as one "
+            f"NumPy array and must return {len(arrays[0]):,} booleans, as `{example}` does"
         )
         try:
-            mask = np.asarray(test(values))
+            mask = np.asarray(self.test(*arrays))
         except Exception as error:
             error.add_note(advice)
             raise
-        if mask.shape != values.shape or (mask.dtype != bool and mask.size):
+        if mask.shape != arrays[0].shape or (mask.dtype != bool and mask.size):
             raise WdsrayError(f"{advice}, but it returned {mask.dtype} of shape {mask.shape}")
         return mask
 
@@ -127,26 +178,3 @@ class Share:
         text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
         salted = f"{'>' * self.depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
         return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())
-
-
-@dataclass(frozen=True)
-class HasRow:
-    """Deals with samples that have no row in a joined table. `column` is null for those."""
-
-    table: str
-    column: str
-    keys: str
-    missing: Missing
-
-    def __call__(self, facts: Facts, ids: Ints) -> Mask:
-        found = facts.values(self.column, ids).is_valid().to_numpy(zero_copy_only=False)
-        if not found.all() and (self.missing == "error" or not found.any()):
-            fix = (
-                f"the table's keys look like {self.keys}. If they are right, pass missing='drop' "
-                "to leave such samples out, or missing='keep' to give them None"
-            )
-            problem = complain(facts, ids, ~found, f"have no row in {self.table}", fix)
-            if self.missing == "error":
-                raise problem
-            warn(str(problem))
-        return found | (self.missing == "keep")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import unicodedata
-import warnings
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, warn
 from wdsray.tables.delimited import Delimited
 
 # These mean "no value" only among numbers or booleans: as text, NA is Namibia.
@@ -27,17 +27,6 @@ _NUMBER = {
 }
 
 
-def type_columns(table: pa.Table, on: str, file: Delimited, decimal: str | None) -> pa.Table:
-    """Type every column but `on`. A number that could be read two ways is an error."""
-    columns = {
-        label: _Column(table[label], label, file) for label in table.column_names if label != on
-    }
-    # A column that only one decimal mark can explain settles the doubt about the others.
-    proven = {column.proof for column in columns.values() if column.proof}
-    typed = {label: column.typed(decimal, proven) for label, column in columns.items()}
-    return pa.table({label: typed.get(label, table[label]) for label in table.column_names})
-
-
 def _all_match(values: pa.Array, pattern: str) -> bool:
     parts = (values[:64], values)  # most columns are ruled out by their first values
     return all(pc.match_substring_regex(part, pattern).false_count == 0 for part in parts)
@@ -48,52 +37,45 @@ def _first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
     return values[at].as_py() if at >= 0 else None
 
 
-class _Column:
-    """One column, worked on through its distinct values."""
+class Cells:
+    """One column of some files, worked on through its distinct values."""
 
-    def __init__(self, cells: pa.ChunkedArray, label: str, file: Delimited) -> None:
-        self.label, self.file = label, file
+    def __init__(self, cells: pa.ChunkedArray, label: str, files: Sequence[Delimited]) -> None:
+        self.label, self.files = label, files
         encoded = cells.combine_chunks().dictionary_encode()
         self.texts, self.codes = encoded.dictionary, encoded.indices
         self.values = pc.if_else(pc.match_substring_regex(self.texts, _MISSING), None, self.texts)
         self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
-        only = self.marks[0] if len(self.marks) == 1 else None
-        self.proof = only if only and _first(self.values, f"[{only}]") else None
 
-    def typed(self, decimal: str | None, proven: set[str]) -> pa.Array:
+    def typed(self, decimal: str | None) -> pa.Array:
+        """A number that could be read two ways is an error, whatever other columns hold."""
         result = None
         if self.values.null_count < len(self.values):
             if _all_match(self.values, "(?i)^(true|false)$"):
                 result = pc.equal(pc.utf8_lower(self.values), "true")
             elif not self.marks:
                 self._warn_if_mostly_numbers()
-            elif mark := self._mark(decimal, proven):
+            elif mark := self._mark(decimal):
                 result = self._numbers(mark)
         return (self._text() if result is None else result).take(self.codes)
 
-    def _mark(self, decimal: str | None, proven: set[str]) -> str | None:
+    def _mark(self, decimal: str | None) -> str | None:
         """The decimal mark to read this column with, or None to leave it as text."""
-        value = _first(self.values, "[.,]")
-        if value is None:
+        if (value := _first(self.values, "[.,]")) is None:
             return "."
         if decimal is not None:
             if decimal == "," and self.marks == ["."]:
                 self._warn(value, "does not fit decimal=','")
             return decimal if decimal in self.marks else None
-        if len(self.marks) == 1 and self.marks[0] not in proven:
-            return "." if self.marks == ["."] else None  # 10.100.200.101 may be an address
-        semicolons = self.file.separator == ";"
-        if len(self.marks) == 2:
-            if "." in value and not semicolons and "," not in proven:
-                return "."
-            # Beside a version such as 2.1, "1,250" between semicolons is still likely to be 1.25.
-            if len(proven) == 1 and not (semicolons and "," in value and "." in proven):
-                return next(iter(proven))
-        elif self.marks == ["."] or semicolons:
-            return self.marks[0]
-        # Where cells are not divided by semicolons, 1,2 is as likely a list as a number.
+        semicolons = any(file.separator == ";" for file in self.files)
+        if self.marks == [","] and not _first(self.values, ","):  # 10.100.200.101 is an address.
+            return "," if semicolons and not _all_match(self.values, r"(\..*){3}") else None
+        if self.marks == ["."] or ("." in self.marks and "." in value and not semicolons):
+            return "."
+        if self.marks == [","] and semicolons:  # Elsewhere, 1,2 is as likely a list as a number.
+            return ","
         raise WdsrayError(
-            f"{self.file.place(self.label, value)}: {value!r} can be read in two ways; pass "
+            f"{self._place(value)}: {value!r} can be read in two ways; pass "
             "join(..., decimal=',') if this table's decimal mark is a comma, or else decimal='.'"
         )
 
@@ -134,11 +116,9 @@ class _Column:
         for at, text in enumerate(texts[:_MOST_LABELS].to_pylist()):
             folded = unicodedata.normalize("NFKC", text).casefold().rstrip(".").translate(_STRAIGHT)
             if (twin := seen.setdefault(folded, text)) != text:
-                place = self.file.place(self.label, self.texts[at].as_py())
-                warnings.warn(
-                    f"{place}: {text!r} and {twin!r} count as different values; "
-                    "if they mean the same, spell them alike",
-                    stacklevel=2,
+                warn(
+                    f"{self._place(self.texts[at].as_py())}: {text!r} and {twin!r} count as "
+                    "different values; if they mean the same, spell them alike"
                 )
                 break
         return texts
@@ -153,8 +133,8 @@ class _Column:
                 return
 
     def _warn(self, value: str, reason: str) -> None:
-        warnings.warn(
-            f"{self.file.place(self.label, value)}: {value!r} {reason}, so the column stays text; "
-            "if it should hold numbers, correct that cell",
-            stacklevel=2,
-        )
+        fix = "if it should hold numbers, correct that cell"
+        warn(f"{self._place(value)}: {value!r} {reason}, so the column stays text; {fix}")
+
+    def _place(self, value: str) -> str:
+        return next((place for f in self.files for place in f.places(self.label, value)), "a cell")

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from itertools import islice
+from itertools import islice, product
+from statistics import mode
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from wdsray.errors import WdsrayError
-from wdsray.index.tar.headers import lookalike
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
-def find_column(labels: list[str], wanted: str) -> int | None:
+def find_column(labels: Sequence[str], wanted: str) -> int | None:
     """The position of a column, by its exact name or else ignoring case and outer spaces."""
     if wanted in labels:
         return labels.index(wanted)
@@ -38,14 +30,14 @@ def find_column(labels: list[str], wanted: str) -> int | None:
 
 
 class Delimited:
-    """A text table. Its header is the first line that has a cell named `on`."""
+    """A table in UTF-8. Its header is the first line that names `on`, or the first full one."""
 
-    def __init__(self, data: bytes, *, on: str, name: str, separator: str | None) -> None:
-        self.name = name
-        self._data = self._utf8(data)
+    def __init__(self, data: bytes, name: str, on: Sequence[str], separator: str | None) -> None:
+        self.name, self._data = name, data
+        if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
+            self._data, separator = b'"" ' + data, " "
         self._skipped, self.separator = self._find_header(on, separator)
-        _, header = next(self._records())
-        self._header = [cell.strip() for cell in header]
+        self._header = [cell.strip() for cell in next(self._records())[1]]
         self._labels = [cell or f"column_{at + 1}" for at, cell in enumerate(self._header)]
 
     def cells(self) -> pa.Table:
@@ -54,79 +46,41 @@ class Delimited:
         filled = [pc.not_equal(column, "") for column in columns]
         differs = map(pc.not_equal, columns, self._header)
         keep = pc.and_(reduce(pc.or_, filled), reduce(pc.or_, differs))
-        table = pa.table(
-            [pc.if_else(f, column, None) for f, column in zip(filled, columns, strict=True)],
-            names=self._labels,
-        )
+        gapped = [pc.if_else(f, column, None) for f, column in zip(filled, columns, strict=True)]
         used = [at for at, cell in enumerate(self._header) if cell or pc.any(filled[at]).as_py()]
-        return table.select(used) if pc.all(keep).as_py() else table.select(used).filter(keep)
+        table = pa.table(gapped, names=self._labels).select(used)
+        return table if pc.all(keep).as_py() else table.filter(keep)
 
-    def place(self, column: str, value: str) -> str:
-        """Where `value` first occurs in `column`, for a message."""
-        at = self._labels.index(column)
-        lines = (n for n, row in self._records() if row[at:] and row[at].strip() == value)
-        return f"table {self.name!r}, line {next(lines, '?')}, column {column!r}"
-
-    def _utf8(self, data: bytes) -> bytes:
-        encoding = next((e for mark, e in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
-        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise WdsrayError(f"table {self.name!r} is a workbook or a zip; save it as CSV UTF-8")
-        if encoding is None and b"\0" in data[:2]:
-            encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-        try:
-            if encoding:
-                return data.decode(encoding).encode()
-            if not data.isascii():
-                data.decode()
-            return data.removeprefix(codecs.BOM_UTF8)
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-        problem = f"table {self.name!r}, line {line}: the text is not {encoding or 'UTF-8'}"
-        if (
-            encoding
-            or data.startswith(codecs.BOM_UTF8)
-            or re.search(b"[\0\x81\x8d\x8f\x90\x9d]", data)
-        ):
-            raise WdsrayError(f"{problem}; give a Parquet file, or save it as CSV UTF-8")
-        warnings.warn(
-            f"{problem}, so it is read as Windows-1252; if wrong, save it as CSV UTF-8",
-            stacklevel=2,
-        )
-        return data.decode("cp1252").encode()
+    def places(self, column: str, value: str) -> Iterator[str]:
+        """Where `value` stands in `column`, for a message."""
+        at = find_column(self._labels, column)
+        for line, row in () if at is None else self._records():
+            if row[at:] and row[at or 0].strip() == value:
+                yield f"table {self.name!r}, line {line}, column {column!r}"
 
     def _lines(self) -> Iterator[str]:
         return io.TextIOWrapper(io.BytesIO(self._data), "utf-8", newline="")
 
-    def _find_header(self, on: str, separator: str | None) -> tuple[int, str]:
+    def _find_header(self, on: Sequence[str], separator: str | None) -> tuple[int, str]:
         lines = [line[:100_000] for line in islice(self._lines(), _HEADER_WITHIN)]
         if separator is None and lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
-            separator = hint[1]
-        alone = None  # The name by itself is a title if a wider header follows.
-        for at in range(len(lines)):
-            rows = {}
-            for candidate in separator or _SEPARATORS:
-                with suppress(csv.Error):
-                    row = next(csv.reader(lines[at:], delimiter=candidate, skipinitialspace=True))
-                    if find_column(row, on) is not None:
-                        rows[candidate] = row
-            if rows:
-                widest = max(rows, key=lambda candidate: len(rows[candidate]))
-                if sum(bool(cell.strip()) for cell in rows[widest]) > 1:
-                    return at, widest
-                alone = alone or (at, widest)
-        if alone:
-            return alone
-        first = next((line.strip() for line in lines if line.strip()), None)
-        if first is None:
+            separator, lines[0] = hint[1], ""
+        rows = {}
+        for at, mark in product(range(len(lines)), separator or _SEPARATORS):
+            with suppress(csv.Error):
+                row = next(csv.reader(lines[at:], delimiter=mark, skipinitialspace=True))
+                if filled := [place for place, cell in enumerate(row) if cell.strip()]:
+                    rows[at, mark] = [cell.strip() for cell in row[: filled[-1] + 1]]
+        if not rows:
             raise WdsrayError(f"table {self.name!r} is empty; export it again")
-        if kind := lookalike(self._data[:512]):
-            raise WdsrayError(
-                f"table {self.name!r} looks like {kind[0]}; give a CSV or Parquet file"
-            )
-        raise WdsrayError(
-            f"table {self.name!r} has no column {on!r}; it starts with {first[:200]!r}. Pass on= "
-            "the column that holds the keys, or separator= if cells are not divided as expected"
-        )
+        names = lambda place: all(find_column(rows[place], n) is not None for n in on)  # noqa: E731
+        if on and (named := list(filter(names, rows))):
+            # The name by itself is a title if a wider header follows.
+            return min(named, key=lambda p: (sum(map(bool, rows[p])) < 2, p[0], -len(rows[p])))
+        shapes = [(mark, len(row)) for (_, mark), row in rows.items() if len(row) > 1]
+        mark, width = mode(shapes or [(next(iter(rows))[1], 1)])
+        full = (p for p, row in rows.items() if p[1] == mark and len(row) >= width and all(row[1:]))
+        return next(full, next(iter(rows)))
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """The header and each row after it, with the line on which it starts."""
@@ -145,47 +99,42 @@ class Delimited:
 
     def _split_fast(self) -> list[pa.ChunkedArray] | None:
         """Arrow's reading, or None wherever it could differ from the strict one."""
-        data, quoted = self._data, b'"' in self._data
-        start = sum(len(line.encode()) for line in islice(self._lines(), self._skipped))
-        body = pa.py_buffer(data)[start:]
-        if not self.separator.isascii() or (quoted and not self._quotes_are_regular(body)):
-            return None
-        names = [str(at) for at in range(len(self._header))]
-        try:
-            table = arrow_csv.read_csv(
-                body,
-                arrow_csv.ReadOptions(column_names=names),
-                arrow_csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
-                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
-        except pa.ArrowInvalid:
-            return None
-        return table.slice(1).columns
-
-    def _quotes_are_regular(self, body: pa.Buffer) -> bool:
-        """Whether quotes only wrap whole cells. Arrow lets an open one swallow later rows."""
-        between = rf"\x{ord(self.separator):02x}\r\n"
+        body = self._data[
+            sum(len(line.encode()) for line in islice(self._lines(), self._skipped)) :
+        ]
+        quoted, between = b'"' in body, rf"\x{ord(self.separator):02x}\r\n"
+        # Quotes must only wrap whole cells, since Arrow lets an open one swallow later rows.
         cell = rf'(?:"(?:[^"]|"")*"|[^"{between}]*)'
-        text = pa.array([body.to_pybytes()], pa.large_binary())
-        return pc.match_substring_regex(text, rf"\A{cell}(?:[{between}]{cell})*\z")[0].as_py()
+        regular, names = (
+            rf"\A{cell}(?:[{between}]{cell})*\z",
+            list(map(str, range(len(self._header)))),
+        )
+        with suppress(ValueError):
+            if (
+                not quoted
+                or pc.match_substring_regex(pa.scalar(body, "large_binary"), regular).as_py()
+            ):
+                return arrow_csv.read_csv(
+                    pa.py_buffer(body),
+                    arrow_csv.ReadOptions(column_names=names),
+                    arrow_csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
+                    arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                )[1:].columns
+        return None
 
     def _split_slowly(self) -> list[pa.ChunkedArray]:
         width = len(self._header)
         named = max(at for at, cell in enumerate(self._header, 1) if cell)
-        columns: list[list[str]] = [[] for _ in range(width)]
+        rows = []
         for line, row in islice(self._records(), 1, None):
-            if len(row) != width:
-                # Blank lines, the end of a Markdown fence and the DOS end-of-file mark.
-                if not "".join(row).strip(" \t\xa0`\x1a"):
-                    continue
-                if len(row) < named or "".join(row[width:]).strip():
-                    raise WdsrayError(
-                        f"table {self.name!r}, line {line}: {self.separator.join(row)[:200]!r} has "
-                        f"{len(row)} cell(s), and the header on line {self._skipped + 1} has "
-                        f"{width}; complete or remove the row, and quote cells that hold "
-                        f"{self.separator!r}"
-                    )
-                row = (row + [""] * width)[:width]
-            for column, cell in zip(columns, row, strict=True):
-                column.append(cell)
-        return [pa.chunked_array([column], pa.string()) for column in columns]
+            # Blank lines, the end of a Markdown fence and the DOS end-of-file mark.
+            if len(row) != width and not "".join(row).strip(" \t\xa0`\x1a"):
+                continue
+            if len(row) < named or "".join(row[width:]).strip():
+                raise WdsrayError(
+                    f"table {self.name!r}, line {line}: {self.separator.join(row)[:200]!r} has "
+                    f"{len(row)} cell(s), and the header on line {self._skipped + 1} has {width}; "
+                    f"complete or remove the row, and quote cells that hold {self.separator!r}"
+                )
+            rows.append(row + [""] * (width - len(row)))
+        return [pa.chunked_array([[row[at] for row in rows]], pa.string()) for at in range(width)]

@@ -1,151 +1,149 @@
-"""Read the table that `join` adds to samples: CSV, TSV, Parquet, a frame or an Arrow table."""
+"""The one reader of tables, for `join` and for `pack`."""
 
 from __future__ import annotations
 
-import gzip
-import warnings
-import zlib
+import os
+import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from wdsray.errors import WdsrayError, examples
-from wdsray.tables.cells import type_columns
+from wdsray.errors import WdsrayError, examples, warn
+from wdsray.storage import urls
+from wdsray.storage.access import Storage
+from wdsray.tables.cells import Cells
 from wdsray.tables.delimited import Delimited, find_column
+from wdsray.tables.formats import Sheet, from_frame, parse
+
+_IN_FOLDERS = r"[^._~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?", r"[^._].*\.json(\.gz)?"
 
 
-def read_table(
-    source: bytes | pd.DataFrame | pa.Table,
-    *,
-    on: str,
-    name: str,
-    separator: str | None = None,
-    decimal: str | None = None,
-) -> pa.Table:
-    """A table whose column `on` holds keys as text, with no nulls. Duplicate keys are left in.
-
-    Cells of a text file are typed only where nothing is lost; other sources keep their types.
-    Rows with values but no key are left out with a warning.
+class Table:
+    """A table as it was saved.
 
     Args:
-        source: The bytes of a file, which may be gzipped, or a table in memory.
-        name: What messages call the table.
-        separator: The character between a text file's cells, if it should not be detected.
-        decimal: "." or ",", for a text file whose numbers could be read either way.
+        source: A file, folder or glob, or a list of them; or a pandas, Arrow or Ray table.
+        on: Columns that it must have. They help to find a header, and are never typed.
+        storage: Reaches the files that are not on this machine.
 
-    Raises:
-        WdsrayError: The table is malformed or ambiguous. The message says where, and the fix.
+    Attributes:
+        name: What messages call it.
+        urls: Its files.
+        cells: Its rows. Those of text files and workbooks, `files`, are all text.
     """
-    if separator is not None and not (len(separator) == 1 and separator not in '"\r\n'):
-        raise ValueError(f"separator={separator!r}: give one character, such as ';' or '\\t'")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal={decimal!r}: give '.' or ','")
-    if isinstance(source, bytes):
-        data = _gunzip(source, name) if source.startswith(b"\x1f\x8b") else source
-        if not (data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:64])):
-            file = Delimited(data, on=on, name=name, separator=separator)
-            return type_columns(_keyed(file.cells(), on, name), on, file, decimal)
-        source = _parquet(data, name)
-    elif isinstance(source, pd.DataFrame):
-        source = _from_frame(source, on, name)
-    elif not isinstance(source, pa.Table):
-        raise TypeError(f"table {name!r} is a {type(source).__name__}: give a file or a DataFrame")
-    columns = [_plain(column) for column in source.columns]
-    return _keyed(pa.table(columns, names=source.column_names), on, name)
 
-
-def _gunzip(data: bytes, name: str) -> bytes:
-    try:
-        return gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise WdsrayError(
-            f"table {name!r} is a damaged gzip file ({error}); copy it again"
-        ) from None
-
-
-def _parquet(data: bytes, name: str) -> pa.Table:
-    try:
-        table = pq.ParquetFile(pa.BufferReader(data)).read()
-    except (pa.ArrowException, OSError) as error:
-        problem = f"table {name!r} is a damaged Parquet file ({str(error)!r}); copy it again"
-        raise WdsrayError(problem) from None
-    # pandas stores an unnamed index as a column, and a named range only as a description.
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, str):
-            if index.startswith("__index_level_") and index in table.column_names:
-                table = table.drop_columns(index)
-        elif index["name"] is not None and index["name"] not in table.column_names:
-            values = range(index["start"], index["stop"], index["step"])
-            if len(values) == len(table):
-                table = table.add_column(0, str(index["name"]), pa.array(values, pa.int64()))
-    return table
-
-
-def _from_frame(frame: pd.DataFrame, on: str, name: str) -> pa.Table:
-    levels = [
-        (label, frame.index.get_level_values(level))
-        for level, label in enumerate(frame.index.names)
-        if label is not None and label not in frame.columns
-    ]
-    labels, columns = [], []
-    for label, values in [*levels, *frame.items()]:
-        if label == on and values.dtype == object:
-            values = values.map(lambda key: str(key) if pd.api.types.is_integer(key) else key)
+    def __init__(
+        self,
+        source: Any,
+        on: Sequence[str] = (),
+        storage: Storage | None = None,
+        separator: str | None = None,
+        sheet: str | None = None,
+    ) -> None:
+        if separator is not None and not (len(separator) == 1 and separator not in '"\r\n'):
+            raise ValueError(f"separator={separator!r}: give one character, such as ';' or '\\t'")
+        given = list(source) if isinstance(source, list | tuple) else [source]
+        self.name, self.files, parts = type(source).__name__, list[Delimited](), []
+        self.urls: list[str] = []
+        if given and all(isinstance(url, str | os.PathLike) for url in given):
+            self.name = urls.redact(os.fspath(given[0])) + ", ..." * (len(given) > 1)
+            for url, data in (file for one in given for file in _files(os.fspath(one), storage)):
+                self.urls.append(name := urls.redact(url))
+                if isinstance(part := parse(data, name, on, separator, sheet), Delimited):
+                    self.files.append(part)
+                    part = part.cells()
+                parts.append(_named(part, on, name))
+        else:
+            parts.append(_named(_in_memory(source, on, self.name), on, self.name))
+        if 0 < len(self.files) < len(parts):
+            raise WdsrayError(f"table {self.name!r} has files of several formats; use a glob")
+        if len(layouts := {frozenset(part.column_names) for part in parts}) > 1:
+            rare = sorted(frozenset.union(*layouts) - frozenset.intersection(*layouts))
+            warn(f"table {self.name!r}: only some files have {examples(rare)}; the rest give None")
         try:
-            columns.append(pa.array(values, from_pandas=True))
-        except (pa.ArrowException, OverflowError):
-            kinds = examples(dict.fromkeys(type(value).__name__ for value in values))
-            raise WdsrayError(
-                f"table {name!r}: column {label!r} holds {kinds}, which fit no one type; "
-                "convert it, for example with .astype(str), or drop it"
-            ) from None
-        labels.append(str(label))
-    return pa.table(columns, names=labels)
+            self.cells = pa.concat_tables(parts, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise WdsrayError(f"table {self.name!r}: its files differ in types ({error})") from None
+
+    def typed(
+        self, on: Sequence[str], decimal: str | None = None, columns: Sequence[str] | None = None
+    ) -> pa.Table:
+        """The columns `on` and `columns`, or all, with text typed where that loses nothing.
+
+        Rows with nothing in one of `on` are left out with a warning. `decimal` is "." or ",",
+        for numbers that could be read either way.
+        """
+        if decimal not in (None, ".", ","):
+            raise ValueError(f"decimal={decimal!r}: give '.' or ','")
+        table = self.cells
+        for label in (label for label in on if table[label].null_count):
+            first = table.filter(table[label].is_null())[:1].to_pylist()[0].values()
+            warn(
+                f"table {self.name!r}: left out {table[label].null_count:,} row(s) with nothing in "
+                f"column {label!r}, the first holding {examples(v for v in first if v is not None)}"
+            )
+            table = table.filter(table[label].is_valid())
+        decimal = decimal or ("." if {type(file) for file in self.files} == {Sheet} else None)
+        found = {n: table[n] for n in (table.column_names if columns is None else [*on, *columns])}
+        for label in [label for label in found if label not in on and self.files]:
+            found[label] = Cells(found[label], label, self.files).typed(decimal)
+        return pa.table(found)
 
 
-def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    is_text = column.type in (pa.large_string(), pa.string_view())
-    return column.cast(pa.string()) if is_text else column
+def _files(url: str, storage: Storage | None) -> Iterator[tuple[str, bytes]]:
+    # A path on this machine is one, even where the shards have a `filesystem` of their own.
+    storage = Storage() if storage is None or os.path.exists(url) else storage
+    found, path = [], urls.split(url).path
+    if re.search(r"[*?[{]", path) and not os.path.exists(url):
+        found = [file.url for file in storage.list(url)]
+    elif not (os.path.isdir(url) or path.endswith("/")) and storage.stat(url):
+        found = [url]
+    elif storage.store(url).lists:
+        names = sorted(storage.names(url))
+        for kind in _IN_FOLDERS:  # Beside other tables, .json files tend to be statistics.
+            found = found or [urls.join(url, n) for n in names if re.fullmatch(kind, n, re.I)]
+    if not found:
+        raise WdsrayError(f"table {urls.redact(url)!r} does not exist, or holds no table files")
+    return ((file, storage.read_file(file) or b"") for file in found)
 
 
-def _keyed(table: pa.Table, on: str, name: str) -> pa.Table:
-    """The table with its key column named `on`, as text, and without rows that have no key."""
+def _in_memory(source: Any, on: Sequence[str], name: str) -> pa.Table:
+    if isinstance(source, pd.DataFrame):
+        return from_frame(source, name, on)
+    if hasattr(source, "to_arrow_refs"):  # A Ray Dataset, whose blocks come in any order.
+        blocks = list(source.iter_batches(batch_size=None, batch_format="pyarrow"))
+        table = pa.concat_tables(blocks or [pa.table({})], promote_options="permissive")
+        flat = [f.name for f in table.schema if f.type.num_buffers > 1 and not f.type.num_fields]
+        flat = [n for n in flat if not isinstance(table[n].type, pa.BaseExtensionType)]
+        return table.sort_by([(label, "ascending") for label in flat]) if flat else table
+    if not isinstance(source, pa.Table):
+        raise TypeError(f"the table is a {name}: give files, a DataFrame or a Ray Dataset")
+    return source
+
+
+def _named(table: pa.Table, on: Sequence[str], name: str) -> pa.Table:
+    """The table with plain types, and the columns `on` spelled as they are there."""
     labels = table.column_names
     if repeated := [label for label, count in Counter(labels).items() if count > 1]:
         raise WdsrayError(f"table {name!r} has two columns named {examples(repeated)}; rename one")
-    at = find_column(labels, on)
-    if at is None:
-        raise WdsrayError(
-            f"table {name!r} has no column {on!r}; it has {examples(labels, 20)}. "
-            "Pass on= the column that holds the keys"
-        )
-    keys = table.column(at)
-    try:
-        # A gap turns a frame's integers into floats, which are exact only up to a point.
-        if pa.types.is_floating(keys.type):
-            exact = 2 ** {16: 11, 32: 24, 64: 53}[keys.type.bit_width]
-            if (pc.max(pc.abs(keys.cast(pa.float64()))).as_py() or 0) < exact:
-                keys = keys.cast(pa.int64())
-        kinds = (pa.string(), pa.binary(), pa.large_binary(), pa.null())
-        if not (pa.types.is_integer(keys.type) or keys.type in kinds):
-            raise TypeError
-        table = table.set_column(at, on, keys.cast(pa.string()))
-    except (pa.ArrowException, TypeError):
-        raise WdsrayError(
-            f"table {name!r}: column {on!r} holds {keys.type} values, which do not show how the "
-            f"keys are spelled; load it as text, for example with dtype={{{on!r}: str}}"
-        ) from None
-    if keys.null_count:
-        first = table.filter(keys.is_null()).slice(0, 1).to_pylist()[0]
-        warnings.warn(
-            f"table {name!r}: left out {keys.null_count:,} row(s) with nothing in column {on!r}, "
-            f"the first holding {examples(value for value in first.values() if value is not None)}",
-            stacklevel=2,
-        )
-        table = table.filter(keys.is_valid())
-    return table
+    for label in on:
+        if (at := find_column(labels, label)) is None:
+            raise WdsrayError(
+                f"table {name!r} has no column {label!r}; it has {examples(labels, 20)}. Pass on= "
+                "the right one, or separator= if cells are not divided as expected"
+            )
+        labels[at] = label
+    kinds = [t.value_type if pa.types.is_dictionary(t) else t for t in table.schema.types]
+    kinds = [pa.string() if t in (pa.large_string(), pa.string_view()) else t for t in kinds]
+    return pa.table(list(map(pa.ChunkedArray.cast, table.columns, kinds)), names=labels)
+
+
+def read_table(data: bytes, *, on: str, name: str, **dialect: Any) -> pa.Table:
+    """Until `pack` has moved to `Table`."""
+    table = Table(name, [on], separator=dialect.get("separator")).typed(
+        [on], dialect.get("decimal")
+    )
+    return table.set_column(table.column_names.index(on), on, table[on].cast(pa.string()))

@@ -1,0 +1,114 @@
+"""Turns samples of the plan into a request for the reader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsray.pipeline.indexed import IndexedSource, IndexFacts
+from wdsray.pipeline.rows import Side
+from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse
+from wdsray.reader.request import Attached, ReadRequest
+from wdsray.reader.seeds import Seeds
+from wdsray.storage.access import Shard
+from wdsray.transforms.recipe import Recipe
+
+
+def request_for(
+    facts: IndexFacts, recipes: Sequence[Recipe], picks: Picks, seeds: Seeds
+) -> ReadRequest:
+    """`recipes` has the one that each leaf's samples will go through."""
+    sizes = np.ones_like(picks.ids) if picks.sizes is None else picks.sizes
+    groups = list(facts.by_leaf(picks.ids))
+    shards: list[Shard] = []
+    parts = []
+    for leaf, rows, places in groups:
+        reach = None if picks.reach is None else leaf.stored(picks.reach[places] & ROW_MASK)
+        part = _renumbered(
+            leaf.catalog.locate(leaf.stored(rows), reach), leaf.catalog.shards, shards
+        )
+        if leaf.rows is not leaf.stored_rows:
+            part = _with(part, "key", leaf.values("__key__", rows).cast(part["key"].type))
+        parts.append(part)
+    samples = pa.concat_batches(parts)
+    if len(parts) > 1:
+        samples = samples.take(inverse([places for _, _, places in groups]))
+    samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
+    samples = samples.append_column("seed", pa.array(seeds))
+    joined: dict[tuple[int | None, str], pa.Array] = {
+        (None, f"__{name}__"): pa.array(mark) for name, mark in picks.marks.items()
+    }
+    for leaf, _, _ in groups:
+        number = facts.leaves.index(leaf)
+        for name in (*recipes[number].joined, *leaf.rows.hidden):
+            joined[number, name] = facts.gather(picks.ids, partial(_joined, leaf, name))
+    request = ReadRequest(shards, samples, joined, sizes)
+    sides = (s for leaf, _, at in groups for s in _attached(leaf, request, picks, at))
+    return replace(request, attached=tuple(sides))
+
+
+def _with(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    place = rows.schema.get_field_index(name)
+    return rows.set_column(place, rows.schema.field(place), column)
+
+
+def _renumbered(rows: pa.RecordBatch, listed: list[Shard], used: list[Shard]) -> pa.RecordBatch:
+    """The rows with `shard` counting in `used`, to which their shards are appended."""
+    numbers, renumbered = np.unique(rows["shard"].to_numpy(), return_inverse=True)
+    rows = _with(rows, "shard", pa.array(renumbered + len(used)))
+    used += [listed[number] for number in numbers.tolist()]
+    return rows
+
+
+def _joined(owner: IndexedSource, column: str, leaf: IndexedSource, rows: Ints) -> pa.Array:
+    return leaf.field_values(column, rows) if leaf is owner else pa.nulls(len(rows))
+
+
+def _attached(
+    leaf: IndexedSource, request: ReadRequest, picks: Picks, places: Ints | slice
+) -> Iterator[Attached]:
+    for side in leaf.rows.sides:
+        rows = side.places[(picks.ids[places] & ROW_MASK) - leaf.rows.first]
+        own, rows = np.arange(len(picks.ids))[places][rows >= 0], rows[rows >= 0]
+        if not len(own):
+            continue
+        reach, shards = None, list[Shard]()
+        if picks.reach is not None:
+            reach = _reach(side, rows, (picks.reach[own] & ROW_MASK) - leaf.rows.first)
+        samples = _only(side.catalog.locate(rows, reach), side)
+        samples = _renumbered(samples, side.catalog.shards, shards)
+        samples = _with(samples, "key", request.samples["key"].take(own))
+        for name in ("leaf", "seed"):
+            samples = samples.append_column(name, request.samples[name].take(own))
+        joined = {name: column.take(own) for name, column in request.joined.items()}
+        yield Attached(side.storage, own, ReadRequest(shards, samples, joined, np.ones_like(own)))
+
+
+def _reach(side: Side, rows: Ints, reach: Ints) -> Ints:
+    """The neighbours there, where the side shards keep the samples' order."""
+    first, last = side.places[reach].T
+    near = (
+        (first >= 0)
+        & (first <= rows)
+        & (rows <= last)
+        & (last - first <= 2 * np.ptp(reach, axis=1))
+    )
+    return np.column_stack([np.where(near, first, rows), np.where(near, last, rows)])
+
+
+def _only(rows: pa.RecordBatch, side: Side) -> pa.RecordBatch:
+    """Without the members that the side's `select` leaves out."""
+    if len(side.fields) == len(side.catalog.summary.fields):
+        return rows
+    lists = rows["members"]
+    keep = pc.is_in(lists.values.field("field"), pa.array(side.fields))
+    before = np.append(0, np.cumsum(keep.to_numpy(zero_copy_only=False)))
+    offsets = pa.array(before[lists.offsets.to_numpy()], pa.int32())
+    return _with(
+        rows, "members", pa.ListArray.from_arrays(offsets, lists.values.filter(keep), lists.type)
+    )

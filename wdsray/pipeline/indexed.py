@@ -17,6 +17,7 @@ from wdsray.index.catalog import Catalog
 from wdsray.index.columns import readings
 from wdsray.pipeline import selected
 from wdsray.pipeline.chunk import with_slice_placed
+from wdsray.pipeline.join import Join
 from wdsray.pipeline.key_pattern import KeyPattern
 from wdsray.pipeline.ordering import WindowStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
@@ -205,6 +206,14 @@ class IndexFacts:
     def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
         self.leaves, self._threaded = leaves, threaded
         self._rejected: set[int] = set()
+
+    @property
+    def provenance(self) -> list[str]:
+        """What decides the samples' contents, beyond their own shards and the steps' texts."""
+        pairs = (
+            p for leaf in self.leaves for p in zip(leaf.leaf.additions, leaf.history, strict=True)
+        )
+        return [text for addition, text in pairs if not isinstance(addition, Join)]
 
     def by_leaf(self, ids: Ints) -> Iterator[tuple[IndexedSource, Ints, Ints | slice]]:
         """Each leaf that has some of the ids, their rows there, and their places among `ids`."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsray.codecs.metadata import is_column
+from wdsray.pipeline.pipeline import ShardSource
 from wdsray.transforms.fields import FieldName
 from wdsray.transforms.recipe import Recipe
 from wdsray.transforms.steps import (
@@ -36,6 +37,11 @@ def candidates(recipe: Recipe, added: Collection[str]) -> list[str]:
     """The names in a recipe that may mean columns. Only the index can tell for sure."""
     steps = with_selected(recipe, added, lambda name: True).steps
     return [name for step in steps if isinstance(step, AddSelected) for name in step.columns]
+
+
+def needs_index(leaf: ShardSource) -> bool:
+    """Whether the leaf's content steps may select a column."""
+    return bool(candidates(leaf.recipe, [name for one in leaf.additions for name in one.names]))
 
 
 def _named(step: ContentStep) -> list[FieldName]:

@@ -90,7 +90,10 @@ def _cell(value: Any) -> str:
 def _json(data: bytes, name: str) -> pa.Table:
     """JSON Lines, a list of records, or pandas' object of columns."""
     if data.lstrip().startswith(b"[") or re.fullmatch(rb'\{"[^"]*":\{"[^\n]*\}\}\s*', data):
-        return from_frame(pd.DataFrame(json.loads(data), dtype=object), name)
+        found = json.loads(data)
+        if isinstance(found, dict):
+            found = {label: list(cells.values()) for label, cells in found.items()}
+        return from_frame(pd.DataFrame(found, dtype=object), name)
     options = pyarrow.json.ReadOptions(block_size=64 << 20)
     table = pyarrow.json.read_json(pa.BufferReader(data), options)
     if dates := [(f.name, pa.string()) for f in table.schema if pa.types.is_timestamp(f.type)]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import math
 import random
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,11 @@ from PIL import Image
 
 import wdsray
 from benchmarks import data, sides
+from wdsray.codecs.decoder import Decoder
 
 # Two large and six small views: the side of each, and its share of the image's area.
 VIEWS = [(224, (0.4, 1.0))] * 2 + [(96, (0.05, 0.4))] * 6
+_FRAMES = 1800
 
 
 def wdsray_views() -> sides.Epoch:
@@ -56,3 +60,62 @@ def _view(image: Image.Image, side: int, scale: tuple[float, float]) -> np.ndarr
     if random.random() < 0.5:
         view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return np.asarray(view)
+
+
+def video() -> dict[str, float]:
+    """How many times faster 8 frames of a minute's H.264 come than all, on one thread each.
+
+    The cost depends on the distance between keyframes: 2 s is usual in streaming, and 250 frames
+    is the most that x264 allows by default.
+    """
+    decode, figures = Decoder(video=wdsray.Video(frames=8)).for_field("mp4"), {}
+    for interval in (60, 250):
+        film, numbers = _film(interval), np.linspace(0, _FRAMES - 1, 8).round()
+        full, wanted = _timed(_full_decode, film, set(numbers.tolist()))
+        ours, found = _timed(decode, film, 0)
+        np.testing.assert_array_equal(found, wanted)
+        figures[f"speed-up, keyframes {interval} apart"] = full / ours
+    return figures
+
+
+def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    """The least seconds of three runs, and the result."""
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        result = function(*args)
+        seconds.append(time.perf_counter() - began)
+    return min(seconds), result
+
+
+def _full_decode(film: bytes, keep: set[int]) -> np.ndarray:
+    import av
+    from av.video.reformatter import VideoReformatter
+
+    with av.open(io.BytesIO(film)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        scaler = VideoReformatter()
+        frames = (scaler.reformat(one, format="rgb24") for one in container.decode(video=0))
+        arrays = (frame.to_ndarray() for frame in frames)
+        return np.stack([array for number, array in enumerate(arrays) if number in keep])
+
+
+def _film(interval: int) -> bytes:
+    """A camera that wanders over a photograph: 30 frames a second of 480 x 272."""
+    import av
+    import skimage.data
+
+    path = data.ROOT / f"minute-{interval}.mp4"
+    if not path.exists():
+        scene, file = skimage.data.coffee(), io.BytesIO()
+        with av.open(file, "w", "mp4") as container:
+            options = {"g": str(interval), "preset": "veryfast"}
+            stream = container.add_stream("libx264", 30, options, width=480, height=272)
+            for number in range(_FRAMES):
+                top, left = (round(60 + 60 * math.sin(number / pace)) for pace in (37, 53))
+                pixels = scene[top : top + 272, left : left + 480].copy()
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+            container.mux(stream.encode())
+        data.ROOT.mkdir(exist_ok=True)
+        path.write_bytes(file.getvalue())
+    return path.read_bytes()

@@ -1,4 +1,4 @@
-"""Decoders for npy, npz, ten and pth. Arrays come back writable and in native byte order."""
+"""Decoders for files of arrays, which come back writable and in native byte order."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def from_npy(data: bytes, limits: Limits, allow_pickle: bool) -> np.ndarray:
         if not allow_pickle:
             raise needs_pickle("the array holds pickled Python objects")
         return np.load(io.BytesIO(data), allow_pickle=True)
-    if size != len(data) - start:
+    if size > len(data) - start or data[start + size :].strip(b"\0\r\n "):  # Padding is no loss.
         raise damaged("npy array", f"its header promises {size:,} bytes, not {len(data) - start:,}")
     if data[6] >= 3:  # field names in UTF-8, which NumPy's public header parsers misread
         array = np.load(io.BytesIO(data))
@@ -105,6 +105,22 @@ def _ten_chunks(data: bytes) -> Iterator[memoryview]:
             raise ValueError(f"the chunk at byte {at - 16:,} is damaged or cut short")
         yield memoryview(data)[at : at + size]
         at += size + -size % 64
+
+
+def from_safetensors(data: bytes) -> dict[str, Any]:
+    """A dict of arrays, by name; or of tensors, if one has a dtype that NumPy lacks."""
+    import safetensors.numpy
+
+    try:
+        try:
+            found: dict[str, Any] = safetensors.numpy.load(data)
+        except (KeyError, TypeError):
+            from safetensors.torch import load
+
+            found = load(data)
+    except safetensors.SafetensorError as error:
+        raise damaged("safetensors file", error) from error
+    return dict(sorted(found.items()))  # The library's order differs from run to run.
 
 
 def from_pth(data: bytes, limits: Limits, allow_pickle: bool) -> Any:

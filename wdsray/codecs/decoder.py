@@ -182,6 +182,7 @@ class Decoder:
             "npy": lambda data, *_: arrays.from_npy(data, limits, allow_pickle),
             "npz": lambda data, *_: arrays.from_npz(data, limits, allow_pickle),
             "ten": lambda data, *_: arrays.from_ten(data),
+            "safetensors": lambda data, *_: arrays.from_safetensors(data),
             "pth": lambda data, *_: arrays.from_pth(data, limits, allow_pickle),
             "audio": self._audio,
             "video": self._video if self.video else None,

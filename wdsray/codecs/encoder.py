@@ -16,7 +16,7 @@ import numpy as np
 
 from wdsray.codecs import arrays, values
 from wdsray.codecs.audio import Waveform, encode_audio
-from wdsray.codecs.images import encode_image
+from wdsray.codecs.image_encoding import encode_image
 from wdsray.errors import SampleError
 from wdsray.limits import Limits
 
@@ -108,6 +108,23 @@ def _json(value: Any) -> bytes:
     return encoded
 
 
+def _safetensors(value: Any) -> bytes:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise TypeError("it is not a dict from names to arrays")
+    import safetensors.numpy
+
+    try:
+        if value and all(map(_is_tensor, value.values())):
+            from safetensors.torch import save
+
+            return save(
+                {name: one.detach().cpu().contiguous().clone() for name, one in value.items()}
+            )
+        return safetensors.numpy.save({name: _array(one) for name, one in value.items()})
+    except safetensors.SafetensorError as error:
+        raise TypeError(error) from error
+
+
 def _msgpack(value: Any) -> bytes:
     import msgpack
 
@@ -176,6 +193,7 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
     "text": _text,
     "label": _label,
     "json": _json,
+    "safetensors": _safetensors,
     "msgpack": _msgpack,
     "pickle": lambda value: pickle.dumps(value, protocol=4),
     "npy": _npy,

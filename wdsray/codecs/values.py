@@ -27,8 +27,9 @@ KINDS = {
         "npy": "npy",
         "npz": "npz",
         "ten": "ten tb tenbin",
+        "safetensors": "safetensors",
         "pth": "pth pt",
-        "image": "jpg jpeg png webp tif tiff ppm pgm pbm bmp gif avif",
+        "image": "jpg jpeg jpe jfif jp2 png apng webp tif tiff ppm pgm pbm pnm bmp tga gif avif",
         "audio": "wav flac mp3 ogg opus",
         "video": "mp4 m4v mov mkv webm avi",
     }.items()

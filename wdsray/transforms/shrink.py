@@ -10,7 +10,7 @@ from PIL import Image
 
 from wdsray.codecs import images, tiff
 from wdsray.codecs.encoder import encode
-from wdsray.codecs.images import encode_image
+from wdsray.codecs.image_encoding import encode_image
 from wdsray.codecs.values import gunzip, kind_of
 from wdsray.errors import wrap_error
 from wdsray.limits import Limits
@@ -55,7 +55,8 @@ def _shrink(data: bytes, side: int, quality: int, limits: Limits) -> bytes:
     if name != "JPEG":
         pixels = images.native(data, limits)
         if images.is_animated(image) or pixels.dtype != np.uint8:  # Too much for a Pillow image.
-            return encode_image(name.lower(), _resized(pixels, channels, size))
+            extension = "jp2" if name == "JPEG2000" else name.lower()
+            return encode_image(extension, _resized(pixels, channels, size))
     options = {key: image.info[key] for key in _KEPT if key in image.info}
     if name == "WEBP":
         options["exact"] = True  # Keeps the colours of transparent pixels.

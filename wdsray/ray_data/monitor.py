@@ -15,7 +15,7 @@ import ray
 from wdsray.errors import SampleError, WdsrayError, warn
 from wdsray.ray_data.crashes import NOWHERE, Place
 from wdsray.ray_data.worker import value_of
-from wdsray.reader.read import Monitor
+from wdsray.reader.batch import Monitor
 
 _WARNING_SECONDS = 60
 _CANCEL_SECONDS = 60  # Long enough for any import.

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +26,7 @@ class BatchResult:
         seed: That of the first sample planned.
         fetched_bytes: The bytes read from storage for it.
         fetch_seconds: How long the reader waited for them.
-        decode_seconds: The time in content steps, `collate` and `map_batches`.
+        step_seconds: The time in each content step, in `collate` and in each `map_batches`.
     """
 
     batch: Any = None
@@ -36,4 +39,17 @@ class BatchResult:
     seed: int = 0
     fetched_bytes: int = 0
     fetch_seconds: float = 0
-    decode_seconds: float = 0
+    step_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def decode_seconds(self) -> float:
+        return sum(self.step_seconds.values())
+
+    def add_time(self, step: str, seconds: float) -> None:
+        self.step_seconds[step] = self.step_seconds.get(step, 0) + seconds
+
+    @contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.add_time(step, time.perf_counter() - began)

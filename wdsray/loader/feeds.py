@@ -10,12 +10,17 @@ from wdsray.loader.steps import Delivery, RankPlan
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
+from wdsray.ray_data import session
 from wdsray.reader.local import read_locally
 
 _MOST_PLANNED = 64
 
 
 class Feed(Protocol):
+    @property
+    def cpus(self) -> float | None:
+        """This rank's share of the CPUs for reading. None if it reads in the calling thread."""
+
     def get(self, position: Position, horizon: int) -> Delivery:
         """The step after `position`, with its batch converted.
 
@@ -31,6 +36,8 @@ class Feed(Protocol):
 
 class LocalFeed:
     """Makes each batch when it is asked for."""
+
+    cpus = None
 
     def __init__(self, planner: Planner, rank_spec: RankSpec, converter: Converter) -> None:
         self._planner, self._rank_spec, self._converter = planner, rank_spec, converter
@@ -61,6 +68,7 @@ def ray_feed(
     planner: Planner, rank_spec: RankSpec, converter: Converter, prefetch_bytes: int | None
 ) -> Feed:
     """Importing Ray waits until here."""
+    session.connect()
     from wdsray.loader.ray_feed import RayFeed
 
     return RayFeed(planner, rank_spec, converter, prefetch_bytes)

@@ -6,13 +6,16 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 from wdsray import checks
 from wdsray.errors import WdsrayError
 from wdsray.loader import state as states
+from wdsray.loader.explain import explanation
 from wdsray.loader.feeds import Feed, LocalFeed, ray_feed
+from wdsray.loader.startup import StartupFeed, suits_startup
 from wdsray.loader.stats import Stats
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.pipeline import Pipeline
@@ -68,15 +71,19 @@ class Loader:
         local: bool = False,
         epochs_ahead: int = 1,
     ) -> None:
-        if not local:
+        if not (local or session.can_start_in_background()):
             session.connect()
         self.info: BatchInfo | None = None
         self._planner = planner = Planner(pipeline, threaded=not local, local=local)
         self._rank_spec, self._converter, self._epochs_ahead = rank_spec, converter, epochs_ahead
+        here = LocalFeed(planner, rank_spec, converter)
+        on_ray = partial(ray_feed, planner, rank_spec, converter, prefetch_bytes)
         if local:
-            self._feed: Feed = LocalFeed(planner, rank_spec, converter)
+            self._feed: Feed = here
+        elif session.can_start_in_background() and suits_startup(pipeline):
+            self._feed = StartupFeed(here, on_ray)
         else:
-            self._feed = ray_feed(planner, rank_spec, converter, prefetch_bytes)
+            self._feed = on_ray()
         weakref.finalize(self, self._feed.close)
         self._position = Position()
         self._restored = False  # Nothing has been delivered since `load_state_dict`.
@@ -146,6 +153,7 @@ class Loader:
                 given = time.perf_counter()
                 stats.wait_seconds += given - asked
                 stats.seconds += given - asked
+                stats.first_wait_seconds = stats.first_wait_seconds or given - asked
                 yield batch
                 asked = time.perf_counter()
                 stats.seconds += asked - given
@@ -181,6 +189,17 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time and skipped samples, since the loader was made."""
         return self._stats.report(self._planner.failures)
+
+    def explain(self) -> str:
+        """Say what limits this rank so far, and what to change.
+
+        Example:
+            >>> print(loader.explain())
+
+        Returns:
+            A few lines of text, with the time that each content step takes.
+        """
+        return explanation(self.stats(), self._feed.cpus)
 
     def close(self) -> None:
         """End the prefetching and its actors, as dropping the loader does. A loop starts them."""

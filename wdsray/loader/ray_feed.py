@@ -33,6 +33,10 @@ class RayFeed:
         self._prefetcher: Prefetcher | None = None
         self._local: LocalFeed | None = None
 
+    @property
+    def cpus(self) -> float | None:
+        return None if self._local else self._sizer.cpus
+
     def get(self, position: Position, horizon: int) -> Delivery:
         while not self._local:
             try:

@@ -65,7 +65,7 @@ class RequestSizer:
         self._budget = prefetch_bytes or min(_PREFETCH_BYTES, _OBJECT_STORE_SHARE * store / ranks)
         self._cost: _Cost | None = None
         self._observed = 0
-        self._cpus, self._looked = 1.0, -math.inf
+        self.cpus, self._looked = 1.0, -math.inf
 
     def observe(self, request: ReadRequest, batches: int, seconds: float, nbytes: int) -> None:
         """Note what the first `batches` of a request have cost."""
@@ -78,7 +78,7 @@ class RequestSizer:
 
     def batches_to_plan(self) -> int:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
-            self._cpus = (
+            self.cpus = (
                 self._readers.concurrency or max(cluster.slots(self._readers), 1) / self._ranks
             )
             self._looked = time.monotonic()
@@ -88,7 +88,7 @@ class RequestSizer:
 
     def grant(self, request: ReadRequest, start: int, granted: int) -> Grant:
         """The next task's part of a request, after `granted` other tasks in this stretch."""
-        stored, slots = request.nbytes[start:], math.ceil(self._cpus)
+        stored, slots = request.nbytes[start:], math.ceil(self.cpus)
         if not (cost := self._cost):
             share = max(stored[0] / self._budget, 1 / min(slots + 1, _FIRST_REQUESTS))
             return Grant(np.array([share]), math.inf)
@@ -110,4 +110,4 @@ class RequestSizer:
     @property
     def _seconds_ahead(self) -> float:
         """The work that may be prefetched."""
-        return self._cpus * (_PREFETCH_SECONDS if self._cpus >= 1 else _ROUND_SECONDS)
+        return self.cpus * (_PREFETCH_SECONDS if self.cpus >= 1 else _ROUND_SECONDS)

@@ -1,0 +1,77 @@
+"""The first batches, made in the calling thread while a local Ray starts."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from wdsray.loader.feeds import Feed
+from wdsray.loader.steps import Delivery
+from wdsray.pipeline.batching import BatchWithStep
+from wdsray.pipeline.pipeline import Pipeline
+from wdsray.plan.ranks import Position
+from wdsray.ray_data import session
+from wdsray.readers import Readers
+
+_ALONE_SECONDS = 0.5  # A run that reads for less than this never starts Ray.
+_WARMING_STEPS = 3  # They make Ray start its workers, and the workers import what they need.
+
+
+def suits_startup(pipeline: Pipeline) -> bool:
+    """Whether reading runs none of the user's code. A crash in that must not end the trainer."""
+    for branch in pipeline.branches():
+        recipe = branch.leaf.recipe
+        collate = recipe.collate and getattr(recipe.collate, "func", recipe.collate)
+        own_collate = collate and not getattr(collate, "__module__", "").startswith("wdsray.")
+        if recipe.functions or own_collate or branch.find(BatchWithStep):
+            return False
+    return pipeline.readers == Readers() and not any(pipeline.batch_maps())
+
+
+class StartupFeed:
+    """Gives the steps of `here` until Ray's workers are up, and then those of `on_ray()`."""
+
+    def __init__(self, here: Feed, on_ray: Callable[[], Feed]) -> None:
+        self._feed, self._on_ray = here, on_ray
+        self._seconds = 0.0
+        self._next: Future[Feed] | None = None
+
+    @property
+    def cpus(self) -> float | None:
+        return self._feed.cpus
+
+    def get(self, position: Position, horizon: int) -> Delivery:
+        if self._next and self._next.done() and self._feed is not self._next.result():
+            self._feed.close()
+            self._feed = self._next.result()
+        if self._next is None and self._seconds > _ALONE_SECONDS:
+            session.start_in_background()
+            self._next = Future()
+            arguments = self._next, position
+            threading.Thread(None, self._warm, "wdsray-warm", arguments, daemon=True).start()
+        began = time.perf_counter()
+        step = self._feed.get(position, horizon)
+        self._seconds += time.perf_counter() - began
+        return step
+
+    def pause(self) -> None:
+        self._feed.pause()
+
+    def close(self) -> None:
+        self._feed.close()
+        if self._next:
+            self._next.add_done_callback(lambda made: made.exception() or made.result().close())
+
+    def _warm(self, made: Future[Feed], position: Position) -> None:
+        try:
+            feed = self._on_ray()
+            for _ in range(_WARMING_STEPS):
+                if (step := feed.get(position, position.epoch)).last:
+                    break
+                position = step.after
+            feed.pause()
+            made.set_result(feed)
+        except BaseException as error:
+            made.set_exception(error)

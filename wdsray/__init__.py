@@ -8,6 +8,7 @@ from wdsray import forks as forks
 if TYPE_CHECKING:
     from wdsray import image, train
     from wdsray.batches import Batches
+    from wdsray.codecs.options import Audio, Video
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
     from wdsray.limits import Limits
     from wdsray.mixing import mix
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from wdsray.writing import write
 
 __all__ = [
+    "Audio",
     "Batches",
     "DataError",
     "Datasink",
@@ -33,6 +35,7 @@ __all__ = [
     "Samples",
     "Schedule",
     "ShardError",
+    "Video",
     "WdsrayError",
     "collate",
     "image",
@@ -49,6 +52,7 @@ _HOMES = {
     "transforms.collate": ("collate", "pad"),
     "plan.schedule": ("Schedule",),
     "readers": ("Readers",),
+    "codecs.options": ("Audio", "Video"),
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
     "limits": ("Limits",),
     "samples": ("Samples",),

@@ -62,7 +62,7 @@ class StartupFeed:
     def close(self) -> None:
         self._feed.close()
         if self._next:
-            self._next.add_done_callback(lambda made: made.exception() or made.result().close())
+            self._next.add_done_callback(_close)
 
     def _warm(self, made: Future[Feed], position: Position) -> None:
         try:
@@ -75,3 +75,8 @@ class StartupFeed:
             made.set_result(feed)
         except BaseException as error:
             made.set_exception(error)
+
+
+def _close(made: Future[Feed]) -> None:
+    if not made.exception():
+        made.result().close()

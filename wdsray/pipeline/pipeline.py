@@ -13,7 +13,6 @@ from wdsray.failures import Policy
 from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.additions import Addition
 from wdsray.pipeline.batch_maps import MapBatchesStep
-from wdsray.pipeline.join import Join
 from wdsray.pipeline.mixture import Mixture
 from wdsray.pipeline.step import FilterStep, PlanStep
 from wdsray.plan.order import Facts, Order, Stored, Traits
@@ -34,7 +33,6 @@ class ShardSource:
     shards: ShardSet
     policy: Policy
     readers: Readers
-    joins: tuple[Join, ...] = ()
     recipe: Recipe = field(default_factory=Recipe)
     additions: tuple[Addition, ...] = ()
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import ray.data
 
 from wdsray import checks
+from wdsray.pipeline import selected
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import rows
@@ -81,7 +82,7 @@ class BatchDatasource(ray.data.Datasource):
 
 def _needs_no_index(leaf: ShardSource) -> bool:
     """Seeds depend on a sample's place among all, and channels are compared across shards."""
-    return not leaf.recipe.draws and leaf.shards.rule.channels is None
+    return not (leaf.recipe.draws or leaf.shards.rule.channels or selected.needs_index(leaf))
 
 
 def _sample_blocks(

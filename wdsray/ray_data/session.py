@@ -60,7 +60,7 @@ def start_in_background() -> None:
     global _starting
     if _starting or not can_start_in_background():
         return
-    _starting = starting = Future()
+    _starting = starting = Future[None]()
     forks.starting_ray = True
     starting.add_done_callback(lambda _: setattr(forks, "starting_ray", False))
 

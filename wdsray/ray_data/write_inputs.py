@@ -78,11 +78,13 @@ def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
         plan.update(chosen.ids.astype("<i8").tobytes())
     shards = [shard for leaf in planner.facts.leaves for shard in leaf.catalog.shards]
     steps = [(b.leaf.shards.rule, b.leaf.recipe.steps) for b in pipeline.branches()]
+    identity = [[shard.id for shard in shards], plan.digest(), pipeline.describe(), steps]
+    catalogs = [catalog for leaf in planner.facts.leaves for catalog in leaf.catalogs]
     return WriteInput(
         lambda start, stop: _stream(encoded(start, stop), readers),
         length,
-        identify([[shard.id for shard in shards], plan.digest(), pipeline.describe(), steps]),
-        [shard.url for shard in shards],
+        identify([*identity, *planner.facts.provenance]),
+        [shard.url for catalog in catalogs for shard in catalog.shards],
         partial(_store, readers),
         _most_waiting(),
         planner.policies,

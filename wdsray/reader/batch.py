@@ -81,7 +81,7 @@ class BatchMaker:
         first_batch: int,
         first_row: int,
     ) -> None:
-        self._sources, self._request, self._stored = sources, part.request, part.samples
+        self._sources, self._request, self._stored = sources, part.request, list[Any](part.samples)
         self._monitor, self._first_batch, self._first_row = monitor, first_batch, first_row
         samples = part.request.samples
         self._keys = samples["key"].to_pylist()

@@ -11,6 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from wdsray.codecs.decoder import Decoder
+from wdsray.codecs.options import Video
+from wdsray.codecs.values import kind_of
 from wdsray.errors import DataError, WdsrayError, printable
 from wdsray.limits import Limits
 from wdsray.tools.problems import Problems
@@ -66,7 +68,10 @@ def _font() -> tuple[Any, str]:
 
 
 def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
-    [pixels] = apply([Decode(Decoder(limits=limits))], stored, 0, {}).values()
+    decoder = Decoder(limits=limits, video=Video(frames=1))
+    [pixels] = apply([Decode(decoder)], stored, 0, {}).values()
+    if kind_of(*stored) == "video":
+        return picture(pixels[0])
     if pixels.dtype == np.uint8 and type(*stored.values()) is bytes and pixels.shape[2:] == (4,):
         [pixels] = apply([Decode(Decoder("rgb", limits=limits))], stored, 0, {}).values()
     return picture(pixels)

@@ -26,21 +26,44 @@ if TYPE_CHECKING:
 
 
 class Batches(Chain):
-    """Batches of samples. The same steps, seed and epoch give the same ones, bit for bit."""
+    """Batches of samples, from a batch step or `wdsray.mix`. Each step returns a new object.
+
+    They describe a plan, which `loader` carries out. The same steps, seed and epoch give the same
+    batches, bit for bit, on any number of ranks.
+
+    Example:
+        >>> batches = wdsray.read("screen").shuffle().decode().batch(16)
+        >>> batches[0]["png"].shape
+        torch.Size([16, 8, 8, 3])
+    """
 
     def plan(self, epoch: int = 0, columns: str | Sequence[str] = ()) -> pd.DataFrame:
-        """An epoch in delivery order, one row for each sample. It decodes nothing.
+        """List an epoch's samples in delivery order, without decoding any.
 
-        The columns are `batch`, `__key__`, `__url__`, `__source__` and those asked for.
+        Example:
+            >>> sizes = batches.plan().groupby("batch").size()
+
+        Args:
+            epoch: Which epoch.
+            columns: Those to add to `batch`, `__key__`, `__url__` and `__source__`. One that has
+                the name of a column of the plan's own gets a trailing underscore.
+
+        Returns:
+            A frame with a row for each place in a batch. After `batch_packed`, items `start` to
+            `stop` of the sample lie in `row` of the batch, after those listed before it. Where
+            `batch_by` may reuse samples, `reused` marks their extra turns.
         """
         columns = checks.names("columns", columns, empty=True)
         planner = self._open("plan()", epoch, columns)
         picks = everything(planner.order, epoch)
         sizes = picks.ids if picks.sizes is None else picks.sizes
         frame = planner.facts.frame(columns, picks.ids)
-        frame = frame.rename(columns={"batch": "batch_"})  # As in a table of experiments.
-        frame.insert(0, "batch", np.repeat(np.arange(len(sizes)), sizes))
-        return frame
+        own: dict[str, np.ndarray] = {"batch": np.repeat(np.arange(len(sizes)), sizes)}
+        own |= {name: picks.marks[name] for name in ("row", "start", "stop") if name in picks.marks}
+        if "reused" in picks.marks:
+            own["reused"] = picks.marks["reused"] > 0
+        frame = frame.rename(columns={name: f"{name}_" for name in own}).assign(**own)
+        return frame[["batch", *frame.columns.drop("batch")]]
 
     def map_batches(
         self,
@@ -86,6 +109,7 @@ class Batches(Chain):
         pin_memory: bool | None = None,
         prefetch_bytes: int | None = None,
         local: bool = False,
+        image_format: Callable[[Any], Any] | None = None,
     ) -> Loader:
         """Make the loader of one rank. It indexes the shards, and starts a local Ray if none runs.
 
@@ -104,6 +128,8 @@ class Batches(Chain):
             prefetch_bytes: About the most to hold ahead of the trainer, but always one batch. By
                 default 2 GiB, or less where Ray's object store is small.
             local: Make the same batches in the calling thread, with no Ray and no prefetching.
+            image_format: A `wdsray.image.Normalize`, which makes images float (B, C, H, W) after
+                the move to the device.
 
         Returns:
             A `Loader` at the start of epoch 0.
@@ -117,7 +143,7 @@ class Batches(Chain):
             raise ValueError(f"rank={rank}: give one below world_size={world_size}")
         rank_spec = RankSpec(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
-        converter = Converter(format, device, pin_memory)
+        converter = Converter(format, device, pin_memory, image_format)
         loader = Loader(self._pipeline, rank_spec, converter, prefetch_bytes, local=bool(local))
         # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.
         may_differ = world_size > 1 and any(

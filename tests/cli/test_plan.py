@@ -12,8 +12,6 @@ from tests.support.command_line import data, text
 from tests.support.datasets import numbered, screen, write_shards
 from wdsray.tools.plan import drift_of
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 @pytest.fixture(scope="module")
 def wells(tmp_path_factory):
@@ -31,7 +29,7 @@ def test_each_rank_gets_what_the_plan_says(wells, tail):
     found = data("plan", wells, *options, "--tail", tail)
     batches, padded = wdsray.read(wells).shuffle(seed=5).batch_by("json.experiment"), 0
     for rank, planned in enumerate(found["ranks"]):
-        with batches.loader(rank, 3, tail, "numpy") as loader:
+        with batches.loader(rank, 3, tail, "numpy", local=True) as loader:
             loader.set_epoch(2)
             steps = [loader.info for _ in loader]
         samples = sum(len(step.keys) for step in steps if not step.padding)
@@ -75,6 +73,34 @@ def test_a_budget_batches_by_length(counted):
     assert data(*options, "--batch-size", 20)["padding"]["share"] > 0.4
     assert "--skip-bad" in text(*options, "--budget", 1900, code=1).stderr
     assert data(*options, "--budget", 1900, "--skip-bad")["skipped"]["samples"] == 99
+
+
+def test_the_plan_names_each_batchs_group_and_counts_reused_samples(wells, tmp_path):
+    options = ("--group", "json.experiment", "--batch-size", 4, "--quota", "cls=0:2")
+    found = data("plan", wells, *options, "--even", "--together", "--report", tmp_path / "p.html")
+    batches = wdsray.read(wells).shuffle()
+    batches = batches.batch_by(
+        "json.experiment", 4, quota=("cls", {0: 2}), even=True, together=True
+    )
+    with batches.loader(format="numpy", local=True) as loader:
+        assert found["groups"] == [loader.info.group for _ in loader]
+    assert found["reused_samples"] == loader.stats()["reused_samples"] == found["samples"] - 99 > 0
+    page = Page((tmp_path / "p.html").read_text())
+    assert "".join(found["groups"]) in page.text and page.tags.count("li") == found["batches"]
+    pairs = data("plan", wells, *options[:4], "--groups", 2, "--drop-last")
+    assert pairs["batch_size"]["min"] == 8 and {len(set(pair)) for pair in pairs["groups"]} == {2}
+
+
+def test_packing_shows_its_fill(counted, tmp_path):
+    options = ("plan", counted, "--length", "cls", "--pack", 3000, "--batch-size", 4, "--ranks", 2)
+    whole, split = data(*options), data(*options, "--split")
+    for found in whole, split:
+        assert found["samples"] == 2000
+        assert found["packing"]["fill"] == sum(range(2000)) / (found["batches"] * 12_000) > 0.99
+    assert whole["packing"]["cuts"] == 0 < split["packing"]["cuts"] < split["batches"] * 4
+    printed = text(*options, "--report", tmp_path / "p.html").stdout
+    assert f"{whole['packing']['fill']:.2%}" in printed and "Attention balance" in printed
+    assert "not padding" in Page((tmp_path / "p.html").read_text()).text
 
 
 class Page(HTMLParser):
@@ -123,6 +149,9 @@ def test_what_cannot_be_planned_is_explained(wells, tmp_path):
         ([wells, "--batch-size", 2, "--ranks", 0], 2, "ranks"),
         ([wells, "--batch-size", 200, "--drop-last"], 3, "no batches"),
         ([wells, "--batch-size", 2, "--length", "json.experiment"], 3, "must be a number"),
+        ([wells, "--batch-size", 2, "--even"], 2, "need --group"),
+        ([wells, "--group", "cls", "--batch-size", 2, "--quota", "a=1"], 2, "role=negcon:8"),
+        ([wells, "--pack", 100], 2, "needs --length"),
         ([f"{file}:samples"], 2, "is a Samples"),
         ([f"{file}:absent"], 2, "does not exist"),
         ([f"{file}:endless"], 2, "with_epoch"),

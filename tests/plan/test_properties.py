@@ -22,6 +22,9 @@ quick = settings(
 def short_windows(monkeypatch):
     """So that these small streams cross the boundaries that long ones do."""
     monkeypatch.setattr("wdsray.plan.order.ENDLESS_WINDOW", 32)
+    monkeypatch.setattr("wdsray.plan.batch_packed._STRETCH", 32)
+    monkeypatch.setattr("wdsray.plan.batch_packed._STRETCH_BATCHES", 1)
+    monkeypatch.setattr("wdsray.plan.bin_packing._FEWEST_ROWS", 2)
     monkeypatch.setattr("wdsray.plan.regroup._BOOKMARKS_KEPT", 3)
     monkeypatch.setattr("wdsray.plan.epochs._MOST_EMPTY_PASSES", 50)
 
@@ -57,6 +60,8 @@ BATCHING = st.one_of(
     step("batch_by", st.just("group"), small, **GROUPING),
     step("batch_by", st.just("group"), small, groups=small),
     step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),
+    step("batch_packed", st.just("tokens"), st.integers(12, 40), st.integers(1, 3)),
+    step("batch_packed", st.just("tokens"), st.integers(6, 40), small, split=st.just(True)),
     step("batch_with", st.just(ragged)),
 )
 DROPPING = step("batch", small, st.just(True))

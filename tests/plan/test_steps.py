@@ -196,6 +196,7 @@ def torch_generator():
     return torch.Generator().manual_seed(1)
 
 
+@pytest.mark.filterwarnings("ignore:batch_with")
 @pytest.mark.parametrize(
     "make",
     [

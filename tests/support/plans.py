@@ -9,7 +9,10 @@ from wdsray.plan.order import everything
 from wdsray.plan.picks import ROW_BITS, ROW_MASK
 from wdsray.plan.ranks import Position
 
+_LOG_NORMAL = np.random.default_rng(0).lognormal(np.log(400), 0.9, 100_003).clip(1, 2048)
+
 COLUMNS = {
+    "document": lambda rows: _LOG_NORMAL[rows % len(_LOG_NORMAL)].astype(np.int64),
     "row": lambda rows: rows,
     "__key__": lambda rows: rows,
     "group": lambda rows: rows * rows % 7,

@@ -4,7 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import wdsray
+from tests.support.datasets import write_shards
 from tests.support.payloads import assert_same, noise
+from tests.support.tokenizer import tiny_tokenizer
 from wdsray.errors import WdsrayError
 from wdsray.transforms.collate import collate, pad
 
@@ -90,3 +93,31 @@ def test_pad_refuses_to_change_or_overwrite_values():
         pad([{"x": noise(1), "x_lengths": 5}])
     with pytest.raises(WdsrayError, match=r"'wav'.*'mono'.*'stereo'"):
         pad([{"__key__": "mono", "wav": noise(3)}, {"__key__": "stereo", "wav": noise(3, 2)}])
+
+
+def test_pad_takes_lists_of_integers_and_a_value_for_each_field():
+    samples = [{"ids": [7], "labels": [7], "box": [0.5]}, {"ids": [], "labels": [], "box": []}]
+    batch = pad(samples, value={"labels": -100})
+    assert_same([batch["ids"], batch["labels"]], [np.array([[7], [0]]), np.array([[7], [-100]])])
+    assert batch["box"] == [[0.5], []]
+
+
+@pytest.mark.parametrize("form", [dict, lambda encoding: encoding])
+def test_a_tokenizers_output_works_with_pad_and_hugging_faces_collators(tmp_path, form):
+    transformers = pytest.importorskip("transformers")
+    texts = ["one", "one and two", "and so on, to three"]
+    tokenizer = tiny_tokenizer(texts)
+    stored = [{"__key__": f"t{n}", "txt": text.encode()} for n, text in enumerate(texts)]
+    samples = wdsray.read(write_shards(tmp_path, stored, 1)).decode()
+    samples = samples.map(lambda sample: form(tokenizer(sample["txt"])))
+    wanted = tokenizer(texts, padding=True, return_tensors="pt")
+    for function in [
+        pad,
+        tokenizer.pad,
+        transformers.DataCollatorWithPadding(tokenizer),
+        transformers.DataCollatorForSeq2Seq(tokenizer),
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    ]:
+        batch = samples.batch(3, collate=function)[0]
+        for name in ("input_ids", "attention_mask"):
+            assert torch.equal(torch.as_tensor(batch[name]), wanted[name])

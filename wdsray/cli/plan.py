@@ -1,24 +1,27 @@
 """The `plan` command, and the two ways to tell it the pipeline."""
 
 import importlib
+import json
 import os
 import re
 import runpy
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from wdsray.cli.command import Result
 from wdsray.cli.options import Choice, Reading, SkipBad, option
-from wdsray.errors import wrap_error
+from wdsray.errors import examples, wrap_error
 
 if TYPE_CHECKING:
     from wdsray import Batches, Samples
 
 _PIPELINE = re.compile(r"(?!pipe:)([\w.]+|[^:]+\.py):([^\W\d]\w*)")
+_QUOTA = re.compile(r"([^=]+)=(.+):(\d+)")
 _PANEL = "Batches from flags"
 
 
@@ -39,19 +42,70 @@ class Batching:
     seed: Annotated[int, option(_PANEL, "The shuffle's seed.", "N")] = 0
     window: Annotated[int | None, option(_PANEL, "See this many samples at a time.", "N")] = None
     drop_last: Annotated[bool, option(_PANEL, "Drop short batches.", None, "--drop-last")] = False
+    quota: Annotated[
+        list[str] | None,
+        option(_PANEL, "N of each piece of a --group are such samples.", "COLUMN=VALUE:N"),
+    ] = None
+    groups: Annotated[
+        int | None, option(_PANEL, "Pieces of --batch-size in a batch, each of another group.", "N")
+    ] = None
+    even: Annotated[bool, option(_PANEL, "Cut a --group evenly.", None, "--even")] = False
+    together: Annotated[
+        bool, option(_PANEL, "A --group's pieces come in a row.", None, "--together")
+    ] = False
+    pack: Annotated[
+        int | None, option(_PANEL, "Pack by --length into --batch-size rows this long.", "N")
+    ] = None
+    split: Annotated[bool, option(_PANEL, "Let --pack cut samples.", None, "--split")] = False
 
     def batches(self, samples: "Samples", length: str | None, missing: Choice) -> "Batches":
         samples = samples if self.window is None else samples.window(self.window)
         samples = samples.shuffle(seed=self.seed) if self.shuffle else samples
+        if not self.group and (self.quota or self.groups is not None or self.even or self.together):
+            raise ValueError("--quota, --groups, --even and --together need --group")
+        if self.pack is not None:
+            if not length or self.group or self.drop_last or self.budget is not None:
+                raise ValueError("--pack needs --length, and no --group, --budget or --drop-last")
+            rows = 1 if self.batch_size is None else self.batch_size
+            return samples.batch_packed(length, self.pack, rows, split=self.split)
+        if self.split:
+            raise ValueError("--split needs --pack")
         if self.budget is not None:
             if not length or self.group or self.drop_last:
                 raise ValueError("--budget needs --length, and takes no --group or --drop-last")
             return samples.batch_by_length(length, self.budget, self.batch_size)
         if self.group:
-            return samples.batch_by(self.group, self.batch_size, self.drop_last, missing=missing)
+            return samples.batch_by(
+                self.group,
+                self.batch_size,
+                self.drop_last,
+                quota=_quota(self.quota) if self.quota else None,
+                groups=self.groups,
+                even=self.even,
+                together=self.together,
+                missing=missing,
+            )
         if self.batch_size is None:
-            raise ValueError("Say how to batch: --batch-size, --group, or --length with --budget")
+            raise ValueError(
+                "Say how to batch: --batch-size, --group, or --length with --budget or --pack"
+            )
         return samples.batch(self.batch_size, self.drop_last)
+
+
+def _quota(given: list[str]) -> tuple[str, dict[Any, int]]:
+    """A value is text, unless it is a number, true or false as JSON writes them."""
+    columns, counts = set(), {}
+    for text in given:
+        if not (found := _QUOTA.fullmatch(text)):
+            raise ValueError(f"--quota {text!r}: give COLUMN=VALUE:N, such as role=negcon:8")
+        column, value, count = found.groups()
+        with suppress(ValueError):
+            value = parsed if isinstance(parsed := json.loads(value), str | int | float) else value
+        columns.add(column)
+        counts[value] = int(count)
+    if len(columns) > 1:
+        raise ValueError(f"--quota names {examples(sorted(columns))}: give one column")
+    return columns.pop(), counts
 
 
 def plan(
@@ -87,6 +141,7 @@ def plan(
         batches = _load(*source[0].split(":"))
     else:
         batches = batching.batches(reading.samples(source, skip_bad), length, reading.missing)
+        length = None if batching.pack else length  # Packed batches have a fill, not padding.
     result = planning.plan(
         batches, ranks=ranks, tail=tail, epoch=epoch, group=purity or (), length=length, drift=drift
     )

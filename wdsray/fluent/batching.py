@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from wdsray import checks
 from wdsray.batches import Batches
+from wdsray.errors import examples
 from wdsray.fluent.chain import MISSING, Chain, Columns
-from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep, BatchWithStep, FixedBatchStep
+from wdsray.pipeline.batching import (
+    BatchByLengthStep,
+    BatchByStep,
+    BatchPackedStep,
+    BatchWithStep,
+    FixedBatchStep,
+)
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.step import BatchStep
 from wdsray.plan.batch_by import Grouping, Quota
 from wdsray.plan.groups import Missing
+from wdsray.plan.sampler import Sampler
+from wdsray.transforms.collate import Padding, adapted
 from wdsray.transforms.collate import collate as default_collate
+from wdsray.transforms.packing import PackedCollate
 from wdsray.transforms.recipe import Collate
 
 
@@ -125,13 +138,63 @@ class BatchMethods(Chain):
         max_size = checks.whole_or_none("max_size", max_size)
         return self._batched(BatchByLengthStep(column, budget, max_size), collate)
 
-    def batch_with(
-        self, sampler: Any, columns: Columns = (), *, seed: int = 0, collate: Collate | None = None
+    def batch_packed(
+        self, column: str, length: int, rows: int = 1, *, split: bool = False, value: Padding = 0
     ) -> Batches:
-        """Batches from your own sampler, whose indexes are the rows of `metadata`.
+        """Lay samples end to end in rows of one length, as language models are trained.
 
-        `sampler` is an iterable of index lists, or a function from `metadata(*columns)` to one.
+        Each field that is a 1-D array or a list of numbers arrives with shape (rows, length).
+        The batch gains `position_ids`, `segment_ids` (0 for padding) and `cu_seqlens`. A sample
+        whose arrays are not as long as its column says is an error, which follows `on_error`.
+
+        Example:
+            >>> batches = documents.shuffle().decode().batch_packed("json.tokens", 2048, rows=8)
+
+        Args:
+            column: Each sample's number of items, stored or from `with_column`.
+            length: The items in a row.
+            rows: The rows in a batch.
+            split: Whether to cut samples at the ends of rows, so that only the last batch has
+                room. Otherwise a sample that is longer than a row follows `on_error`.
+            value: What to pad with, or a dict of that by field, in which the others get 0.
+
+        Returns:
+            New `Batches`, whose `plan()` has the columns `row`, `start` and `stop`.
+        """
+        [column] = checks.names("column", [column])
+        length, rows = checks.whole("length", length), checks.whole("rows", rows)
+        numbers = value.values() if isinstance(value, Mapping) else [value]
+        if not all(isinstance(number, Real) for number in numbers):
+            raise TypeError(f"value={value!r:.80}: give a number, or a dict of numbers by field")
+        step = BatchPackedStep(column, length, rows, bool(split))
+        return self._batched(step, PackedCollate(column, length, rows, value))
+
+    def batch_with(
+        self,
+        sampler: Any,
+        columns: Columns = (),
+        *,
+        keys: Iterable[str] | None = None,
+        seed: int = 0,
+        collate: Collate | None = None,
+    ) -> Batches:
+        """Make the batches that your own sampler chooses.
+
         In each epoch a fresh copy of it runs with seeded generators, after `set_epoch`.
+
+        Example:
+            >>> batches = samples.batch_with(MySampler(table), keys=table["key"])
+
+        Args:
+            sampler: An iterable of lists of indexes or of keys, or a function from
+                `metadata(*columns)` to one.
+            columns: The columns of the frame that such a function gets.
+            keys: Index i means the sample `keys[i]`. By default it means row i of `metadata()`.
+            seed: Changes what the sampler draws.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
         """
         if isinstance(sampler, Iterator) or not (callable(sampler) or hasattr(sampler, "__iter__")):
             raise TypeError(
@@ -139,10 +202,12 @@ class BatchMethods(Chain):
                 "epoch, or a function of the metadata frame that returns or yields the batches"
             )
         columns, seed = checks.names("columns", columns, empty=True), checks.whole("seed", seed, 0)
-        return self._batched(BatchWithStep(sampler, columns, seed), collate)
+        own = Sampler(sampler, None if keys is None else _keys(keys))
+        own.informed = own.is_factory or any(map(_is_ours, own.parts()))
+        return self._batched(BatchWithStep(own, columns, seed), collate)
 
     def _batched(self, step: BatchStep, collate: Collate | None) -> Batches:
-        chosen = checks.function("collate", collate or default_collate)
+        chosen = adapted(checks.function("collate", collate or default_collate))
 
         def collated(leaf: ShardSource) -> ShardSource:
             return replace(leaf, recipe=replace(leaf.recipe, collate=chosen))
@@ -164,3 +229,22 @@ def _quota(given: Any, size: int, columns: tuple[str, ...]) -> Quota:
     if sum(numbers) >= size:
         raise ValueError(f"quota: {sum(numbers)} of size={size} leaves no room for other samples")
     return Quota(column, values, numbers)
+
+
+def _keys(given: Any) -> pa.Array:
+    """A list, an array or a table's column, as text."""
+    fix = "give each index's sample key, such as table['key']"
+    unordered = isinstance(given, str | bytes | Set | Mapping) or getattr(given, "ndim", 1) != 1
+    if unordered or not isinstance(given, Iterable):
+        raise TypeError(f"keys={given!r:.80}: {fix}")
+    keys = given.to_pylist() if isinstance(given, pa.Array | pa.ChunkedArray) else list(given)
+    if bad := [key for key in keys if not isinstance(key, str | Integral)]:
+        raise TypeError(f"keys holds {examples(bad)}: {fix}")
+    return pa.array(list(map(str, keys)), pa.large_string())
+
+
+def _is_ours(part: Any) -> bool:
+    """Whether something that a sampler holds is `Samples`, or a frame from `metadata`."""
+    pandas = sys.modules.get("pandas")
+    is_frame = pandas is not None and isinstance(part, pandas.DataFrame)
+    return isinstance(part, Chain) or (is_frame and "__url__" in part.columns)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from wdsray.pipeline.step import BatchStep, PlanStep, call
 from wdsray.plan.batch import Batch
 from wdsray.plan.batch_by import BatchBy, Grouping
 from wdsray.plan.batch_by_length import BatchByLength
+from wdsray.plan.batch_packed import PackSplit, PackWhole, Shape
 from wdsray.plan.batch_with import BatchWith
 from wdsray.plan.order import Order
+from wdsray.plan.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,36 @@ class BatchByLengthStep(BatchStep):
 
 
 @dataclass(frozen=True)
+class BatchPackedStep(BatchStep):
+    column: str
+    length: int
+    rows: int
+    split: bool = False
+
+    @property
+    def text(self) -> str:
+        options = {"length": self.length, "rows": self.rows, "split": self.split}
+        return call("batch_packed", self.column, **options)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        shape = Shape(self.column, self.length, self.rows)
+        return PackSplit(parent, shape) if self.split else PackWhole(parent, shape)
+
+
+@dataclass(frozen=True)
 class BatchWithStep(BatchStep):
-    sampler: Any
+    sampler: Sampler
     columns: tuple[str, ...]
     seed: int
 
     @property
     def text(self) -> str:
-        return call("batch_with", columns=self.columns, seed=self.seed)
+        keys = None if self.sampler.keys is None else len(self.sampler.keys)
+        return call("batch_with", columns=self.columns, seed=self.seed, keys=keys)
 
     @property
     def reads(self) -> tuple[str, ...]:

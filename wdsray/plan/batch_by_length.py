@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-import pyarrow as pa
 
-from wdsray.arrow import to_python
-from wdsray.errors import WdsrayError, examples
+from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
 from wdsray.plan.picks import Floats, Ints
 from wdsray.plan.regroup import Partition, Pool, Regroup
@@ -14,9 +12,8 @@ from wdsray.plan.regroup import Partition, Pool, Regroup
 # Samples whose lengths differ by less than this share may change places between passes.
 _JITTER = 0.04
 
-# Batches within this ratio of each other cost about the same; so many of them come in a row.
+# Batches within this ratio of each other cost about the same.
 _SIMILAR_COST = 0.8
-_NEIGHBOURS = 8
 
 
 class BatchByLength(Regroup):
@@ -66,23 +63,12 @@ class BatchByLength(Regroup):
 
     def _lengths(self, ids: Ints) -> Floats:
         """The samples' lengths; NaN for those that were reported and are left out."""
-        values = self.facts.values(self._column, ids)
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
-        if not any(kind(values.type) for kind in kinds):
-            raise WdsrayError(
-                f"batch_by_length needs numbers, but {self._column!r} holds "
-                f"{examples(to_python(values[:6]))}. Name a column such as 'wav.duration'"
-            )
-        lengths = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        unknown = ~(lengths >= 0) & ~self.facts.unreadable(self._column, ids)
-        fix = "leave such samples out with where(), or pass on_error='skip' to read()"
-        if unknown.any():
-            self.facts.reject(ids[unknown], self._column, "its length is missing or negative", fix)
+        lengths = lengths_of(self.facts, self._column, ids, "batch_by_length")
         if (over := lengths > self._budget).any():
             problem = f"it is longer than the whole budget of {self._budget:g}"
-            fix = f"raise the budget to {lengths[over].max():g}, {fix}"
+            fix = f"raise the budget to {lengths[over].max():g}, {LEAVE_OUT}"
             self.facts.reject(ids[over], self._column, problem, fix)
-        return np.where(unknown | over, np.nan, lengths)
+        return np.where(over, np.nan, lengths)
 
 
 def _similar_costs_together(costs: Floats, rng: np.random.RandomState) -> Ints:
@@ -90,6 +76,6 @@ def _similar_costs_together(costs: Floats, rng: np.random.RandomState) -> Ints:
     order = rng.permutation(len(costs))
     classes = np.searchsorted(-(_SIMILAR_COST ** np.arange(1, 32)), -costs[order])
     order = order[np.argsort(classes, kind="stable")]
-    whole = len(order) - len(order) % _NEIGHBOURS
-    rows = order[:whole].reshape(-1, _NEIGHBOURS)
+    whole = len(order) - len(order) % NEIGHBOURS
+    rows = order[:whole].reshape(-1, NEIGHBOURS)
     return np.concatenate([rows[rng.permutation(len(rows))].ravel(), order[whole:]])

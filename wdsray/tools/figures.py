@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
+
+_FIRST_GROUPS = 5
 
 
 def span(low: float, high: float) -> str:
@@ -11,6 +14,10 @@ def span(low: float, high: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def group_text(group: Any) -> str:
+    return f"({', '.join(map(group_text, group))})" if isinstance(group, list) else str(group)
 
 
 def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
@@ -41,6 +48,21 @@ def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
             f"{count(skipped['samples'], 'sample')}; {count(skipped['shards'], 'shard')} damaged"
         )
         rows.append(("Skipped", f"{sum(skipped.values()):,}", remark))
+    if plan["reused_samples"]:
+        rows.append(
+            ("Reused samples", f"{plan['reused_samples']:,}", "extra turns, to fill pieces")
+        )
+    if packing := plan["packing"]:
+        remark = f"{packing['items']:,} of {count(packing['places'], 'place')}"
+        remark += f"; {count(packing['cuts'], 'cut')} through samples" if packing["cuts"] else ""
+        rows.append(("Fill", f"{packing['fill']:.2%}", remark))
+        if len(steps) > 1:
+            remark = "a batch's attention cost, over that of the costliest at its step"
+            rows.append(("Attention balance", f"{packing['balance']:.1%}", remark))
+    if groups := plan["groups"]:
+        first = ", ".join(f"{group_text(group):.60}" for group in groups[:_FIRST_GROUPS])
+        changes = sum(one != other for one, other in pairwise(groups))
+        rows.append(("Group changes", f"{changes:,}", f"from batch to batch; first come {first}"))
     if padding := plan["padding"]:
         remark = f"of the batches, padded to their longest {padding['column']}"
         rows.append(("Length padding", f"{padding['share']:.1%}", remark))

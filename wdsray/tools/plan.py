@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import isfinite
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -11,12 +12,13 @@ import pyarrow as pa
 from wdsray import arrow, checks
 from wdsray.batches import Batches
 from wdsray.errors import WdsrayError
-from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep
+from wdsray.pipeline.batch_labels import batch_labels
+from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep, BatchPackedStep
 from wdsray.pipeline.planner import Planner
 from wdsray.pipeline.step import BatchStep
 from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.order import everything
-from wdsray.plan.picks import ROW_BITS, ROW_MASK, Floats, Ints
+from wdsray.plan.picks import ROW_BITS, Floats, Ints, Picks
 from wdsray.plan.ranks import Position, RankSpec, Tail
 
 S = TypeVar("S", bound=BatchStep)
@@ -48,7 +50,8 @@ def plan(
         drift: A column whose drift to measure. By default, the position in storage.
 
     Returns:
-        The figures, and under "series" the values of up to 400 batches, for plots.
+        The figures; under "groups" each batch's group after `batch_by`, as text where JSON has no
+        such value; and under "series" the values of up to 400 batches, for plots.
     """
     checks.whole("ranks", ranks)
     checks.one_of("tail", tail, get_args(Tail))
@@ -64,16 +67,20 @@ def plan(
     result: dict[str, Any] = {
         "pipeline": batches._pipeline.describe(),
         "epoch": epoch,
-        "samples": len(ids),
+        "samples": int((picks.mark("start") == 0).sum()),
         "distinct_samples": len(np.unique(ids)),
+        "reused_samples": int(picks.mark("reused").sum()),
         "skipped": {"samples": planner.failures.samples, "shards": planner.failures.shards},
         "batches": len(sizes),
         "batch_size": {"min": int(sizes.min()), "mean": sizes.mean(), "max": int(sizes.max())},
         **_dealt(planner, sizes, ranks, tail, epoch),
-        "sources": _sources(planner, ids, epoch),
+        "sources": _sources(planner, ids[picks.mark("start") == 0], epoch),
         "purity": None,
         "padding": None,
+        "packing": None,
     }
+    if "row" in picks.marks:
+        result["packing"], series["fill"] = _packing(planner, picks, batch, ranks)
     if group:
         pair_batch, counts = _pairs(batch, group_codes(facts, group, ids, "keep") + 1)
         largest = np.zeros_like(sizes)
@@ -95,7 +102,10 @@ def plan(
         series["mean"] = np.bincount(batch, numbers) / sizes
         result["drift"] |= {"mean": numbers.mean(), "deviation": numbers.std()}
     shown = np.unique(np.linspace(0, len(sizes) - 1, _PLOTTED).round().astype(int))
-    return result | {"series": {name: line[shown].tolist() for name, line in series.items()}}
+    lines = {name: line[shown].tolist() for name, line in series.items()}
+    groups = [label.group for label in batch_labels(planner, epoch, np.arange(len(sizes)))]
+    named = any(group is not None for group in groups)
+    return result | {"series": lines, "groups": list(map(_plain, groups)) if named else None}
 
 
 def drift_of(column: pa.Array, batch: Ints) -> float | None:
@@ -126,6 +136,34 @@ def _shared(batches: Batches, kind: type[S], option: Callable[[S], T]) -> T | No
     """An option of a batch step, if all sources have that step and agree on it."""
     found = {next(map(option, branch.find(kind)), None) for branch in batches._pipeline.branches()}
     return found.pop() if len(found) == 1 else None
+
+
+def _plain(group: Any) -> Any:
+    if isinstance(group, list | tuple):
+        return list(map(_plain, group))
+    exact = isinstance(group, str | int | None) or (isinstance(group, float) and isfinite(group))
+    return group if exact else str(group)
+
+
+def _packing(
+    planner: Planner, picks: Picks, batch: Ints, ranks: int
+) -> tuple[dict[str, Any], Floats]:
+    """The figures of the packed batches, and each batch's fill. One that is not packed has 0."""
+    steps = [branch.find(BatchPackedStep) for branch in planner.pipeline.branches()]
+    room = np.array([sum(step.length * step.rows for step in own) for own in steps])
+    places = room[picks.ids[np.diff(batch, prepend=-1) > 0] >> ROW_BITS]
+    items = (picks.mark("stop") - picks.mark("start")).astype(float)
+    used, costs = np.bincount(batch, items), np.bincount(batch, items**2)
+    firsts = np.arange(0, len(costs), ranks)
+    slowest = np.maximum.reduceat(costs, firsts) @ np.diff(firsts, append=len(costs))
+    figures = {
+        "items": int(used.sum()),
+        "places": int(places.sum()),
+        "fill": used.sum() / places.sum(),
+        "cuts": int((picks.mark("start") > 0).sum()),
+        "balance": costs.sum() / slowest if slowest else 1.0,
+    }
+    return figures, used / np.maximum(places, 1)
 
 
 def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:
@@ -165,8 +203,10 @@ def _sources(planner: Planner, ids: Ints, epoch: int) -> dict[str, Any]:
 
 def _positions(planner: Planner, ids: Ints) -> Floats:
     """Where each sample lies in its own source's shards, from 0 to 1."""
-    counts = np.array([len(leaf.catalog) for leaf in planner.facts.leaves])
-    return ((ids & ROW_MASK) + 0.5) / counts[ids >> ROW_BITS]
+    positions = np.empty(len(ids))
+    for leaf, rows, places in planner.facts.by_leaf(ids):
+        positions[places] = (leaf.stored(rows) + 0.5) / len(leaf.catalog)
+    return positions
 
 
 def _numbers(column: pa.Array) -> Floats | None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from wdsray.errors import printable
 from wdsray.tools.charts import COLOURS, Chart
-from wdsray.tools.figures import count, figures
+from wdsray.tools.figures import count, figures, group_text
+
+_MOST_GROUPS = 5000
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1a1f29; --soft: #5b6472;
@@ -28,6 +30,8 @@ section { display: grid; gap: 14px; margin-top: 14px }
 article { display: flex; flex-direction: column; padding: 14px 18px; background: var(--card);
   border: 1px solid var(--line); border-radius: 10px }
 .figures h2 { color: var(--soft); font-size: 13px } strong { font-size: 26px }
+ol { margin: 10px 0 0; padding: 0; columns: 200px; list-style-position: inside; font-size: 13px }
+li::marker { color: var(--soft) }
 svg { margin-top: auto; padding-top: 10px; overflow: visible }
 text { fill: var(--soft); font-size: 12px; text-anchor: middle } .y { text-anchor: end }
 .grid { stroke: var(--line) } .band { fill: #3472d8; opacity: .14 }
@@ -56,12 +60,24 @@ def report(plan: dict[str, Any]) -> str:
 <title>wdsray plan: {title}</title><style>{_STYLE}</style></head>
 <body><h1>{title}</h1>{steps}
 <section class="figures">{cards}</section>
-<section class="charts">{charts}</section></body></html>
+<section class="charts">{charts}</section>{_groups(plan)}</body></html>
 """
 
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
+
+
+def _groups(plan: dict[str, Any]) -> str:
+    if not (groups := plan["groups"]):
+        return ""
+    shown = groups[:_MOST_GROUPS]
+    names = "".join(f"<li>{_text(group_text(group))}</li>" for group in shown)
+    which = "" if len(shown) == len(groups) else f" The first {len(shown):,} are shown."
+    return (
+        f"<section><article><h2>Each batch's group</h2><p>In delivery order.{which}</p>"
+        f'<ol start="0">{names}</ol></article></section>'
+    )
 
 
 def _charts(plan: dict[str, Any]) -> Iterator[tuple[str, str, Chart]]:
@@ -84,6 +100,9 @@ def _charts(plan: dict[str, Any]) -> Iterator[tuple[str, str, Chart]]:
     if padding := series.get("padding"):
         chart = Chart(across, (0, max(*padding, 0.05)), label, shares=True)
         yield "Length padding", "The share of each batch that is padding.", chart.dots(xs, padding)
+    if fill := series.get("fill"):
+        chart = Chart(across, (min(*fill, 0.95), 1), label, shares=True)
+        yield "Fill", "The share of each packed batch that is not padding.", chart.dots(xs, fill)
     if purity := series.get("purity"):
         chart = Chart(across, (0, 1), label, shares=True)
         yield "Group purity", "The share of each batch's largest group.", chart.dots(xs, purity)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from wdsray.errors import WdsrayError, examples
-from wdsray.transforms.fields import PLACE
+from wdsray.transforms.fields import PLACE, own_fields
+from wdsray.transforms.views import Views
 
 Padding = float | Mapping[Any, float]
 
@@ -23,7 +25,7 @@ def collate(samples: list[Any]) -> Any:
 
     A column is a NumPy array if its values are all integers, all floats, all booleans, or all
     arrays or tensors of one shape and dtype. Otherwise it is a list of the values as they were,
-    with None where a sample lacks the field.
+    with None where a sample lacks the field. Several views of an image give a column for each.
 
     Example:
         >>> wdsray.collate([{"cls": 0, "txt": "a"}, {"cls": 1, "txt": "b"}])
@@ -48,7 +50,7 @@ def collate_onto(samples: list[Any], stacks: Sequence[np.ndarray]) -> Any:
 def pad(samples: list[Any], *, value: Padding = 0) -> Any:
     """Like `collate`, but pad arrays at the end of every axis that differs.
 
-    Lists of numbers, such as a tokenizer gives, count as arrays. Every array field gains
+    Lists of integers, such as a tokenizer gives, count as arrays. Every array field gains
     `<field>_lengths`, even when nothing needed padding: int64 of shape (B,) for 1-D arrays, and
     otherwise (B, ndim), each sample's shape.
 
@@ -69,7 +71,7 @@ def pad(samples: list[Any], *, value: Padding = 0) -> Any:
     lengths: dict[str, Any] = {}
     for name, column in columns.items():
         present = [item for item in column if item is not None]
-        arrays = as_arrays(present) or from_lists(present)
+        arrays = as_arrays(present) or _token_lists(present)
         if not arrays or not any(array.ndim for array in arrays):
             batch[name] = stacked(name, column, [])
             continue
@@ -86,6 +88,24 @@ def pad(samples: list[Any], *, value: Padding = 0) -> Any:
     if form is dict:
         return batch | lengths
     return (*batch.values(), *lengths.values()) if form is tuple or lengths else batch[0]
+
+
+def adapted(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """A collate function as the reader calls it.
+
+    Hugging Face's make a tensor of every field, so they are not shown `__key__` and its like.
+    """
+    inner = function.func if isinstance(function, partial) else function
+    package = (getattr(inner, "__module__", None) or "").partition(".")[0]
+    return partial(_without_place, function) if package in ("transformers", "trl") else function
+
+
+def _without_place(function: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    def bare(sample: Any) -> Any:
+        is_dict = isinstance(sample, Mapping)
+        return {name: sample[name] for name in own_fields(sample)} if is_dict else sample
+
+    return function(list(map(bare, samples)))
 
 
 def columns_of(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
@@ -110,6 +130,8 @@ def columns_of(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
 
 
 def stacked(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
+    if all(type(item) is Views for item in column) and len(set(map(len, column))) == 1:
+        return [stacked(name, list(view), stacks) for view in zip(*column, strict=True)]
     if name in PLACE or isinstance(column[0], str | bytes | dict | list | None):
         return column
     if arrays := as_arrays(column):
@@ -146,15 +168,16 @@ def as_arrays(column: list[Any]) -> list[np.ndarray] | None:
         return None
 
 
-def from_lists(column: list[Any]) -> list[np.ndarray] | None:
-    """The values as 1-D arrays, if all are lists of integers or all are lists of floats."""
+def _token_lists(column: list[Any]) -> list[np.ndarray] | None:
+    """The values as 1-D arrays, if all are lists of integers and any has one."""
     if not all(isinstance(item, list) for item in column):
         return None
-    types = set(map(type, chain.from_iterable(column))) or {int}
+    types = set(map(type, chain.from_iterable(column)))
+    if not types or not all(kind is int or issubclass(kind, np.integer) for kind in types):
+        return None
     try:
-        kind = {int: np.int64, float: np.float64}[types.pop() if len(types) == 1 else object]
-        return [np.array(item, kind) for item in column]
-    except (KeyError, OverflowError):
+        return [np.array(item, np.int64) for item in column]
+    except OverflowError:
         return None
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.transforms.collate import Padding, as_arrays, columns_of, filler, from_lists, stacked
+from wdsray.transforms.collate import Padding, as_arrays, columns_of, filler, stacked
 from wdsray.transforms.fields import own_fields
 
 ADDED = ("position_ids", "segment_ids", "cu_seqlens")
@@ -39,9 +40,8 @@ class PackedCollate:
         row, start, stop, length = (planned[f"__{n}__"] for n in ("row", "start", "stop", "length"))
         form, fields = columns_of([sample])
         sequences = {}
-        for name, field in fields.items():
-            [array] = as_arrays(field) or from_lists(field) or [None]
-            if array is None or array.ndim != 1:
+        for name, [field] in fields.items():
+            if (array := _sequence(field, length)) is None:
                 continue
             if len(array) != length:
                 raise SampleError(
@@ -65,28 +65,38 @@ class PackedCollate:
             raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
         sizes = np.array([segment.size for segment in segments])
         layout = _layout(np.array([segment.row for segment in segments]), sizes, self)
-        used, packed = layout["segment_ids"] > 0, {n for s in segments for n in s.sequences}
+        # An empty list says nothing of its field's kind, so empty samples have the last say.
+        filled = [segment for segment in segments if segment.size] or segments[:1]
+        used, packed = layout["segment_ids"] > 0, {n for s in filled for n in s.sequences}
         batch = {
-            name: self._rows(name, segments, used) if name in packed else stacked(name, column, [])
+            name: self._rows(name, filled, used) if name in packed else stacked(name, column, [])
             for name, column in columns.items()
         }
         return batch | layout if form is dict else (*batch.values(), *layout.values())
 
     def _rows(self, name: Any, segments: list[Segment], used: np.ndarray) -> np.ndarray:
-        arrays = [segment.sequences.get(name) for segment in segments if segment.size]
-        kinds = {"absent" if array is None else array.dtype for array in arrays}
-        if len(kinds) > 1 or "absent" in map(str, kinds):
+        arrays = [segment.sequences[name] for segment in segments if name in segment.sequences]
+        kinds = {array.dtype for array in arrays}
+        if len(kinds) > 1 or len(arrays) < len(segments):
+            found = sorted(map(str, kinds)) + ["absent"] * (len(arrays) < len(segments))
             raise WdsrayError(
                 f"batch_packed() cannot join field {name!r}, which is "
-                f"{' or '.join(sorted(map(str, kinds)))} in the samples of one batch. Give every "
+                f"{' or '.join(found)} in the samples of one batch. Give every "
                 "sample that array, with one dtype, in map(), or leave it out with select()."
             )
-        items = np.concatenate(
-            arrays or [s.sequences[name] for s in segments if name in s.sequences]
-        )
-        rows = np.full(used.shape, filler(self.value, name, items.dtype))
-        rows[used] = items
+        rows = np.full(used.shape, filler(self.value, name, kinds.pop()))
+        rows[used] = np.concatenate(arrays)
         return rows
+
+
+def _sequence(field: Any, length: int) -> np.ndarray | None:
+    """A field as a 1-D array, if it is one or is a list of numbers."""
+    if isinstance(field, list):
+        if not all(issubclass(kind, Number | np.bool_) for kind in set(map(type, field))):
+            return None
+        return np.array(field) if field else None if length else np.empty(0, np.int64)
+    arrays = as_arrays([field])
+    return arrays[0] if arrays and arrays[0].ndim == 1 else None
 
 
 def _layout(rows: np.ndarray, sizes: np.ndarray, shape: PackedCollate) -> dict[str, np.ndarray]:

@@ -1,0 +1,187 @@
+"""`batch_packed`: rows of one length, filled with whole samples or with pieces of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from wdsray.errors import WdsrayError, examples
+from wdsray.plan.bin_packing import pack, rising
+from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
+from wdsray.plan.order import Order
+from wdsray.plan.picks import Floats, Ints, ranges
+from wdsray.plan.regroup import Partition, Pool, Regroup
+from wdsray.plan.shuffle import renewed
+
+# Whole samples are packed about this many at a time, so that the order of a mix or a curriculum
+# survives. Where that makes few batches, it is as many as make this number of them.
+_STRETCH, _STRETCH_BATCHES = 16_384, 128
+
+# Rows below this fill may be packed again with later samples, up to this share of all rows.
+_POOR_FILL, _MOST_WAITING = 0.99, 1 / 8
+
+# Samples that will be split are interleaved by length, this many at a time.
+_BLOCK = 233
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A batch is `rows` rows of `length` items, and `column` counts a sample's items."""
+
+    column: str
+    length: int
+    rows: int
+
+
+class PackWhole(Regroup):
+    """Each sample lies in one row. Attention costs about the same in `NEIGHBOURS` batches."""
+
+    def __init__(self, parent: Order, shape: Shape) -> None:
+        super().__init__(parent, same_length=False, varies=True)
+        self._shape = shape
+
+    def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
+        shape, ids = self._shape, pool.samples.ids
+        lengths = _counts(self, shape.column, ids)
+        if (over := lengths > shape.length).any():
+            problem = f"it is longer than a whole row of {shape.length:,}"
+            fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
+            self.facts.reject(ids[over], shape.column, problem, fix)
+        places = np.flatnonzero((lengths >= 0) & ~over)
+        waiting, fresh = np.split(places, [np.searchsorted(places, pool.carried)])
+        batches = lengths.sum(where=(lengths >= 0) & ~over) // (shape.length * shape.rows)
+        count = max(min(len(fresh) // _STRETCH, batches // _STRETCH_BATCHES), 1)
+
+        given, slots, rows = [], [], 0
+        for number, stretch in enumerate(np.array_split(fresh, count), 1):
+            samples, last = np.append(waiting, stretch), pool.last and number == count
+            own = self._slots(np.maximum(lengths[samples], 1), len(waiting), last, rng)
+            order = rising(own + 1, len(own))[np.count_nonzero(own < 0) :]
+            given.append(samples[order])
+            slots.append(rows + own[order])
+            waiting, rows = samples[own < 0], rows + own.max(initial=-1) + 1
+        places = np.concatenate(given)
+        marks = {
+            "start": np.zeros_like(places),
+            "stop": (sizes := lengths[places]),
+            "length": sizes,
+        }
+        return _partition(places, np.concatenate(slots), shape, waiting, marks, {})
+
+    def _slots(self, lengths: Ints, waited: int, last: bool, rng: np.random.RandomState) -> Ints:
+        """Each sample's row, counted through the batches; or -1 if it waits for the next ones."""
+        length, width = self._shape.length, self._shape.rows
+        unit = NEIGHBOURS * width
+        if lengths.sum() < (1 if last else unit * length):
+            return np.full_like(lengths, -1)
+        rows = pack(lengths, length, rng)
+        fill = np.bincount(rows, lengths) / length
+        count = len(fill)
+        if not last:
+            poor = min(int((fill < _POOR_FILL).sum()), int(count * _MOST_WAITING))
+            count = max((count - poor) // unit, 1) * unit
+            fill[rows[:waited]] += 1  # These go first, so that no sample waits for ever.
+        chosen = np.argsort(-fill, kind="stable")[:count]
+        full, rest = np.split(chosen, [count - count % width])
+        costs = np.bincount(rows, np.square(lengths, dtype=float)).astype(float)
+        slots = np.full(len(fill), -1)
+        slots[np.append(full[_balanced(costs[full], width, rng)], rest)] = np.arange(count)
+        return slots[rows]
+
+
+class PackSplit(Regroup):
+    """Samples are laid end to end and cut into rows, so only a batch's last one can be partial.
+
+    A sample that arrives with a `start` mark begins at that item.
+    """
+
+    def __init__(self, parent: Order, shape: Shape, *, may_reorder: bool = True) -> None:
+        traits = parent.traits
+        super().__init__(parent, same_length=traits.same_samples, varies=traits.varies)
+        self._shape, self._interleaves = shape, may_reorder and traits.varies
+
+    def reshuffled(self) -> Order:
+        return PackSplit(renewed(self.parent), self._shape, may_reorder=False)
+
+    def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
+        length, width = self._shape.length, self._shape.rows
+        lengths = _counts(self, self._shape.column, pool.samples.ids)
+        if not len(places := np.flatnonzero(lengths >= 0)):
+            return Partition(places, places, places, places)
+        if self._interleaves:
+            fresh = places[np.searchsorted(places, pool.carried) :]
+            fresh[:] = fresh[_interleaved(lengths[fresh], rng)]
+        lengths, begun = lengths[places], pool.samples.mark("start")[places]
+        ends = np.cumsum(lengths - begun)
+        origins = ends - lengths  # Where each sample's item 0 lies, or would.
+        last_rows = np.maximum(ends - 1, 0) // length
+        first_rows = np.minimum((origins + begun) // length, last_rows)  # It may be empty.
+        counts = last_rows - first_rows + 1
+        owners, slots = np.repeat(np.arange(len(places)), counts), ranges(first_rows, counts)
+        edges = slots * length - origins[owners]
+        starts = np.maximum(edges, begun[owners])
+
+        # The last batch waits for the next window, which may fill it.
+        given = len(slots) if pool.last else np.searchsorted(slots, slots[-1] // width * width)
+        waiting = given + np.unique(owners[given:], return_index=True)[1]
+        marks = {"start": starts[:given], "length": lengths[owners[:given]]}
+        marks["stop"] = np.minimum(edges[:given] + length, marks["length"])
+        places, resumed = places[owners], {"start": starts[waiting]}
+        return _partition(
+            places[:given], slots[:given], self._shape, places[waiting], marks, resumed
+        )
+
+
+def _counts(order: Order, column: str, ids: Ints) -> Ints:
+    """The samples' lengths; -1 for those that were reported and are left out."""
+    lengths = lengths_of(order.facts, column, ids, "batch_packed")
+    counts = np.where(np.isfinite(lengths), lengths, -1).astype(np.int64)
+    if len(odd := lengths[(counts != lengths) & ~np.isnan(lengths)]):
+        raise WdsrayError(
+            f"batch_packed counts items, but {column!r} holds {examples(odd[:6].tolist())}. "
+            "Name a column of whole numbers, such as 'wav.frames'"
+        )
+    return counts
+
+
+def _partition(
+    places: Ints,
+    slots: Ints,
+    shape: Shape,
+    leftovers: Ints,
+    marks: dict[str, Ints],
+    leftover_marks: dict[str, Ints],
+) -> Partition:
+    """`slots` are the rows of the `places`, counted through the batches."""
+    batches, rows = np.divmod(slots, shape.rows)
+    sizes = np.bincount(batches)
+    starts = np.cumsum(sizes) - sizes
+    return Partition(places, starts, sizes, leftovers, marks | {"row": rows}, leftover_marks)
+
+
+def _balanced(costs: Floats, width: int, rng: np.random.RandomState) -> Ints:
+    """An order of rows in which batches of `width` cost about what their neighbours do.
+
+    Rows are dealt back and forth by cost, so each batch has long samples and short ones.
+    """
+    dealt = np.argsort(costs, kind="stable").reshape(width, -1)
+    dealt[1::2] = dealt[1::2, ::-1]
+    batches = dealt.T[np.argsort(costs[dealt].sum(axis=0), kind="stable")]
+    whole = len(batches) // NEIGHBOURS
+    turns = np.append(rng.permutation(whole), whole)[np.arange(len(batches)) // NEIGHBOURS]
+    return batches[np.argsort(turns + rng.random_sample(len(batches)), kind="stable")].ravel()
+
+
+def _interleaved(lengths: Ints, rng: np.random.RandomState) -> Ints:
+    """An order in which any few samples in a row have long, middling and short ones among them."""
+    whole, orders = len(lengths) - len(lengths) % _BLOCK, []
+    for first, blocks in (0, lengths[:whole].reshape(-1, _BLOCK)), (whole, lengths[None, whole:]):
+        count, size = blocks.shape
+        spread = np.argsort(np.argsort(np.arange(size) * _GOLDEN % 1))
+        ranks = (spread + rng.randint(size or 1, size=(count, 1))) % (size or 1)
+        by_length = rising(blocks, int(blocks.max(initial=0)))
+        offsets = first + size * np.arange(count)[:, None]
+        orders.append((np.take_along_axis(by_length, ranks, axis=1) + offsets).ravel())
+    return np.concatenate(orders)

@@ -1,0 +1,33 @@
+"""Reads a column of lengths, for the batch steps that plan with one."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.arrow import to_python
+from wdsray.errors import WdsrayError, examples
+from wdsray.plan.order import Facts
+from wdsray.plan.picks import Floats, Ints
+
+# So many batches in a row cost about the same, as ranks wait for each other at every step.
+NEIGHBOURS = 8
+
+LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to read()"
+
+
+def lengths_of(facts: Facts, column: str, ids: Ints, step: str) -> Floats:
+    """The samples' lengths; NaN for those that were reported and are left out."""
+    values = facts.values(column, ids)
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
+    if not any(kind(values.type) for kind in kinds):
+        raise WdsrayError(
+            f"{step} needs numbers, but {column!r} holds {examples(to_python(values[:6]))}. "
+            "Name a column of lengths, such as 'wav.frames', or make one with with_column()"
+        )
+    lengths = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if (known := lengths >= 0).all():
+        return lengths
+    if (unknown := ~known & ~facts.unreadable(column, ids)).any():
+        facts.reject(ids[unknown], column, "its length is missing or negative", LEAVE_OUT)
+    return np.where(known, lengths, np.nan)

@@ -66,22 +66,28 @@ def video() -> dict[str, float]:
     """How many times faster 8 frames of a minute's H.264 come than all, on one thread each.
 
     The cost depends on the distance between keyframes: 2 s is usual in streaming, and 250 frames
-    is the most that x264 allows by default.
+    is the most that x264 allows by default. Evenly spread frames can fall luckily just after
+    keyframes, so frames drawn at random are timed too.
     """
-    decode, figures = Decoder(video=wdsray.Video(frames=8)).for_field("mp4"), {}
+    figures = {}
     for interval in (60, 250):
         film, numbers = _film(interval), np.linspace(0, _FRAMES - 1, 8).round()
+        even, drawn = (
+            Decoder(video=wdsray.Video(random=r)).for_field("mp4") for r in (False, True)
+        )
         full, wanted = _timed(_full_decode, film, set(numbers.tolist()))
-        ours, found = _timed(decode, film, 0)
+        seconds, found = _timed(even, film, 0)
         np.testing.assert_array_equal(found, wanted)
-        figures[f"speed-up, keyframes {interval} apart"] = full / ours
+        figures[f"even, keyframes {interval} apart"] = full / seconds
+        seconds = np.mean([_timed(drawn, film, seed, runs=1)[0] for seed in range(8)])
+        figures[f"random, keyframes {interval} apart"] = full / seconds
     return figures
 
 
-def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    """The least seconds of three runs, and the result."""
+def _timed(function: Callable[..., Any], *args: Any, runs: int = 2) -> tuple[float, Any]:
+    """The least seconds of the runs, and the result."""
     seconds = []
-    for _ in range(3):
+    for _ in range(runs):
         began = time.perf_counter()
         result = function(*args)
         seconds.append(time.perf_counter() - began)
@@ -95,7 +101,9 @@ def _full_decode(film: bytes, keep: set[int]) -> np.ndarray:
     with av.open(io.BytesIO(film)) as container:
         container.streams.video[0].codec_context.thread_count = 1
         scaler = VideoReformatter()
-        frames = (scaler.reformat(one, format="rgb24") for one in container.decode(video=0))
+        frames = (
+            scaler.reformat(one, format="rgb24", threads=1) for one in container.decode(video=0)
+        )
         arrays = (frame.to_ndarray() for frame in frames)
         return np.stack([array for number, array in enumerate(arrays) if number in keep])
 

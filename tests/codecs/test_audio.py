@@ -10,7 +10,7 @@ import soundfile
 import soxr
 
 import wdsray
-from tests.support.datasets import write_shards
+from tests.support.datasets import SHARED, needs_shared, write_shards
 from tests.support.payloads import assert_same, decode, noise, tone, written
 from tests.support.servers import http_server
 from wdsray.codecs.audio import ogg_pages
@@ -97,6 +97,31 @@ def test_a_segment_fetches_little_of_a_long_recording(tmp_path, form, seconds, s
             [batch] = loader
         assert 0 < server.bytes < share * len(data)
     assert_same(batch["wav"][0], samples[4_000_000:4_008_000] / np.float32(2**15))
+
+
+@needs_shared
+@pytest.mark.parametrize("form", ["WAV", "FLAC"])
+def test_segments_of_joined_recordings_equal_the_clips(tmp_path, form):
+    clips = wdsray.read(SHARED / "fsdd" / "digits-00{0,1}.tar").select("wav").decode()
+    [stored] = clips.batch(1000, collate=list).loader(local=True, format="numpy")
+    recordings, rows = [], []
+    for number in range(3):
+        own, key, at = stored[number::3], f"long{number}", 0
+        joined = np.concatenate([clip["wav"] for clip in own])
+        recordings.append(
+            {"__key__": key, "wav": sound((joined * 2**15).astype("i2"), form, rate=8000)}
+        )
+        for clip in own:
+            rows.append((key, clip["__key__"], at / 8000, len(clip["wav"]) / 8000))
+            at += len(clip["wav"])
+    manifest = pd.DataFrame(rows, columns=["key", "clip", "start", "duration"])
+    long = wdsray.read(write_shards(tmp_path, recordings, 2))
+    segments = long.join(manifest, on="key", duplicates="expand").shuffle().decode(audio=SEGMENTS)
+    batches = segments.batch(64, collate=list).loader(local=True, format="numpy")
+    found = {one["clip"]: (one["wav"], one["wav.rate"]) for batch in batches for one in batch}
+    assert len(found) == len(stored) > 100
+    for clip in stored:
+        assert_same(found[clip["__key__"]], (clip["wav"], clip["wav.rate"]))
 
 
 @pytest.mark.filterwarnings("error::wdsray.errors.WdsrayWarning")

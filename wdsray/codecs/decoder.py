@@ -80,7 +80,7 @@ class Decoder:
     @property
     def columns(self) -> list[str]:
         """The joined columns that give segments."""
-        options = [self.audio, *filter(None, [self.video])]
+        options = (self.audio, self.video) if self.video else (self.audio,)
         return [name for one in options for name in (one.start, one.duration) if name]
 
     @property

@@ -70,6 +70,7 @@ def decode(
         limits.check("pixels", len(numbers) * width * height, "the frames' pixel count")
         limits.check("unpacked_bytes", len(numbers) * width * height * 3, "the frames' size")
         wanted = np.unique(numbers).tolist()
+        found: Iterator[tuple[int, Any]]
         if times is None:
             found = ((n, f) for n, f in enumerate(_frames(stream, packets)) if n in wanted)
         else:
@@ -79,7 +80,7 @@ def decode(
             if frame.is_corrupt:
                 raise damaged("video", f"frame {number:,} is corrupt")
             wanted.remove(number)
-            rgb = scaler.reformat(frame, format="rgb24", **size)
+            rgb = scaler.reformat(frame, format="rgb24", threads=1, **size)
             yield rgb.to_ndarray(), numbers == number
             if not wanted:
                 return

@@ -15,7 +15,7 @@ from wdsray.transforms.crops import Region, Transform
 try:
     import cykooz_resizer as simd
 except ImportError:
-    simd = None  # type: ignore[assignment]
+    simd = None
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}  # In output pixels.
 

@@ -83,7 +83,6 @@ def test_three_nodes_and_four_ranks_fetch_each_byte_once(nodes, server, compress
     server.reset()
     found = four_ranks(batches)
     ratio = server.bytes / sum(shard.stat().st_size for shard in server.folder.glob(pattern))
-    print(f"fetched {ratio:.3f} times the data in {server.requests} requests")
     assert contents(found) == contents(local)
     assert len({cache for batch in found for cache in batch["cache"]}) == 3
     assert (0 if compressed else 0.8) < ratio <= 1.2  # Indexing leaves copies on some nodes.

@@ -178,6 +178,17 @@ def test_without_keys_requests_go_unsigned(s3, aws_files):
     assert "authorization" not in s3.received[-1]
 
 
+def test_a_node_without_keys_waits_for_them_instead_of_skipping_shards(s3, aws_files, monkeypatch):
+    shards, answer = Storage().list(f"s3://bucket/*.tar?endpoint_override={s3.endpoint}"), s3.answer
+
+    def private(method, path, headers, body):
+        aws_files("1")
+        return answer(method, path, headers, body) if "authorization" in headers else (403, {}, b"")
+
+    monkeypatch.setattr(s3, "answer", private)
+    assert get(Storage(), shards, [(0, 0, 5)]) == [DATA[0][:5]]
+
+
 def in_forked_child(action):
     def run():
         try:

@@ -6,10 +6,12 @@ import time
 from email.utils import formatdate
 from types import SimpleNamespace
 
+import fsspec
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
 
 from tests.support.servers import http_server
-from tests.support.storage_cases import DATA, expected, get
+from tests.support.storage_cases import DATA, expected, get, one_shard
 from wdsray.errors import DataError, WdsrayError, WdsrayWarning
 from wdsray.storage import retry
 from wdsray.storage.access import Storage
@@ -83,6 +85,24 @@ def test_the_server_says_when_to_come_back(server, clock, form):
     }[form]
     assert Storage().stat(server.url("0.tar")).size == len(DATA[0])
     assert clock.pauses == [pytest.approx(90, abs=10)]
+
+
+def test_an_outage_of_a_users_filesystem_is_waited_out(shards, clock):
+    class Flaky(DirFileSystem):
+        def cat_file(self, *args, **options):
+            if sum(clock.pauses) < 60:
+                raise ConnectionResetError
+            return super().cat_file(*args, **options)
+
+    storage = Storage(Flaky(str(shards.parent), fsspec.filesystem("file")))
+    with pytest.warns(WdsrayWarning, match="no answer"):
+        assert get(storage, storage.list("shards"), MEMBERS[:1]) == expected(MEMBERS[:1])
+
+
+def test_a_files_name_is_not_taken_for_an_outage(tmp_path):
+    shard = one_shard(tmp_path / "UNAVAILABLE.tar", b"data")
+    (tmp_path / "UNAVAILABLE.tar").unlink()
+    assert isinstance(get(Storage(), [shard], [(0, 0, 1)])[0], DataError)
 
 
 def test_a_wrong_key_or_address_is_not_waited_for(server, url, clock, shards):

@@ -6,33 +6,22 @@ import builtins
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import IO, Any
 
 from wdsray.errors import ShardError, WdsrayError, printable
+from wdsray.storage import urls as url_rules
 from wdsray.storage.cache import Cache, cache_root
 from wdsray.storage.listing import list_shards
 from wdsray.storage.local import LocalStore
 from wdsray.storage.pipe import PipeStore
 from wdsray.storage.reader import Reader, open_reader
 from wdsray.storage.retry import RetryPolicy
-from wdsray.storage.store import Shard, Store
-from wdsray.storage.urls import (
-    PIPE,
-    WEB,
-    Headers,
-    Parts,
-    Urls,
-    absolute,
-    local_path,
-    redact,
-    separate,
-    sidecar_url,
-    split,
-)
+from wdsray.storage.store import Shard, Store, T
+from wdsray.storage.urls import PIPE, WEB, Headers, Parts, Urls, local_path, redact, split
 
 __all__ = ["Reader", "Shard", "Storage", "cache_root"]
 
@@ -102,15 +91,15 @@ class Storage:
         its stamp, this waits, for a second at most, until that is no longer so.
         """
         is_local = self.filesystem is None or self._given is _LOCAL
+        patterns = url_rules.absolute(urls) if is_local else url_rules.separate(urls)
         with _set_up():
-            return list_shards(absolute(urls) if is_local else separate(urls), self.store)
+            return list_shards(patterns, self.store)
 
     def stat(self, url: str) -> Shard | None:
         """The file at `url` as it is now, or None."""
         store = self.store(url)
         url = local_path(url) if store is _LOCAL else url
-        with _set_up():
-            info = store.attempt(url, lambda: store.stat(url))
+        info = _attempt(store, store.stat, url, "read")
         return store.shard(url, info) if info else None
 
     def reader(self, shard: Shard, *, whole: bool = False) -> AbstractContextManager[Reader]:
@@ -123,12 +112,11 @@ class Storage:
     def read_file(self, url: str) -> bytes | None:
         """The file's bytes, or None if it is absent."""
         store = self.store(url)
-        with _set_up():
-            return store.attempt(url, lambda: store.read_file(url))
+        return _attempt(store, store.read_file, url, "read")
 
     def read_sidecar(self, shard: Shard) -> bytes | None:
         """The bytes of the shard's `.idx`, unless that is absent, refused or older than it."""
-        url, store = sidecar_url(shard.url), self.store(shard.url)
+        url, store = url_rules.sidecar_url(shard.url), self.store(shard.url)
 
         def read() -> bytes | None:
             if not store.lists:  # A listing would have compared their times.
@@ -159,14 +147,12 @@ class Storage:
     def names(self, folder: str) -> set[str]:
         """The names of the files and folders in `folder`; none if it is absent."""
         store = self.store(folder)
-        with _set_up():
-            return set(store.attempt(folder, lambda: store.entries(folder), "listed"))
+        return set(_attempt(store, store.entries, folder, "listed"))
 
     def delete(self, url: str) -> None:
         """Remove a file, if it exists."""
         store = self.store(url)
-        with _set_up():
-            store.attempt(url, lambda: store.delete(url), "deleted")
+        _attempt(store, store.delete, url, "deleted")
 
     def is_local(self, url: str) -> bool:
         """Whether `url` is a path in the node's own file tree. Connects to nothing."""
@@ -216,16 +202,20 @@ class Storage:
 def _connect(root: Parts, endpoint: str, policy: RetryPolicy, headers: Headers, pid: int) -> Store:
     # These imports are slow, and local reading needs none of them.
     if root.scheme in WEB or (root.scheme == "hf" and root.path != "buckets"):
-        from wdsray.storage.hub import HubStore, WebStore
+        from wdsray.storage.hub import HubStore
+        from wdsray.storage.web import WebStore
 
         return (HubStore if root.scheme == "hf" else WebStore)(policy, headers)
     from wdsray.storage.clients import connect
 
+    opening = partial(connect, root, endpoint, policy, "obstore" in _forked_with)
     with _set_up():
-        opening = lambda: connect(root, endpoint, policy, "obstore" in _forked_with)  # noqa: E731
-        return policy._replace(retries=min(policy.retries, 2)).run(
-            opening, str(root), "opened", False
-        )
+        return policy._replace(retries=policy.retries // 4).run(opening, str(root), "opened", False)
+
+
+def _attempt(store: Store, action: Callable[[str], T], url: str, verb: str) -> T:
+    with _set_up():
+        return store.attempt(url, partial(action, url), verb)
 
 
 @contextmanager

@@ -40,7 +40,11 @@ def cache_root() -> Path:
     """This node's cache folder: $WDSRAY_CACHE_DIR, or wdsray in $XDG_CACHE_HOME or ~/.cache."""
     if chosen := os.environ.get("WDSRAY_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "wdsray"
+    return cache_home() / "wdsray"
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 
 class Cache:

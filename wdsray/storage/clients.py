@@ -47,10 +47,8 @@ def connect(root: Parts, endpoint: str, policy: RetryPolicy, forked: bool) -> St
         return _gcs(root, options, policy, forked)
     if root.scheme in ("hdfs", "viewfs"):
         return ArrowStore(pafs.FileSystem.from_uri(str(root))[0], policy)
-    if (
-        root.scheme in ("az", "abfs", "abfss")
-        and "AZURE_STORAGE_CONNECTION_STRING" not in os.environ
-    ):
+    has_connection_string = "AZURE_STORAGE_CONNECTION_STRING" in os.environ
+    if root.scheme in ("az", "abfs", "abfss") and not has_connection_string:
         if forked:
             raise WdsrayError(f"A forked process cannot read {root.scheme}:// URLs. {_SPAWN}")
         account = re.search(r"@(.+)\.(dfs|blob)\.core\.windows\.net", root.path)
@@ -78,10 +76,9 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
         config = _session(None).full_config["profiles"].get(profile, {})
         if not config and "profile" in options:
             raise WdsrayError(f"There is no profile {profile!r} in this node's AWS configuration.")
-        options["endpoint_override"] = options["endpoint_override"] or config.get(
-            "endpoint_url", ""
-        )
-    if "region" not in options and options["endpoint_override"]:
+    endpoint = options["endpoint_override"] or config.get("endpoint_url", "")
+    options["endpoint_override"] = endpoint
+    if "region" not in options and endpoint:
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         options["region"] = region or config.get("region", "us-east-1")
     elif "region" not in options:
@@ -95,16 +92,15 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
 
     def client() -> Any:
         settings = _settings(options, policy) | {"region": options["region"]}
-        if endpoint := _endpoint(options):
-            settings |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+        if url := _endpoint(options):
+            settings |= {"endpoint": url, "aws_endpoint_url_s3": url}
         if options.get("requester_pays"):
             settings["request_payer"] = True
         provider = None if options.get("anonymous") else _credentials(options)
         settings |= {"credential_provider": provider} if provider else {"skip_signature": True}
         return obstore.store.S3Store(bucket, **settings, disable_bulk_delete=True)
 
-    as_arrow = ["s3", None, options["endpoint_override"], None, None, None]
-    return CloudStore(client, origin(as_arrow), policy)
+    return CloudStore(client, origin(["s3", None, endpoint, None, None, None]), policy)
 
 
 def _credentials(options: dict[str, Any]) -> Any:
@@ -116,14 +112,10 @@ def _credentials(options: dict[str, Any]) -> Any:
     found = None if keys[0] else _session(options.get("profile")).get_credentials()
 
     def provide() -> dict[str, Any]:
-        key, secret, token, *_ = found.get_frozen_credentials() if found else keys
-        until = datetime.now(UTC) + timedelta(minutes=10)  # botocore renews them before that.
-        return {
-            "access_key_id": key,
-            "secret_access_key": secret,
-            "token": token,
-            "expires_at": until,
-        }
+        names = ("access_key_id", "secret_access_key", "token")
+        current = zip(names, found.get_frozen_credentials() if found else keys, strict=False)
+        # botocore renews keys more than ten minutes before they expire.
+        return dict(current, expires_at=datetime.now(UTC) + timedelta(minutes=10))
 
     return provide if keys[0] or found else None
 

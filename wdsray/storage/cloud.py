@@ -56,6 +56,9 @@ class CloudStore(Store):
         except FileNotFoundError:
             raise changed(shard, "has been deleted") from None
         except HttpError as error:
+            if error.status == 403 and client.config.get("skip_signature"):
+                self._connected = None  # This node found no keys, which is no fault of the shard's.
+                raise HttpError(403, "UNAUTHENTICATED") from None
             raise (changed(shard) if error.status == 416 else error) from None
 
     def read_file(self, url: str) -> bytes | None:

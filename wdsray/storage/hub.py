@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urljoin
 from wdsray.storage import urls
 from wdsray.storage.retry import Refused
 from wdsray.storage.store import Info, Shard, Store, digest, expect
-from wdsray.storage.web import Reply, WebStore, hub_endpoint
+from wdsray.storage.web import Reply, WebStore, hub_endpoint, on_hub
 
 _URL = re.compile(
     r"(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*)"
@@ -31,8 +31,8 @@ class HubStore(WebStore):
 
     def confirm(self, shard: Shard, reply: Reply) -> None:
         """The Hub names the version when it redirects, and then the target never changes."""
-        on_hub = urls.origin(reply.url or "") == urls.origin(hub_endpoint())
-        if tag := reply.headers.get("X-Linked-Etag") or (on_hub and reply.headers.get("ETag")):
+        own = on_hub(reply.url or "") and reply.headers.get("ETag")
+        if tag := reply.headers.get("X-Linked-Etag") or own:
             tag = tag.removeprefix("W/").strip('"')
             pointer = _POINTER.format(tag, shard.size)  # What Git holds in place of a large file.
             blob = hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()

@@ -78,9 +78,10 @@ class RetryPolicy(NamedTuple):
             except Exception as error:  # Each fsspec client has exception types of its own.
                 reason = urls.scrub(str(error) or type(error).__name__, url)
                 permanent, asked = isinstance(error, _PERMANENT), getattr(error, "retry_after", 0)
-            busy, expired = _BUSY.search(reason), EXPIRED.search(reason)
-            permanent = permanent or bool(expired or _REFUSED.search(reason))
-            outage = url[0] != "/" and (busy or (reachable and (expired or not permanent)))
+            text = re.sub(r"'\S*'", "", reason)  # A file's name proves nothing.
+            busy, expired = _BUSY.search(text), EXPIRED.search(text)
+            permanent = permanent or bool(expired or _REFUSED.search(text))
+            outage = busy or (reachable and (expired or not permanent))
             waited, exhausted = time.monotonic() - began, tries > self.retries
             if outage and exhausted and waited >= self.outage_timeout:
                 raise WdsrayError(

@@ -24,10 +24,11 @@ from urllib3 import BaseHTTPResponse as Reply
 
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
+from wdsray.storage.cache import cache_home
 from wdsray.storage.retry import THREADS, HttpError, RangeIgnored, Refused, RetryPolicy
 from wdsray.storage.store import Info, Shard, Store, digest, expect
 
-_ABSENT = (404, 410)
+_ABSENT, _DENIED = (404, 410), (400, 401, 403)
 
 # urllib3 logs URLs with their signatures, so silence it while it serves us.
 _thread = threading.local()
@@ -58,7 +59,7 @@ class WebStore(Store):
 
     def stat(self, url: str) -> Info | None:
         if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
-            with self.request("HEAD", url, allow=(*_ABSENT, 400, 401, 403, 405, 501)) as reply:
+            with self.request("HEAD", url, allow=(*_ABSENT, *_DENIED, 405, 501)) as reply:
                 if reply.status in _ABSENT:
                     return None
                 if reply.status == 200 and (info := _info(reply)).size >= 0:
@@ -99,7 +100,7 @@ class WebStore(Store):
 
     def read_file(self, url: str) -> bytes | None:
         # Buckets answer 403 for a missing file, and for one that a signature does not cover.
-        with self.request("GET", self.address(url), allow=(*_ABSENT, 400, 401, 403)) as reply:
+        with self.request("GET", self.address(url), allow=(*_ABSENT, *_DENIED)) as reply:
             return reply.read() if reply.status == 200 else None
 
     @contextmanager
@@ -123,13 +124,7 @@ class WebStore(Store):
                 except Exception as error:
                     if self._targets.get(shard.id) == target:
                         self._targets.pop(shard.id, None)
-                    expired = isinstance(error, HttpError) and error.status in (
-                        400,
-                        401,
-                        403,
-                        404,
-                        410,
-                    )
+                    expired = getattr(error, "status", 0) in (*_ABSENT, *_DENIED)
                     if not expired or target == self.address(shard.url):
                         raise
                     reply = stack.enter_context(self._download(shard, span))
@@ -165,11 +160,10 @@ class WebStore(Store):
     def _send(self, method: str, url: str, span: str, json: Any) -> Reply:
         parts, origin = urls.split(url), urls.origin(url)
         headers = urllib3.HTTPHeaderDict()
-        on_hub = origin == urls.origin(hub_endpoint())
-        if on_hub and (token := _hub_token()):
+        if on_hub(url) and (token := _hub_token()):
             headers["Authorization"] = f"Bearer {token}"
         for host, name, value in self._headers:
-            if host == origin or (on_hub and host.startswith("hf://")):
+            if host == origin or (host.startswith("hf://") and on_hub(url)):
                 headers[name] = value
         headers.update({"Accept-Encoding": "identity"} | ({"Range": span} if span else {}))
         if parts.user:
@@ -205,24 +199,25 @@ def hub_endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
+def on_hub(url: str) -> bool:
+    return urls.origin(url) == urls.origin(hub_endpoint())
+
+
 def _hub_token() -> str:
     """From the environment, or from where `hf auth login` keeps it."""
-    home = (
-        os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface"
-    )
+    home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
     file = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
     return (os.environ.get("HF_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
 
 
 def _fault(reply: Reply, url: str) -> Exception:
     # The Hub says when its rate limit resets in a header of its own.
-    reset = re.search(r"(?<=\bt=)\d+", reply.headers.get("RateLimit", "") * (reply.status == 429))
-    after = 0.0
+    reset = re.search(r"\bt=(\d+)", reply.headers.get("RateLimit", ""))
+    after = float(reset[1]) if reset and reply.status == 429 else 0
     with suppress(urllib3.exceptions.InvalidHeader):
-        after = urllib3.Retry().get_retry_after(reply) or float(reset[0] if reset else 0)
+        after = urllib3.Retry().get_retry_after(reply) or after
     error = HttpError(reply.status, reply.read(2048).decode(errors="replace"), after)
-    on_hub = urls.origin(url) == urls.origin(hub_endpoint())
-    if on_hub and reply.status in (401, 403) and "expired" not in str(error).lower():
+    if on_hub(url) and reply.status in (401, 403) and "expired" not in str(error).lower():
         return WdsrayError(
             f"The Hub refused {urls.redact(url)!r}: {error}\nFix: check the name. For a private or "
             "gated repository, accept its terms and set HF_TOKEN on every node"

@@ -1,5 +1,6 @@
 """HTTP servers as they really behave, and the Hugging Face Hub."""
 
+import os
 import random
 
 import pytest
@@ -134,6 +135,17 @@ def test_a_short_and_undated_206_is_read_and_a_rewrite_still_seen(shards):
         assert get(storage, listed, [(0, 7, 3500)]) == [DATA[0][7:3507]]
         (shards / "0.tar").write_bytes(DATA[1])
         assert "changed" in str(get(storage, listed, [(0, 7, 3500)])[0])
+
+
+def test_reading_ahead_grows_with_small_members_and_passes_over_large_ones(shards):
+    os.truncate(shards / "0.tar", 60 << 20)
+    with http_server(shards) as server:
+        (shard,) = Storage().list(server.url("0.tar"))
+        for step, most_requests, most_bytes in [(20 << 20, 3, 400_000), (100_000, 6, shard.size)]:
+            server.reset()
+            with Storage().reader(shard) as reader:
+                assert all(reader.pread(offset, 512) for offset in range(0, shard.size, step))
+            assert server.requests <= most_requests and server.bytes <= most_bytes
 
 
 def test_threads_follow_a_redirect_once(shards):

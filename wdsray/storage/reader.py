@@ -13,6 +13,9 @@ from wdsray.storage.cache import Cache
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store
 
+_FIRST_READ, _SHORT_READ = 256 << 10, 64 << 10
+_FAR = 4 << 20  # Reading more than this in vain costs more than another request.
+
 
 class Reader(Protocol):
     """A plain tar.
@@ -51,11 +54,11 @@ class _LocalReader(Reader):
 
 
 class _RemoteReader(Reader):
-    """Makes long reads, for a caller whose offsets rise."""
+    """Reads ahead for a caller whose offsets rise: ever further, until it skips a large member."""
 
     def __init__(self, shard: Shard, store: Store, head: bytes) -> None:
         self._shard, self._store, self.size = shard, store, shard.size
-        self._start, self._buffer = 0, head
+        self._start, self._buffer, self._ahead = 0, head, _FIRST_READ
 
     def pread(self, offset: int, size: int) -> bytes:
         stop = min(offset + size, self.size)
@@ -64,8 +67,10 @@ class _RemoteReader(Reader):
         if offset < self._start:  # A look back, as for a link, must not cost the read-ahead.
             return bytes(self._get(offset, stop))
         if stop > self._start + len(self._buffer):
+            far = offset > self._start + len(self._buffer) + _FAR
+            self._ahead = _SHORT_READ if far else min(4 * self._ahead, copies.LONG_READ)
             kept = self._buffer[offset - self._start :]
-            ahead = min(max(stop, offset + copies.LONG_READ), self.size)
+            ahead = min(max(stop, offset + self._ahead), self.size)
             self._start, self._buffer = offset, kept + self._get(offset + len(kept), ahead)
         return self._buffer[offset - self._start : stop - self._start]
 
@@ -101,9 +106,7 @@ def _open(cache: Cache, store: Store, shard: Shard, whole: bool) -> Reader:
             except copies.Unwritable as error:
                 warn(f"Reading without a cache. {error}")
         with suppress(RangeIgnored):
-            head = bytes(
-                store.get(shard, 0, min(shard.size, copies.LONG_READ)) if shard.size else b""
-            )
+            head = bytes(store.get(shard, 0, min(shard.size, _FIRST_READ))) if shard.size else b""
             if not compression.codec(head):
                 return _RemoteReader(shard, store, head)
     return copies.Copy(cache, store, shard, head)

@@ -32,14 +32,6 @@ COMPRESSORS = {
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shards")
-    for n, data in enumerate(DATA):
-        (folder / f"{n}.tar").write_bytes(data)
-    return folder
-
-
 @pytest.mark.parametrize(
     "options",
     [

@@ -9,7 +9,8 @@ import pytest
 
 import wdsray
 from tests.support.datasets import write_shards
-from tests.support.servers import http_server, s3_server
+from tests.support.mocks import REPO, Cdn, Hub
+from tests.support.servers import http_server, s3_server, serving
 
 COUNT, SHARDS = 2400, 6
 
@@ -111,6 +112,17 @@ def test_an_outage_skips_no_sample(folder, tmp_path, status):
         server.status = status
         threading.Timer(0.5, setattr, (server, "status", None)).start()
         assert contents(batches) == contents(pipeline(folder))
+
+
+def test_a_private_hub_repository_gives_the_same_batches(folder, tmp_path, monkeypatch):
+    with (
+        serving(Cdn(folder=folder)) as cdn,
+        serving(Hub(folder=folder, cdn=cdn, token="hunter2")) as hub,
+    ):
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        options = {"headers": {"Authorization": "Bearer hunter2"}, "cache_dir": tmp_path}
+        assert contents(pipeline(f"hf://{REPO}/*.tar", **options)) == contents(pipeline(folder))
+        assert hub.calls("/resolve/") == SHARDS and hub.calls("/api/") <= 2
 
 
 def test_a_field_that_is_not_selected_is_not_fetched(tmp_path):

@@ -23,14 +23,6 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shards")
-    for n, data in enumerate(DATA):
-        (folder / f"{n}.tar").write_bytes(data)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def bucket(folder):
     with s3_server() as server:
         server.upload(folder, "set/")

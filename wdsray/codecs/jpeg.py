@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import struct
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +16,13 @@ import simplejpeg
 from wdsray.codecs.values import damaged
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD
+_END = b"\xff\xd9"
 # libjpeg's warnings that mean lost pixels. Its others are about harmless oddities.
 _LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
+# Of libjpeg-turbo. The extension relies on its internals, so run `make fuzz` before adding one.
+_TESTED_VERSIONS = ("3.1.", "3.2.")
+
+Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 
 
 class Frame(NamedTuple):
@@ -22,13 +32,14 @@ class Frame(NamedTuple):
     height: int
     channels: int
     height_at: int
+    one_scan: bool
 
 
 def frame(data: bytes) -> Frame | None:
     """The header of an 8-bit grey or colour JPEG; None for any other bytes."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at, found, can_stop = 2, 0, True
+    at, found, markers = 2, 0, set()
     try:
         while True:
             start, marker, size = struct.unpack_from(">BBH", data, at)
@@ -38,15 +49,16 @@ def frame(data: bytes) -> Frame | None:
                 break
             if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
                 found = at + 4
-            if marker in (_PROGRESSIVE, _RESTART_INTERVAL):
-                can_stop = False
+            markers.add(marker)
             at += 2 + size
         bits, height, width, channels = struct.unpack_from(">BHHB", data, found)
     except struct.error:
         return None
     if not (found and width and height) or bits != 8 or channels not in (1, 3):
         return None
-    return Frame(width, height, channels, found + 1 if can_stop else 0)
+    can_stop = markers.isdisjoint((_PROGRESSIVE, _RESTART_INTERVAL))
+    one_scan = _PROGRESSIVE not in markers and size == 6 + 2 * channels
+    return Frame(width, height, channels, found + 1 if can_stop else 0, one_scan)
 
 
 def decode(
@@ -54,17 +66,40 @@ def decode(
 ) -> np.ndarray | None:
     """Pixels as HWC, 1, 2, 4 or 8 times smaller; None if the file is odd enough to need Pillow."""
     try:
-        height = width = 0
-        if shrink > 1:
-            sides = simplejpeg.decode_jpeg_header(data)[:2]
-            height, width = (-(-int(side) // shrink) for side in sides)
-        return simplejpeg.decode_jpeg(
-            data, colorspace, min_height=height, min_width=width, buffer=buffer
-        )
+        return _decode(data, colorspace, shrink, buffer)
     except ValueError as error:
-        if any(loss in str(error).lower() for loss in _LOSSES):
-            raise damaged("JPEG image", error) from error
-        return None
+        if not any(loss in str(error).lower() for loss in _LOSSES):
+            return None
+        # One scan that fills the image has lost nothing. With several, the last might be missing.
+        if "end of JPEG file" in str(error) and (header := frame(data)) and header.one_scan:
+            with suppress(ValueError):
+                return _decode(data + _END, colorspace, shrink, buffer)
+        raise damaged("JPEG image", error) from error
+
+
+def _decode(data: bytes, colorspace: str, shrink: int, buffer: np.ndarray | None) -> np.ndarray:
+    height = width = 0
+    if shrink > 1:
+        sides = simplejpeg.decode_jpeg_header(data)[:2]
+        height, width = (-(-int(side) // shrink) for side in sides)
+    return simplejpeg.decode_jpeg(
+        data, colorspace, min_height=height, min_width=width, buffer=buffer
+    )
+
+
+def decode_window(
+    data: bytes, header: Frame, window: Window, colorspace: str, buffer: np.ndarray
+) -> np.ndarray | None:
+    """Like `decode`, but only the pixels in `window`. They may be a view of `buffer`."""
+    left, top, right, bottom = window
+    # Chroma is interpolated from the rows on both sides, so the last one must not be an edge.
+    rows = bottom + 2 if header.height_at else header.height
+    channels = 1 if colorspace == "GRAY" else 3
+    native = extension()
+    if native and (part := native.decode(data, window, rows, channels, colorspace == "BGR")):
+        return np.ndarray((bottom - top, right - left, channels), np.uint8, part)
+    pixels = decode_top(data, header, rows, colorspace, buffer)
+    return None if pixels is None else pixels[top:bottom, left:right]
 
 
 def decode_top(
@@ -76,16 +111,38 @@ def decode_top(
     with a lower height, libjpeg stops there and merely looks for the end marker, so a file that
     is cut short is still noticed.
     """
-    # Chroma is interpolated from the rows on both sides, so the last one must not be an edge.
-    height, at = rows + 2, header.height_at
-    if at and height < header.height:
+    if (at := header.height_at) and rows < header.height:
         view = memoryview(data)
-        shorter = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
+        shorter = b"".join((view[:at], rows.to_bytes(2, "big"), view[at + 2 :]))
         try:
             return simplejpeg.decode_jpeg(shorter, colorspace, buffer=buffer)
         except ValueError as error:
             # Only the first warning is reported, and this one comes after the last row is written.
             if str(error).endswith("extraneous bytes before marker 0xd9"):
                 channels = 1 if colorspace == "GRAY" else 3
-                return np.ndarray((height, header.width, channels), np.uint8, buffer)
+                return np.ndarray((rows, header.width, channels), np.uint8, buffer)
     return decode(data, colorspace, buffer=buffer)
+
+
+@cache
+def extension() -> ModuleType | None:
+    """`_jpeg_window`, if it is built and safe to use with the libjpeg-turbo in Pillow's wheel."""
+    from PIL import Image, features
+
+    try:
+        native = import_module("wdsray.codecs._jpeg_window")
+    except ImportError:
+        return None
+    # Pillow knows the version that it was built with, which is certain only for its own copy.
+    bundled = Path(Image.__file__).parents[1].glob("pillow.libs/libjpeg-*")
+    if not (features.version("libjpeg_turbo") or "").startswith(_TESTED_VERSIONS):
+        return None
+    if not any(native.bind(bytes(path)) for path in bundled):
+        return None
+    noise = np.random.default_rng(0).integers(256, size=(56, 56, 3), dtype=np.uint8)
+    for subsampling in ("444", "422", "440", "420"):
+        data = simplejpeg.encode_jpeg(noise, colorsubsampling=subsampling)
+        expected = simplejpeg.decode_jpeg(data)[19:35, 21:39].tobytes()
+        if native.decode(data, (21, 19, 39, 35), 56, 3, False) != expected:
+            return None
+    return native

@@ -1,0 +1,123 @@
+"""A window of a JPEG has the pixels and the errors of the whole, with the extension or without."""
+
+import importlib.util
+import io
+import random
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import simplejpeg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, features
+
+from tests.support import jpegs
+from tests.support.fuzz_jpeg import fuzz
+from tests.support.payloads import picture, saved
+from wdsray import SampleError
+from wdsray.codecs import jpeg
+from wdsray.image import CenterCrop, RandomResizedCrop
+
+MODULE = "wdsray.codecs._jpeg_window"
+seeds = st.integers(0, 2**32)
+
+
+@pytest.fixture(scope="module")
+def native():
+    if not importlib.util.find_spec(MODULE):
+        pytest.skip("the JPEG extension is not built")
+    assert jpeg.extension(), f"built, but refused with {features.version('libjpeg_turbo')}"
+    return jpeg.extension()
+
+
+@pytest.mark.parametrize("kind", jpegs.KINDS)
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(seed=seeds)
+def test_a_window_has_pillows_pixels(kind, seed):
+    rng = random.Random(seed)
+    data = jpegs.any_jpeg(rng, kind)
+    whole, frame = np.asarray(Image.open(io.BytesIO(data)).convert("RGB")), jpeg.frame(data)
+    for _ in range(5):
+        left, top, right, bottom = window = jpegs.any_window(rng, frame)
+        colorspace = jpegs.any_colorspace(rng, frame)
+        order = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "GRAY": [0]}[colorspace]
+        for extension in {None, jpeg.extension()}:
+            found = jpegs.outcome(extension, data, window, colorspace)
+            assert found == whole[top:bottom, left:right, order].tobytes()
+
+
+@pytest.mark.parametrize("kind", jpegs.ORDINARY)
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(seed=seeds)
+def test_the_extension_takes_every_ordinary_file(native, kind, seed):
+    rng = random.Random(seed)
+    data = jpegs.any_jpeg(rng, kind)
+    frame = jpeg.frame(data)
+    assert native.decode(data, jpegs.any_window(rng, frame), frame.height, 3, False)
+
+
+@pytest.mark.parametrize(
+    "crop",
+    [
+        RandomResizedCrop((20, 24), flip=True),
+        RandomResizedCrop(9, flip=True, interpolation="bicubic", draft=True),
+        CenterCrop(16, resize=24),
+        CenterCrop(16, interpolation="nearest"),
+    ],
+)
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(kind=st.sampled_from(jpegs.KINDS), seed=seeds, grey=st.booleans())
+def test_the_extension_changes_no_crop(native, crop, kind, seed, grey):
+    data = jpegs.any_jpeg(random.Random(seed), kind)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jpeg, "extension", lambda: None)
+        expected = crop(data, seed, grey=grey)
+    np.testing.assert_array_equal(crop(data, seed, grey=grey), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_extension_changes_nothing_for_a_damaged_file(native):
+    seen = sum((fuzz(native, seed) for seed in range(60)), Counter())
+    assert min(seen["refused"], seen["decoded"], seen["passed on"]) > 50
+
+
+def test_threads_do_not_disturb_each_other(native):
+    data, window = saved(picture(600, 400), "JPEG"), (50, 60, 550, 390)
+    expected = simplejpeg.decode_jpeg(data)[60:390, 50:550].tobytes()
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(lambda _: native.decode(data, window, 400, 3, False), range(12))
+    assert set(found) == {expected}
+
+
+@pytest.mark.parametrize("fault", ["not built", "other version", "not loaded", "other pixels"])
+def test_an_extension_that_does_not_fit_is_left_unused(native, monkeypatch, fault):
+    decode, bind = simplejpeg.decode_jpeg, native.bind
+    if fault == "not built":
+        monkeypatch.setitem(sys.modules, MODULE, None)
+    elif fault == "other version":
+        monkeypatch.setattr(features, "version", lambda _: "3.10.0")
+    elif fault == "not loaded":
+        monkeypatch.setattr(native, "bind", lambda path: bind(path + b".other"))
+    else:
+        monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data: decode(data, fastdct=True))
+    assert jpeg.extension.__wrapped__() is None
+
+
+@pytest.mark.parametrize("restarts", [0, 2])
+@pytest.mark.parametrize(
+    "crop", [CenterCrop(40), CenterCrop(8, resize=40), CenterCrop(8, draft=True)]
+)
+def test_a_jpeg_may_lack_its_end_marker_but_nothing_more(crop, restarts):
+    data = saved(picture(), "JPEG", restart_marker_blocks=restarts)
+    np.testing.assert_array_equal(crop(data[:-2]), crop(data))
+    with pytest.raises(SampleError, match="Premature end"):
+        crop(data[:-4])
+
+
+def test_a_progressive_jpeg_that_ends_between_scans_is_an_error():
+    data = saved(picture(), "JPEG", progressive=True)
+    with pytest.raises(SampleError, match="Premature end"):
+        CenterCrop(8)(data[: data.rindex(b"\xff\xc4")])

@@ -1,0 +1,51 @@
+"""Fuzz the JPEG extension: whatever the bytes, it must give what the path without it gives.
+
+    python -m tests.support.fuzz_jpeg SECONDS [SEED]
+
+`make fuzz` runs this with the sanitizers. Those do not see what libjpeg itself reads and writes,
+which this does, on an ordinary build:
+
+    PYTHONMALLOC=malloc valgrind -q --undef-value-errors=no python -m tests.support.fuzz_jpeg 60
+"""
+
+import random
+import sys
+import time
+import warnings
+from collections import Counter
+
+from tests.support import jpegs
+from wdsray.codecs import jpeg
+
+
+def fuzz(native, seed: int) -> Counter:
+    """Damage one file in many ways. Returns how often each thing came of it."""
+    rng, seen = random.Random(seed), Counter()
+    data = whole = jpegs.any_jpeg(rng, rng.choice(jpegs.KINDS))
+    for _ in range(25):
+        data = jpegs.damage(rng, rng.choice([whole, whole, data]))
+        # The extension must also stand the files and windows that jpeg.py keeps from it.
+        edges = tuple(rng.randint(-1, 40) for _ in range(4))
+        native.decode(data, edges, rng.randint(-1, 200), rng.randint(0, 4), False)
+        if not (frame := jpeg.frame(data)) or frame.width * frame.height > 1 << 20:
+            continue
+        window, colorspace = jpegs.any_window(rng, frame), jpegs.any_colorspace(rng, frame)
+        expected = jpegs.outcome(None, data, window, colorspace)
+        assert jpegs.outcome(native, data, window, colorspace) == expected, f"seed {seed}"
+        taken = native.decode(data, window, window[3] + 2, 3, False)
+        seen["refused" if isinstance(expected, str) else "decoded" if taken else "passed on"] += 1
+    return seen
+
+
+def main(seconds: int, seed: int = 0) -> None:
+    native = jpeg.extension() or sys.exit("the extension is not built, or cannot be used here")
+    warnings.simplefilter("ignore")
+    end, seen = time.monotonic() + seconds, Counter()
+    while time.monotonic() < end:
+        seen += fuzz(native, seed)
+        seed += 1
+    print(f"{native.__file__} agreed up to seed {seed}: {dict(seen)}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -83,7 +83,7 @@ def test_a_groups_pieces_come_in_a_row_on_every_pass(make):
 
 
 def test_what_is_undelivered_is_what_the_parent_gave_less_the_batches_so_far():
-    samples = imagine(300).window(32).shuffle()
+    samples = imagine(300).window(8).shuffle()
     order, stream = order_of(samples.batch_by(["group", "third"], 5)), epoch_of(samples)
     given = items(order)
     for count in (len(given), 1, 20):

@@ -100,6 +100,14 @@ def test_no_sample_of_an_endless_stream_waits_long():
     assert given >= set(items(order_of(imagine(10**9).window(256).shuffle()), 0, range(2500)))
 
 
+def test_the_first_batch_looks_at_one_window_and_a_long_walk_at_many_at_once(monkeypatch):
+    order = order_of(windowed(10**12, 1024).batch_packed("document", 2048))
+    assert items(order, 0, [0]) and order.facts.asked == 1024
+    calls, values = [], order.facts.values
+    monkeypatch.setattr(order.facts, "values", lambda *asked: calls.append(asked) or values(*asked))
+    assert items(order, 0, [10_000]) and len(calls) <= 6
+
+
 def test_a_sample_longer_than_a_row_is_reported():
     order = order_of(imagine(500).batch_packed("tokens", 10))
     kept = set(flat(items(order)))

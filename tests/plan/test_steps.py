@@ -52,7 +52,7 @@ def test_a_window_is_long_runs_from_all_shards_cut_anew():
 def test_a_window_over_a_trillion_samples_looks_at_one_window():
     order = order_of(imagine(10**12).window(1024).shuffle().batch_by("group", 8).repeat())
     assert len(items(order, 0, range(50))) == 50
-    assert order.facts.asked <= 2 * 1024
+    assert order.facts.asked == 1024
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
 from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Floats, Ints, ranges
+from wdsray.plan.picks import Floats, Ints, Picks, concat, ranges
 from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.shuffle import renewed
 
@@ -25,6 +25,9 @@ _POOR_FILL, _MOST_WAITING = 0.99, 1 / 8
 _BLOCK = 233
 _GOLDEN = (5**0.5 - 1) / 2
 
+# The most samples whose lengths are looked up before their window is cut.
+_MOST_AHEAD = 1 << 19
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -35,16 +38,51 @@ class Shape:
     rows: int
 
 
-class PackWhole(Regroup):
+class _Pack(Regroup):
+    """Gives every pool's samples a `length` mark: -1 for those that are reported and left out."""
+
+    def __init__(self, parent: Order, shape: Shape, *, same_length: bool, varies: bool) -> None:
+        super().__init__(parent, same_length=same_length, varies=varies)
+        self._shape = shape
+        self._ahead: dict[tuple[int, int], Picks] = {}
+        self._next, self._stride = (0, 0), 1
+
+    def fresh(self, epoch: int, window: int) -> Picks:
+        # A window touches hundreds of shards, so a walk looks up more and more windows at once.
+        if (epoch, window) not in self._ahead:
+            count = self._stride if self._next == (epoch, window) else 1
+            keys = [(epoch, number) for number in range(window, window + count)]
+            parts = [Regroup.fresh(self, *key) for key in keys]
+            bounds = np.cumsum([len(part.ids) for part in parts])
+            lengths = np.split(self._lengths(concat(parts).ids), bounds[:-1])
+            self._ahead = {
+                key: replace(part, marks={**part.marks, "length": own})
+                for key, part, own in zip(keys, parts, lengths, strict=True)
+            }
+            self._next = epoch, window + count
+            self._stride = min(2 * count, max(_MOST_AHEAD // self.parent.span(epoch), 1))
+        return self._ahead.pop((epoch, window))
+
+    def _lengths(self, ids: Ints) -> Ints:
+        column = self._shape.column
+        lengths = lengths_of(self.facts, column, ids, "batch_packed") if len(ids) else np.empty(0)
+        counts = np.where(np.isfinite(lengths), lengths, -1).astype(np.int64)
+        if len(odd := lengths[(counts != lengths) & ~np.isnan(lengths)]):
+            raise WdsrayError(
+                f"batch_packed counts items, but {column!r} holds {examples(odd[:6].tolist())}. "
+                "Name a column of whole numbers, such as 'wav.frames'"
+            )
+        return counts
+
+
+class PackWhole(_Pack):
     """Each sample lies in one row. Attention costs about the same in `NEIGHBOURS` batches."""
 
     def __init__(self, parent: Order, shape: Shape) -> None:
-        super().__init__(parent, same_length=False, varies=True)
-        self._shape = shape
+        super().__init__(parent, shape, same_length=False, varies=True)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
-        shape, ids = self._shape, pool.samples.ids
-        lengths = _counts(self, shape.column, ids)
+        shape, ids, lengths = self._shape, pool.samples.ids, pool.samples.marks["length"]
         if (over := lengths > shape.length).any():
             problem = f"it is longer than a whole row of {shape.length:,}"
             fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
@@ -62,13 +100,13 @@ class PackWhole(Regroup):
             given.append(samples[order])
             slots.append(rows + own[order])
             waiting, rows = samples[own < 0], rows + own.max(initial=-1) + 1
-        places = np.concatenate(given)
+        places, kept = np.concatenate(given), {"length": lengths[waiting]}
         marks = {
             "start": np.zeros_like(places),
             "stop": (sizes := lengths[places]),
             "length": sizes,
         }
-        return _partition(places, np.concatenate(slots), shape, waiting, marks, {})
+        return _partition(places, np.concatenate(slots), shape, waiting, marks, kept)
 
     def _slots(self, lengths: Ints, waited: int, last: bool, rng: np.random.RandomState) -> Ints:
         """Each sample's row, counted through the batches; or -1 if it waits for the next ones."""
@@ -91,7 +129,7 @@ class PackWhole(Regroup):
         return slots[rows]
 
 
-class PackSplit(Regroup):
+class PackSplit(_Pack):
     """Samples are laid end to end and cut into rows, so only a batch's last one can be partial.
 
     A sample that arrives with a `start` mark begins at that item.
@@ -99,15 +137,15 @@ class PackSplit(Regroup):
 
     def __init__(self, parent: Order, shape: Shape, *, may_reorder: bool = True) -> None:
         traits = parent.traits
-        super().__init__(parent, same_length=traits.same_samples, varies=traits.varies)
-        self._shape, self._interleaves = shape, may_reorder and traits.varies
+        super().__init__(parent, shape, same_length=traits.same_samples, varies=traits.varies)
+        self._interleaves = may_reorder and traits.varies
 
     def reshuffled(self) -> Order:
         return PackSplit(renewed(self.parent), self._shape, may_reorder=False)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
         length, width = self._shape.length, self._shape.rows
-        lengths = _counts(self, self._shape.column, pool.samples.ids)
+        lengths = pool.samples.marks["length"]
         if not len(places := np.flatnonzero(lengths >= 0)):
             return Partition(places, places, places, places)
         if self._interleaves:
@@ -128,22 +166,11 @@ class PackSplit(Regroup):
         waiting = given + np.unique(owners[given:], return_index=True)[1]
         marks = {"start": starts[:given], "length": lengths[owners[:given]]}
         marks["stop"] = np.minimum(edges[:given] + length, marks["length"])
-        places, resumed = places[owners], {"start": starts[waiting]}
-        return _partition(
-            places[:given], slots[:given], self._shape, places[waiting], marks, resumed
+        places, kept = (
+            places[owners],
+            {"start": starts[waiting], "length": lengths[owners[waiting]]},
         )
-
-
-def _counts(order: Order, column: str, ids: Ints) -> Ints:
-    """The samples' lengths; -1 for those that were reported and are left out."""
-    lengths = lengths_of(order.facts, column, ids, "batch_packed")
-    counts = np.where(np.isfinite(lengths), lengths, -1).astype(np.int64)
-    if len(odd := lengths[(counts != lengths) & ~np.isnan(lengths)]):
-        raise WdsrayError(
-            f"batch_packed counts items, but {column!r} holds {examples(odd[:6].tolist())}. "
-            "Name a column of whole numbers, such as 'wav.frames'"
-        )
-    return counts
+        return _partition(places[:given], slots[:given], self._shape, places[waiting], marks, kept)
 
 
 def _partition(

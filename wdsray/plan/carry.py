@@ -8,6 +8,9 @@ import numpy as np
 
 from wdsray.plan.picks import NOTHING, Ints, Picks, ranges
 
+# Up to so many windows' worth of leftovers are quicker to pool again than to look up.
+_FEW_WINDOWS = 2
+
 _GROUP, _ARRIVAL, _ID, _REACH = 0, 1, 2, slice(3, 5)
 _GONE = -1
 _EMPTY = np.empty((5, 0), np.int64)
@@ -33,10 +36,10 @@ class Carry:
 
 
 class GroupCarry(Carry):
-    """Releases a group only once it has `size` samples, so a window's work is about its own size.
+    """For leftovers that may pile up. Once they do, a group is released only when it is full.
 
-    The samples lie in a few tables sorted by group, each at most half as long as the one before.
-    A table has a column for each sample: its group, its turn to arrive, its id and its reach.
+    From then on, the samples lie in a few tables sorted by group, each at most half as long as the
+    one before. A table has a column for each sample: its group, turn to arrive, id and reach.
 
     Args:
         groups: Gives a hash of each id's group. A collision only releases samples early.
@@ -44,6 +47,7 @@ class GroupCarry(Carry):
     """
 
     def __init__(self, groups: Callable[[Ints], Ints], size: int) -> None:
+        super().__init__()
         self._groups, self._size = groups, size
         self._tables: list[Ints] = []
         self._pool = _EMPTY
@@ -51,16 +55,12 @@ class GroupCarry(Carry):
         self._arrived, self._hinted = 0, False
 
     def release(self, fresh: Picks, last: bool) -> Picks:
-        self._hinted |= fresh.reach is not None
-        if last:
-            self._pool, self._tables = _by_arrival(self._tables), []
-            return self._picks(self._pool)
-        arriving = np.empty((len(_EMPTY), len(fresh.ids)), np.int64)
-        arriving[_GROUP], arriving[_ID] = self._groups(fresh.ids), fresh.ids
-        arriving[_REACH] = fresh.ids if fresh.reach is None else fresh.reach.T
-        arriving[_ARRIVAL] = self._arrived + np.arange(len(fresh.ids))
-        self._arrived += len(fresh.ids)
-
+        if last or (not self._arrived and len(self._waiting.ids) <= _FEW_WINDOWS * len(fresh.ids)):
+            waiting, self._tables, self._arrived = self.waiting(), [], 0
+            return waiting
+        if not self._arrived:
+            self._store(self._table(self._waiting))
+        arriving = self._table(fresh)
         groups, counts = np.unique(np.append(arriving[_GROUP], self._full), return_counts=True)
         found = [_find(table, groups) for table in self._tables]
         counts += sum(np.bincount(owners, minlength=len(groups)) for _, owners in found)
@@ -74,16 +74,27 @@ class GroupCarry(Carry):
         return self._picks(released)
 
     def hold(self, leftovers: Picks, places: Ints) -> None:
-        table = self._pool[:, places]
+        if self._arrived:
+            self._store(self._pool[:, places])
+        else:
+            self._waiting = leftovers
+
+    def waiting(self) -> Picks:
+        return self._picks(_by_arrival(self._tables)) if self._arrived else self._waiting
+
+    def _table(self, samples: Picks) -> Ints:
+        ids, first = samples.ids, self._arrived
+        self._arrived, self._hinted = first + len(ids), self._hinted or samples.reach is not None
+        reach = [ids, ids] if samples.reach is None else samples.reach.T
+        return np.stack([self._groups(ids), first + np.arange(len(ids)), ids, *reach])
+
+    def _store(self, table: Ints) -> None:
         groups, counts = np.unique(table[_GROUP], return_counts=True)
         self._full = groups[counts >= self._size]
         while self._tables and self._tables[-1].shape[1] <= 2 * table.shape[1]:
             table = _present([self._tables.pop(), table])
         if table.size:
             self._tables.append(table.take(np.argsort(table[_GROUP], kind="stable"), axis=1))
-
-    def waiting(self) -> Picks:
-        return self._picks(_by_arrival(self._tables))
 
     def _picks(self, table: Ints) -> Picks:
         return Picks(table[_ID].copy(), table[_REACH].T.copy() if self._hinted else None)

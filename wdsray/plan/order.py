@@ -104,6 +104,10 @@ class Order(ABC):
     def passes(self, epoch: int, counts: Ints) -> Floats:
         """Passes made through each source (columns) after each count of items (rows)."""
 
+    def whole(self, epoch: int) -> Picks:
+        """See `everything`. A step overrides it if finding the length would plan them all."""
+        return self.at(epoch, np.arange(self.length(epoch)))
+
     def pass_size(self) -> int:
         """The number of items that make one pass."""
         return self.length(0)
@@ -208,4 +212,4 @@ def positions_of(span: range) -> Ints:
 
 def everything(order: Order, epoch: int) -> Picks:
     """All the items of an epoch that ends."""
-    return order.at(epoch, np.arange(order.length(epoch)))
+    return order.whole(epoch)

@@ -139,11 +139,14 @@ class Regroup(Step):
         """A new place for an epoch's leftovers to wait in."""
         return Carry()
 
-    def _fresh(self, epoch: int, window: int) -> tuple[Picks, bool]:
-        """A window's own samples, and whether it is the last."""
+    def fresh(self, epoch: int, window: int) -> Picks:
+        """A window's own samples."""
         seen = self.parent.seen(epoch, window)
-        fresh = self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
-        return fresh, self.parent.length(epoch, seen.stop + 1) <= seen.stop
+        return self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
+
+    def _is_last(self, epoch: int, window: int) -> bool:
+        stop = self.parent.seen(epoch, window).stop
+        return self.parent.length(epoch, stop + 1) <= stop
 
     def _cut(self, epoch: int, window: int, pool: Pool) -> Partition:
         """Cut a window's pool, and keep its batches among the recent ones."""
@@ -157,7 +160,7 @@ class Regroup(Step):
     def _window(self, epoch: int, at: _Bookmark) -> _Batches:
         if (epoch, at.window) not in self._recent:
             _make_room(self._recent, self._kept)
-            fresh, last = self._fresh(epoch, at.window)
+            fresh, last = self.fresh(epoch, at.window), self._is_last(epoch, at.window)
             pool = Pool(concat([at.carried, fresh]), len(at.carried.ids), last)
             self._cut(epoch, at.window, pool)
         return self._recent[epoch, at.window]
@@ -165,7 +168,7 @@ class Regroup(Step):
     def _advance(self, epoch: int, scan: _Scan) -> int:
         """Cut the next window, and return its number of batches."""
         _make_room(self._recent, self._kept)
-        fresh, last = self._fresh(epoch, scan.ahead.window)
+        fresh, last = self.fresh(epoch, scan.ahead.window), self._is_last(epoch, scan.ahead.window)
         at = replace(scan.ahead, carried=scan.carry.release(fresh, last))
         pool = Pool(concat([at.carried, fresh]), len(at.carried.ids), last)
         cut = self._cut(epoch, at.window, pool)
@@ -224,6 +227,15 @@ class Regroup(Step):
         if len(parts) < 2 or (np.diff(positions) >= 0).all():
             return concat(parts or [NOTHING])
         return concat(parts).take(inverse(asked))
+
+    def whole(self, epoch: int) -> Picks:
+        parts, done = [NOTHING], 0
+        while done < self._totals.get(epoch, ENDLESS):
+            at = self._find(epoch, done)
+            batches = self._window(epoch, at)
+            parts.append(batches.at(np.arange(done - at.batch, len(batches.sizes))))
+            done = at.batch + len(batches.sizes)
+        return concat(parts)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         made = np.empty((len(counts), len(self.sources)))

@@ -21,6 +21,7 @@ from tests.support.datasets import (
     write_shards,
     write_tar,
 )
+from tests.support.videos import all_frames, film
 from wdsray.cli.options import size
 
 on_ray = pytest.mark.usefixtures("cluster")
@@ -113,6 +114,25 @@ def test_verify_lists_every_problem_even_when_nearly_all_is_bad(tmp_path):
     assert damaged == ["cut.tar", "page.tar"]
     assert (found["good_samples"], found["bad_samples"], found["damaged_shards"]) == (4, 1202, 2)
     assert found["not_decoded"] == ["xyz"]
+
+
+def test_inspect_describes_video(tmp_path):
+    frames, height, width, _ = all_frames(clip := film()).shape
+    found = data("inspect", write_tar(tmp_path / "a.tar", [("a.mp4", clip)]), "-c", "mp4.frames")
+    assert found["fields"]["mp4"]["example"].startswith(f"uint8 {frames, height, width, 3}, ")
+    assert found["columns"]["mp4.frames"]["range"]["max"] == frames
+
+
+@on_ray
+def test_verify_decodes_every_frame_of_a_video(tmp_path):
+    clip = film(container_options={"movflags": "frag_keyframe+empty_moov"})
+    late = len(clip) * 9 // 10
+    holed = clip[:late] + bytes(200) + clip[late + 200 :]
+    files = [("a.mp4", clip), ("b.mp4", holed), ("c.mkv", b"no film")]
+    result = text("verify", write_tar(tmp_path / "a.tar", files), "--json", code=1)
+    found = json.loads(result.stdout)
+    assert [problem["key"] for problem in found["problems"]] == ["b", "c"]
+    assert found["not_decoded"] == [] and "Warning" not in result.stderr
 
 
 @on_ray

@@ -14,7 +14,7 @@ from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.headers import BLOCK, written_header
 from wdsray.index.tar.index import ShardIndex, index_listing, scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.index.tar.members import Listing
+from wdsray.index.tar.members import Listing, list_members
 from wdsray.index.upgrade import index_holds
 from wdsray.storage.access import Shard
 from wdsray.storage.fetch import fetch
@@ -41,7 +41,8 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
             parts = columns.extract(index, job.columns, lambda *_: b"", shards.limits)
         else:
             # Columns take a second trip through the shard, which the cache then serves.
-            with shards.storage.reader(shard, whole=bool(job.columns)) as reader:
+            whole = bool(job.columns) and not _needs_only_heads(shards, job)
+            with shards.storage.reader(shard, whole=whole) as reader:
                 index = index or scan_shard(shards, reader)
                 parts = columns.extract(index, job.columns, reader.pread, shards.limits)
     except ShardError as error:
@@ -54,6 +55,16 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
     for name, data in files.items():
         folder.publish(name, data, quietly=True)  # The caller warns, once, when it publishes too.
     return files
+
+
+def _needs_only_heads(shards: ShardSet, job: IndexJob) -> bool:
+    """Whether a remote shard begins with a long recording, and only such facts are wanted."""
+    fields = [name.rpartition(".")[0].strip() for c in job.columns for name in c.split(";")]
+    if shards.storage.is_local(job.shard.url) or not all(map(columns.is_audio, fields)):
+        return False
+    with shards.storage.reader(job.shard) as reader:
+        sizes = list_members(reader.pread, min(reader.size, 4 * _EDGE), shards.limits).sizes
+    return max(sizes, default=0) > columns.LONG_MEMBER
 
 
 def _of_command(error: DataError) -> DataError:

@@ -12,13 +12,16 @@ import pyarrow as pa
 
 from wdsray import arrow
 from wdsray.codecs import metadata
-from wdsray.errors import DataError, SampleError, wrap_error
+from wdsray.codecs.lazy import Data, LazyBytes
+from wdsray.codecs.values import kind_of
+from wdsray.errors import DataError, SampleError, ShardError, wrap_error
 from wdsray.index.tar.index import ShardIndex
 from wdsray.limits import Limits
 
 FORMAT = 2
 _MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.
 _TRAILER = 8
+LONG_MEMBER = 4 << 20
 _SIZE = ("nbytes",)
 
 Reading = tuple[str, tuple[str, ...]]
@@ -120,12 +123,15 @@ def extract(
                         break
 
     errors: list[dict[int, DataError]] = [{} for _ in columns]
-    last, data = -1, b""
+    last = -1
+    data: Any = b""
     for offset, member, number, row, rank, path in sorted(wanted):
         if member != last:
-            last, data = member, pread(offset, sizes[member])
+            last, data = member, _payload(fields[member], offset, sizes[member], pread)
         try:
             offer(number, row, rank, metadata.extract(fields[member], data, path, limits))
+        except ShardError:  # Reading more of a long member failed.
+            raise
         except Exception as raised:
             if not isinstance(
                 error := wrap_error(raised, "reading a column", fields[member]), DataError
@@ -133,6 +139,17 @@ def extract(
                 raise error from None
             errors[number][row] = error.at(key=index.rows["key"][row].as_py())
     return [ColumnPart(_compact(v), e) for v, e in zip(found, errors, strict=True)]
+
+
+def is_audio(field: str) -> bool:
+    """Whether it is a recording, whose facts are found without reading it through."""
+    return kind_of(field) == "audio" and not field.endswith(".gz")
+
+
+def _payload(field: str, offset: int, size: int, pread: Callable[[int, int], bytes]) -> Data:
+    if size > LONG_MEMBER and is_audio(field):
+        return LazyBytes(size, lambda start, stop: pread(offset + start, stop - start))
+    return pread(offset, size)
 
 
 def _compact(found: list[Any]) -> pa.Array:

@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray import arrow
+from wdsray.codecs import metadata
 from wdsray.codecs.decoder import Decoder
+from wdsray.codecs.options import Video
 from wdsray.codecs.values import NeedsPickle, kind_of
 from wdsray.errors import DataError, WdsrayError
 from wdsray.pipeline.indexed import IndexedSource
@@ -67,7 +69,8 @@ def inspect(
     problems = Problems()
     planner = Planner(problems.watch(samples)._pipeline, columns)
     [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)
-    decode = Decode(Decoder(allow_pickle=allow_pickle, limits=leaf.leaf.shards.limits))
+    limits = leaf.leaf.shards.limits
+    decode = Decode(Decoder(allow_pickle=allow_pickle, limits=limits, video=Video(frames=1)))
     fields, pictured, channels = {}, {}, leaf.catalog.channels
     for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
         having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
@@ -99,7 +102,7 @@ def inspect(
             )
             for i, sample in _stored(planner, chosen, problems)
         ]
-        contact_sheet.draw(tiles, leaf.leaf.shards.limits, sheet, problems)
+        contact_sheet.draw(tiles, limits, sheet, problems)
     counted = {name: _counts(leaf.values(name, ids), top) for name in columns if len(ids)}
     stored = [shard.size for shard in leaf.catalog.shards]
     return {
@@ -146,6 +149,12 @@ def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[i
 def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Problems) -> str:
     try:
         decoded = apply([decode], {name: sample[name]}, 0, {})
+        if kind_of(name) == "video" and isinstance(data := sample[name], bytes):
+            frames, seconds = (
+                metadata.extract(name, data, (fact,), decode.decoder.limits)
+                for fact in ("frames", "duration")
+            )
+            return f"uint8 {(frames, *decoded[name].shape[1:])}, {seconds:,.1f} s"
     except DataError as error:
         if not isinstance(error, NeedsPickle):
             problems.add(error.at(shard=sample["__url__"], key=sample["__key__"]))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any
 
 from wdsray.codecs.decoder import Decoder
+from wdsray.codecs.options import Video
+from wdsray.image import CenterCrop
 from wdsray.pipeline.planner import Planner
 from wdsray.progress import progress
 from wdsray.samples import Samples
@@ -14,7 +17,8 @@ from wdsray.tools.problems import Problems
 def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
     """Fetch and decode every field of every sample, in Ray tasks that send back only errors.
 
-    A sample with several bad fields is listed for the first.
+    A sample with several bad fields is listed for the first. Of a video, every frame is decoded
+    if PyAV is installed.
 
     Example:
         >>> for problem in verify(wdsray.read("shards/"))["problems"]:
@@ -33,15 +37,18 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
     samples = problems.watch(samples)
     planner = Planner(samples._pipeline)
     leaves, total, good = planner.facts.leaves, planner.order.length(0), 0
+    # Every frame is decoded, and then shrunk at once, so that a long video takes little memory.
+    video = Video(frames=None, image=CenterCrop(1)) if find_spec("av") else None
     if total:
         with progress("Verifying", total, "samples") as advance:
             known, done = len(problems), 0
-            for good, _ in enumerate(samples.decode(allow_pickle=allow_pickle).map(_discard), 1):
+            decoded = samples.decode(allow_pickle=allow_pickle, video=video)
+            for good, _ in enumerate(decoded.map(_discard), 1):
                 if good % 64 == 0:
                     before, done = done, good + len(problems) - known
                     advance(done - before)
             advance(total - done)
-    listed, decoder = problems.listed(), Decoder()
+    listed, decoder = problems.listed(), Decoder(video=video)
     fields = {name for leaf in leaves for name in leaf.fields}
     return {
         "shards": sum(len(leaf.catalog.shards) for leaf in leaves),

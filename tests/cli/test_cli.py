@@ -57,6 +57,20 @@ def test_inspect_names_samples_that_lack_a_field(tmp_path):
     assert found["fields"]["txt"]["missing"] == found["columns"]["txt"]["missing"] == 1
 
 
+def test_inspect_and_index_cover_attached_shards_and_expanded_rows(tmp_path):
+    shards, table = write_shards(tmp_path / "own", numbered(4), 2), tmp_path / "t.csv"
+    side = write_tar(tmp_path / "side.tar", [("s00003.json", b"[1]"), ("s00000.json", b"[22]")])
+    table.write_text("key,n\ns00000,1\ns00000,2\ns00001,3\ns00003,4\ns00003,5\n")
+    options = ["--attach", side, "--table", table, "--on", "key", "--missing", "keep"]
+    options += ["--duplicates", "expand", "-c", "n", "-c", "json.0"]
+    found = data("inspect", shards, *options)
+    assert (found["samples"], found["samples_per_shard"]["max"]) == (6, 3)
+    attached = found["fields"]["json"]
+    assert (attached["samples"], attached["bytes"]["total"], attached["example"]) == (4, 14, "[22]")
+    data("index", shards, *options, "--index-dir", tmp_path / "index")
+    assert len(list(tmp_path.glob("index/*.index"))) == 3
+
+
 def test_contact_sheet_shows_dim_channels_and_survives_a_bad_image(tmp_path):
     ramp = np.tile(np.arange(0, 200, 10, np.uint16), (20, 1))
     files = [(f"a_w{n}.png", image_bytes(ramp * (n == 1))) for n in (1, 2, 3, 4)]
@@ -117,8 +131,16 @@ def test_verify_lists_every_problem_even_when_nearly_all_is_bad(tmp_path):
 
 
 def test_inspect_describes_video(tmp_path):
-    frames, height, width, _ = all_frames(clip := film()).shape
-    found = data("inspect", write_tar(tmp_path / "a.tar", [("a.mp4", clip)]), "-c", "mp4.frames")
+    frames, height, width, _ = all_frames(clip := film())[0].shape
+    found = data(
+        "inspect",
+        write_tar(tmp_path / "a.tar", [("a.mp4", clip)]),
+        "-c",
+        "mp4.frames",
+        "--sheet",
+        tmp_path / "s.png",
+    )
+    assert np.asarray(Image.open(tmp_path / "s.png"))[40:140, 20:160].std() > 10
     assert found["fields"]["mp4"]["example"].startswith(f"uint8 {frames, height, width, 3}, ")
     assert found["columns"]["mp4.frames"]["range"]["max"] == frames
 

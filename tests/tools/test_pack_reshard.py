@@ -58,7 +58,7 @@ def test_class_folders(tmp_path):
         pack(folder, f"{folder}/shards", max_samples=2)
 
 
-@pytest.mark.parametrize("kind", ["csv", "spreadsheet", "parquet"])
+@pytest.mark.parametrize("kind", ["csv", "spreadsheet", "parquet", "excel", "lines", "folder"])
 def test_files_and_a_table_that_lies_among_them(tmp_path, kind):
     folder = folder_of(tmp_path / "in", *(f"img/00{n}.png" for n in range(5)))
     names = ["000", "001.png", "img/002", "C:\\photos\\img\\003.png", "009.png"]
@@ -66,6 +66,14 @@ def test_files_and_a_table_that_lies_among_them(tmp_path, kind):
     table = tmp_path / "in/table.dat"
     if kind == "parquet":
         frame.to_parquet(table)
+    elif kind == "excel":
+        frame.to_excel(table := table.with_suffix(".xlsx"), index=False)
+    elif kind == "lines":
+        frame.to_json(table, orient="records", lines=True)
+    elif kind == "folder":
+        table.mkdir()
+        for number, part in enumerate([frame[:2], frame[2:]]):
+            part.to_csv(table / f"{number}.csv", index=False)
     elif kind == "csv":
         frame.to_csv(table, index=False)
     else:

@@ -32,6 +32,9 @@ _FLAGS = {
     "missing='drop'": "--missing drop",
     "duplicates=": "--duplicates",
     "separator=": "--separator",
+    "sheet=": "--table-sheet",
+    "headers=": "--header",
+    "outage_timeout": "--outage-timeout",
     "decimal=": "--decimal",
     "Limits(": "--limit NAME=NUMBER",
 }

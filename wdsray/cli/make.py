@@ -28,12 +28,13 @@ def pack(
         str | None, option(None, "What divides its cells, likewise.", "CHARACTER")
     ] = None,
     decimal: Annotated[str | None, option(None, "Its decimal mark, likewise.", ".|,")] = None,
+    table_sheet: Annotated[str | None, option(None, "A workbook's sheet.", "NAME")] = None,
 ) -> Result:
     """Pack a folder of files into shards: class folders, or files and a table."""
     from wdsray.tools.pack import pack
 
     rows: dict[str, Any] = {"table": table, "on": on, "separator": separator, "decimal": decimal}
-    return pack(folder, out, channels=channels, **rows, **writing.arguments())
+    return pack(folder, out, channels=channels, sheet=table_sheet, **rows, **writing.arguments())
 
 
 def reshard(

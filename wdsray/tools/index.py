@@ -33,9 +33,11 @@ def index(samples: Samples, columns: Sequence[str] = ()) -> dict[str, Any]:
     problems = Problems()
     leaves = Planner(problems.watch(samples)._pipeline, columns).facts.leaves
     for leaf in leaves:
-        leaf.catalog.store(columns)
-        for start in range(0, len(leaf.catalog), _ROWS):
-            rows = np.arange(start, min(start + _ROWS, len(leaf.catalog)))
+        for catalog in leaf.catalogs:
+            catalog.store(columns)
+        first, stop = leaf.rows.first, leaf.rows.first + len(leaf.rows)
+        for start in range(first, stop, _ROWS):
+            rows = np.arange(start, min(start + _ROWS, stop))
             for column in columns:
                 leaf.values(column, rows)  # A bad value is reported when it is first read.
     return {

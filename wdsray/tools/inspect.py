@@ -71,7 +71,8 @@ def inspect(
     [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)
     limits = leaf.leaf.shards.limits
     decode = Decode(Decoder(allow_pickle=allow_pickle, limits=limits, video=Video(frames=1)))
-    fields, pictured, channels = {}, {}, leaf.catalog.channels
+    fields, pictured = {}, {}
+    channels = {name: own for one in leaf.catalogs for name, own in one.channels.items()}
     for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
         having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
         lacking = np.setdiff1d(ids, having, assume_unique=True)
@@ -88,11 +89,11 @@ def inspect(
             else [],
             "bytes": {**_spread(sizes), "total": int(sizes.sum())},
         }
-        if kind == "image":
+        if kind in ("image", "video"):
             pictured[name] = having
     if sheet is not None:
         if not pictured:
-            raise WdsrayError("A contact sheet needs images, and these samples have none")
+            raise WdsrayError("A contact sheet needs images or videos, and these samples have none")
         chosen = contact_sheet.choose(np.unique(np.concatenate(list(pictured.values()))))
         tiles = [
             (
@@ -109,7 +110,7 @@ def inspect(
         "shards": len(stored),
         "bytes": sum(stored) or None,  # A pipe has no size.
         "samples": len(ids),
-        "samples_per_shard": _spread(np.bincount(leaf.catalog.shard_of(ids), None, len(stored))),
+        "samples_per_shard": _spread(np.diff(np.searchsorted(ids, leaf.shard_starts))),
         "ignored_files": leaf.catalog.summary.ignored,
         "fields": fields,
         "columns": counted,
@@ -120,18 +121,31 @@ def inspect(
 
 def _fields(leaf: IndexedSource, ids: Ints) -> dict[str, _Field]:
     fields: dict[str, _Field] = {}
-    for start in range(0, len(ids), _ROWS):
-        rows = ids[start : start + _ROWS]
-        lists = leaf.catalog.locate(rows, None)["members"]
+    for rows, lists, wanted in _members(leaf, ids):
         members, owners = lists.flatten(), np.repeat(rows, lists.value_lengths().to_numpy())
         (codes, names), sizes = encode(members.field("field")), members.field("size").to_numpy()
         for code, places in by_label(codes):
+            if wanted is not None and names[code].as_py() not in wanted:
+                continue
             # A field with channels has several members in one sample.
             having, firsts = np.unique(owners[places], return_index=True)
             found = fields.setdefault(names[code].as_py(), _Field())
             found.ids.append(having)
             found.sizes.append(np.add.reduceat(sizes[places], firsts))
     return fields
+
+
+def _members(
+    leaf: IndexedSource, ids: Ints
+) -> Iterator[tuple[Ints, pa.Array, Sequence[str] | None]]:
+    """Some samples, their files in the leaf's shards or attached ones, and which fields count."""
+    for start in range(0, len(ids), _ROWS):
+        rows = ids[start : start + _ROWS]
+        yield rows, leaf.catalog.locate(leaf.stored(rows), None)["members"], None
+        for side in leaf.rows.sides:
+            places = side.places[rows - leaf.rows.first]
+            if (found := places >= 0).any():
+                yield rows[found], side.catalog.locate(places[found], None)["members"], side.fields
 
 
 def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:

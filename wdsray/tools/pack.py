@@ -24,6 +24,7 @@ def pack(
     on: str | None = None,
     separator: str | None = None,
     decimal: str | None = None,
+    sheet: str | None = None,
     max_samples: int | None = None,
     max_bytes: int | None = None,
     shuffle: bool = False,
@@ -44,12 +45,13 @@ def pack(
         out: A folder, or a pattern such as "s3://lab/out/part-%06d.tar".
         channels: A regular expression that finds a channel's label at the end of a stem. A site's
             files then form one sample, with one label and one row. Read the shards with the same.
-        table: A table as `join` takes it, whose rows go into `json`. A column named cls, label or
-            class also gives `cls`.
+        table: A table's file, folder or glob, as for `join`. Its rows go into `json`, and a
+            column named cls, label or class also gives `cls`.
         on: Its column of file names, with or without extension or folder. By default, the only
             column that names the files.
         separator: A text table's separator, where it cannot be told.
         decimal: Its decimal mark, likewise.
+        sheet: A workbook's sheet.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard. With neither bound, 256 MiB.
         shuffle: Whether to permute the samples, which are otherwise sorted by name.
@@ -64,25 +66,31 @@ def pack(
 
     from wdsray import checks, writing
     from wdsray.index.tar.keys import KeyRule
+    from wdsray.tables.read import Table
     from wdsray.tools import loose_files, sites, table_rows
     from wdsray.writer.output import Output
     from wdsray.writer.tar import check_key
 
-    dialect = {"separator": separator, "decimal": decimal}
-    for name, value in {"on": on, **dialect}.items():
+    for name, value in {
+        "on": on,
+        "separator": separator,
+        "decimal": decimal,
+        "sheet": sheet,
+    }.items():
         if value is not None and table is None:
             raise ValueError(f"{name}={value!r} describes a table, so it needs table=")
     rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
     root, output = Path(folder).expanduser().absolute(), Output.parse(out)
     own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
     rule = KeyRule(channels=channels)
-    samples = loose_files.gather(root, [*own, *filter(None, [table])], rule, left_out)
-    if table is None:
+    saved = None if table is None else Table(table, [on] if on else [], None, separator, sheet)
+    samples = loose_files.gather(root, [*own, *(saved.urls if saved else ())], rule, left_out)
+    if saved is None:
         samples, classes = _by_folder(
             samples, loose_files.top_folders(root, output.folder), left_out
         )
     else:
-        on, rows, samples = table_rows.with_rows(samples, table, on, left_out, **dialect)
+        on, rows, samples = table_rows.with_rows(samples, saved, on, decimal, left_out)
         classes = _by_column(samples, rows)
     told = {
         reason: f"{len(names):,} {reason.replace('_', ' ')}: {examples(names)}"

@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import gzip
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.index.tar.keys import natural_order
-from wdsray.storage.access import Storage
-from wdsray.storage.urls import redact
-from wdsray.tables.read import read_table
+from wdsray.tables.read import Table
 from wdsray.tools.loose_files import LeftOut, Loose, Site
 
 Row = dict[str, Any]
 LABELS = ("cls", "label", "class")
-_Read = Callable[..., pa.Table]  # Reads the table, with its keys in the column `on`.
 
 
 def with_rows(
-    samples: list[Loose], table: str, on: str | None, left_out: LeftOut, **dialect: Any
-) -> tuple[str, list[dict[str, Any]], list[Loose]]:
+    samples: list[Loose], table: Table, on: str | None, decimal: str | None, left_out: LeftOut
+) -> tuple[str, list[Row], list[Loose]]:
     """The column that names the files, all rows, and the samples that have one, each with it."""
-    if (data := Storage().read_file(table)) is None:
-        raise WdsrayError(f"The table {redact(table)!r} does not exist")
-    name, finder = redact(table), _Finder(samples)
-    read = partial(read_table, data, name=name, **dialect)
-    with warnings.catch_warnings(action="ignore"):  # The reading that counts will warn.
-        on = on or _guess(read, _columns(read, data, name), name, finder, len(samples))
-    rows = read(on=on).to_pylist()
+    name, finder = table.name, _Finder(samples)
+    on = on or _guess(table, finder, len(samples))
+    typed = table.typed([on], decimal)
+    if (names := _as_text(typed[on])) is None:
+        raise WdsrayError(
+            f"The column {on!r} of {name!r} holds {typed[on].type} values.\nFix: name the column "
+            "of file names with on= (--on)"
+        )
+    rows = typed.set_column(typed.column_names.index(on), on, names).to_pylist()
     own: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         found = finder.find(row[on])
@@ -133,31 +127,18 @@ def _ends(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _columns(read: _Read, data: bytes, name: str) -> list[str]:
-    """A text table's header is found by a cell of it, so try those of its first lines."""
-    with suppress(OSError, EOFError):
-        data = gzip.decompress(data)
-    with suppress(pa.ArrowException, OSError):
-        return pq.read_schema(pa.BufferReader(data)).names
-    text = data[:65536].decode("utf-16" if b"\0" in data[:4] else "utf-8-sig", "replace")
-    lines = [re.findall(r'[^,;\t|"]+', line) for line in text.splitlines()[:10]]
-    for cell in (cell.strip() for cells in lines for cell in cells[:3] if cell.strip()):
-        with suppress(WdsrayError):
-            header = read(on=cell).column_names
-            if not any(label.startswith("column_") for label in header[1:]):  # Not a title row.
-                return header
-    raise WdsrayError(
-        f"Found no header in {name!r}.\nFix: name the column of files with on= (--on)"
-    )
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    with suppress(pa.ArrowException):
+        return column.cast(pa.string())
+    return None
 
 
-def _guess(read: _Read, columns: list[str], name: str, finder: _Finder, count: int) -> str:
-    matching = []
+def _guess(table: Table, finder: _Finder, count: int) -> str:
+    name, columns, matching = table.name, table.cells.column_names, []
     for column in columns:
-        with suppress(WdsrayError):
-            cells = read(on=column)[column].to_pylist()
-            found = sum(bool(finder.find(cell)) for cell in set(cells))
-            if 2 * found > min(len(cells), count):
+        if (names := _as_text(table.cells[column].drop_null())) is not None:
+            found = sum(bool(finder.find(cell)) for cell in names.unique().to_pylist())
+            if 2 * found > min(len(names), count):
                 matching.append(column)
     if len(matching) != 1:
         problem = "Several columns" if matching else "No column"

@@ -96,18 +96,45 @@ def test_kept_depth_matches_a_float_reference(dtype, interpolation):
             np.testing.assert_allclose(found, wanted.clip(0, 255 if top == 255 else None), 0.005)
 
 
-def test_kept_depth_covers_channel_files_and_frames():
+def test_kept_depth_covers_channel_files_pages_and_frames():
     crop, values = RandomResizedCrop(9, flip=True, depth="keep"), noise(5, 30, 40, dtype="uint16")
     parts = [saved(plane, "PNG") for plane in values]
     each = np.stack([crop(part, 3) for part in parts])
     assert_same(Decoder(crop).stack("png", parts, 3), np.moveaxis(each, 0, -1))
-    assert_same(crop(written(tifffile.imwrite, values), 3), each)
+    for options in ({}, {"planarconfig": "separate"}):
+        pages = written(tifffile.imwrite, values, photometric="minisblack", **options)
+        assert_same(crop(pages, 3), np.moveaxis(each, 0, -1))
+    frames = np.stack([values, values])
+    movie = written(tifffile.imwrite, frames, imagej=True, metadata={"axes": "TCYX"})
+    assert_same(crop(movie, 3), np.stack([np.moveaxis(each, 0, -1)] * 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*like a mask")
+@pytest.mark.skipif(not (resize.native and resize.simd), reason="one of the two is absent")
+def test_the_extension_gives_the_pixels_of_cykooz_resizer(monkeypatch):
+    rng, cases = np.random.default_rng(0), []
+    for seed in range(300):
+        data = saved(noise(*rng.integers(1, 150, 2), 3, seed=seed), "BMP")
+        size, options = (
+            tuple(rng.integers(1, 70, 2).tolist()),
+            {"interpolation": ["bilinear", "bicubic"][seed % 2]},
+        )
+        crop = (
+            RandomResizedCrop(size, flip=True, **options)
+            if seed % 3
+            else CenterCrop(size, **options)
+        )
+        cases.append((crop, data, seed, crop(data, seed)))
+    monkeypatch.setattr(resize, "native", None)
+    for crop, data, seed, found in cases:
+        assert_same(found, crop(data, seed))
 
 
 @pytest.mark.parametrize("simd", [resize.simd, None], ids=["cykooz", "pillow"])
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
 def test_each_filter_matches_pillow_with_or_without_the_resizer(monkeypatch, simd, interpolation):
     monkeypatch.setattr(resize, "simd", simd)
+    monkeypatch.setattr(resize, "native", None)
     image = picture()
     data, options = saved(image, "PNG"), {"interpolation": interpolation}
     for crop in (RandomResizedCrop(37, flip=True, **options), CenterCrop(21, resize=24, **options)):
@@ -159,6 +186,18 @@ def test_views_are_independent_and_boxes_say_where_they_lie(tmp_path, form):
 def test_a_transform_that_destroys_labels_or_depth_says_so(field, image, crop, advice):
     with pytest.warns(WdsrayWarning, match=f"'{field}'.*{advice}"):
         decode(field, saved(image, "PNG"), image=crop)
+
+
+def test_the_loader_warns_once_and_normalizes(tmp_path):
+    samples = stored(tmp_path, {"jpg": saved(picture(), "JPEG"), "mask.png": saved(LABELS, "PNG")})
+    with pytest.warns(WdsrayWarning, match=r"'mask\.png'.*nearest") as caught:
+        list(samples.decode(image=CROP).batch(2).loader(local=True))
+    assert len(caught) == 1
+    pairs = samples.decode(image={"jpg": [CROP, CROP], "mask.png": CROP.nearest()})
+    batch = batch_of(pairs, format="torch", image_format=Normalize())
+    wanted = torch.from_numpy(batch_of(pairs)["jpg"][1]).permute(0, 3, 1, 2) / 255
+    torch.testing.assert_close(batch["jpg"][1], wanted)
+    assert (batch["mask.png"].dtype, batch["mask.png"].shape) == (torch.uint8, (6, 20, 24))
 
 
 def test_an_animation_gives_its_first_frame():

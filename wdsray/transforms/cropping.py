@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsray.codecs import arrays, images
+from wdsray.codecs import arrays, images, tiff
 from wdsray.errors import SampleError
 from wdsray.limits import Limits
 from wdsray.transforms import losses
@@ -136,6 +136,8 @@ def _stored(data: bytes, limits: Limits, is_mask: bool) -> tuple[np.ndarray, int
     if array.ndim == 2:
         return array, 0
     width, height, channels = images.header(data)
+    if tiff.is_scientific(data) and channels == 1 and array.ndim == 3:
+        return np.moveaxis(array, 0, -1), 0  # Microscopes store a channel in each page.
     # The header counts a palette's colours, so a mask's indexes have no axis where it has one.
     axes = [n for n in range(array.ndim) if array.shape[n : n + 2] == (height, width)]
     return array, next((n for n in axes if np.prod(array.shape[n + 2 :]) == channels), axes[-1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -88,7 +87,7 @@ class Renderer:
         data, _, frame, cuts = image
         if not frame:
             return None
-        bgr = len(cuts) == 1 and cuts[0].region.flip  # which makes mirroring cheaper
+        bgr = len(cuts) == 1 and self._resizers[0].prefers_bgr(cuts[0])
         colorspace = "GRAY" if self._grey else "BGR" if bgr else "RGB"
         if self._draft and (shrink := min(map(_shrink, cuts, self._views))) > 1:
             if (pixels := jpeg.decode(data, colorspace, shrink)) is not None:
@@ -106,22 +105,8 @@ class Renderer:
         self, pixels: np.ndarray, cuts: Sequence[Cut], bgr: bool, outs: Sequence[np.ndarray]
     ) -> None:
         for resizer, cut, out in zip(self._resizers, cuts, outs, strict=True):
-            resized = resizer.resize(pixels, cut)
-            if cut.region.flip:
-                _mirror(resized, out, bgr or self._grey)
-            else:
-                out.data.cast("B")[:] = resized
-
-
-def _mirror(pixels: bytes, out: np.ndarray, bgr: bool) -> None:
-    # A BGR row's bytes in reverse are the mirrored RGB row. NumPy is slow at reversing single
-    # bytes or pixels, so this reverses words and swaps the bytes in each.
-    word = math.gcd(out.strides[0], 8)
-    rows = out.reshape(len(out), -1).view(f"<u{word}")
-    rows[:, ::-1] = np.ndarray(rows.shape, f">u{word}", pixels)
-    if not bgr:
-        mirrored = np.ndarray(out.shape, np.uint8, pixels)[:, ::-1]
-        out[..., 0], out[..., 2] = mirrored[..., 0], mirrored[..., 2]
+            left, top, right, bottom = cut.window
+            resizer.fill(pixels[top:bottom, left:right], cut, out, bgr)
 
 
 def _shrink(cut: Cut, view: Transform) -> int:

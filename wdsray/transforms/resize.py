@@ -1,10 +1,15 @@
-"""Antialiased resizing: by cykooz-resizer, or by Pillow on platforms that it has no wheel for."""
+"""Antialiased resizing.
+
+cykooz-resizer defines the pixels. `_resize`, where it is built, gives the same ones for RGB sooner.
+Pillow stands in on platforms that have neither, and its pixels differ by up to 2 grey levels.
+"""
 
 from __future__ import annotations
 
 import math
 import threading
 from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +21,27 @@ try:
     import cykooz_resizer as simd
 except ImportError:
     simd = None
+try:
+    native: Any = import_module("wdsray.transforms._resize")
+except ImportError:
+    native = None
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}  # In output pixels.
+_NARROWEST = 11  # `_resize` reads 32 bytes at a time.
 
 
 class Cut(NamedTuple):
-    """A region, the whole pixels that the filter reads for it, and how to resize those."""
+    """A region, the whole pixels that the filter reads for it, and its place among those.
+
+    Attributes:
+        box: That place: left, top, width and height.
+        options: The same for cykooz-resizer, if it does the resizing.
+    """
 
     region: Region
     window: tuple[int, int, int, int]
-    options: Any
+    box: tuple[float, float, float, float]
+    options: Any = None
 
 
 class _Scratch(threading.local):
@@ -45,37 +61,50 @@ class Resizer:
     def __init__(self, transform: Transform, channels: int, dtype: Any = np.uint8) -> None:
         self._size, self._filter = transform.shape, transform.interpolation
         self._simd = simd is not None and self._filter != "nearest"
+        self._native = native is not None and self._filter != "nearest" and channels == 3
         if self._simd:
-            kinds = simd.PixelType
-            self._kind = (
-                kinds.U8x3 if channels == 3 else kinds.U8 if dtype == np.uint8 else kinds.F32
-            )
+            name = "U8x3" if channels == 3 else "U8" if dtype == np.uint8 else "F32"
+            self._kind = simd.PixelType[name]
             self._target = _scratch.target(*self._size[::-1], self._kind)
+
+    def prefers_bgr(self, cut: Cut) -> bool:
+        """Whether `fill` is faster from BGR pixels."""
+        return cut.region.flip and not self._native
 
     def cut(self, region: Region, width: int, height: int) -> Cut:
         """Plan the resizing of a region of a `width` x `height` image."""
         left, top, right, bottom = window = self._window(region, width, height)
         x, y = region.left - left, region.top - top
-        x_end, y_end = min(region.right, right) - left, min(region.bottom, bottom) - top
-        if not self._simd:
-            return Cut(region, window, (x, y, x_end, y_end))
+        box = x, y, min(region.right, right) - left - x, min(region.bottom, bottom) - top - y
+        if not self._simd or (self._native and right - left >= _NARROWEST):
+            return Cut(region, window, box)
         options = _options(self._filter).copy()
-        options.crop_box = simd.CropBox(x, y, x_end - x, y_end - y)
-        return Cut(region, window, options)
+        options.crop_box = simd.CropBox(*box)
+        return Cut(region, window, box, options)
 
-    def resize(self, pixels: np.ndarray, cut: Cut) -> bytes:
-        """The resized region of (H, W, channels), not yet flipped."""
-        left, top, right, bottom = cut.window
-        part = pixels[top:bottom, left:right]
-        if self._simd:
-            source = simd.ImageData(right - left, bottom - top, self._kind, part.tobytes())
+    def fill(self, part: np.ndarray, cut: Cut, out: np.ndarray, bgr: bool = False) -> None:
+        """Resize and flip the uint8 pixels of the cut's window into a contiguous array."""
+        flip, bicubic = cut.region.flip, self._filter == "bicubic"
+        if self._native and native.rgb(part, cut.box, bicubic, flip, out):
+            return
+        if flip:
+            _mirror(self.resize(part, cut), out, bgr or part.shape[2] == 1)
+        else:
+            out.data.cast("B")[:] = self.resize(part, cut)
+
+    def resize(self, part: np.ndarray, cut: Cut) -> bytes:
+        """The resized pixels of the cut's window, not yet flipped."""
+        height, width, channels = part.shape
+        if cut.options:
+            source = simd.ImageData(width, height, self._kind, part.tobytes())
             _scratch.resizer.resize(source, self._target, cut.options)
             return self._target.get_buffer()
+        x, y, across, down = cut.box
+        box = x, y, min(x + across, width), min(y + down, height)
         if self._filter == "nearest":
-            return nearest(part, cut.options, self._size).tobytes()
-        image = Image.fromarray(part[..., 0] if part.shape[2] == 1 else part)
-        resample = Image.Resampling[self._filter.upper()]
-        return image.resize(self._size[::-1], resample, cut.options).tobytes()
+            return nearest(part, box, self._size).tobytes()
+        image = Image.fromarray(part[..., 0] if channels == 1 else part)
+        return image.resize(self._size[::-1], Image.Resampling[self._filter.upper()], box).tobytes()
 
     def _window(self, region: Region, width: int, height: int) -> tuple[int, int, int, int]:
         left, top, right, bottom, _, blend = region
@@ -101,7 +130,6 @@ def resize_exactly(planes: np.ndarray, transform: Transform, region: Region) -> 
     resizer = Resizer(transform, 1, np.float32)
     cut = resizer.cut(region, width, height)
     left, top, right, bottom = cut.window
-    cut = cut._replace(window=(0, 0, right - left, bottom - top))
     for frame, channel in np.ndindex(frames, channels):
         plane = planes[frame, top:bottom, left:right, channel, None].astype(np.float32)
         small = np.ndarray(transform.shape, np.float32, resizer.resize(plane, cut))
@@ -116,6 +144,17 @@ def nearest(pixels: np.ndarray, box: tuple[float, ...], size: tuple[int, int]) -
         centres = start + (np.arange(count) + 0.5) * ((stop - start) / count)
         pixels = pixels.take(centres.astype(np.intp), axis, mode="clip")
     return pixels
+
+
+def _mirror(pixels: bytes, out: np.ndarray, bgr: bool) -> None:
+    # A BGR row's bytes in reverse are the mirrored RGB row. NumPy is slow at reversing single
+    # bytes or pixels, so this reverses words and swaps the bytes in each.
+    word = math.gcd(out.shape[1] * out.shape[2], 8)
+    rows = out.reshape(len(out), -1).view(f"<u{word}")
+    rows[:, ::-1] = np.ndarray(rows.shape, f">u{word}", pixels)
+    if not bgr:
+        mirrored = np.ndarray(out.shape, np.uint8, pixels)[:, ::-1]
+        out[..., 0], out[..., 2] = mirrored[..., 0], mirrored[..., 2]
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

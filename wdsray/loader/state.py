@@ -1,28 +1,41 @@
-"""A loader's saved state: a position, and what pins the order that it is a position in."""
+"""A loader's saved state: a position, and what pins the order that it is a position in.
+
+Version 2 adds `history`, with which a run can go on after its pipeline has changed.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from wdsray.errors import WdsrayError
-from wdsray.pipeline.planner import Planner
+from wdsray.adapt import report, upgrade
+from wdsray.adapt.build import Start
+from wdsray.adapt.history import Continued, History, change
+from wdsray.adapt.survey import Survey
+from wdsray.errors import WdsrayError, warn
+from wdsray.pipeline.planner import Planner, probe
+from wdsray.plan.order import Order
 from wdsray.plan.ranks import Position
 from wdsray.storage.store import digest
 
-FORMAT = 1
+FORMAT = 2
 
 # Steps are kept as text only to say what differs; their digest decides.
 _STEP_BYTES = 1200
 _LINE_CHARACTERS = 100
 
+_OTHER_BATCHES = "the batches differ, so a sampler, a where() function or a column has changed"
+
+_surveys: WeakKeyDictionary[Planner, tuple[Survey, History]] = WeakKeyDictionary()
+
 
 def identity(planner: Planner) -> dict[str, Any]:
     """The shards' contents and the steps, but not where the shards lie or how many ranks read."""
-    catalogs = [leaf.catalog for leaf in planner.facts.leaves]
+    catalogs = [catalog for leaf in planner.facts.leaves for catalog in leaf.catalogs]
     lines = planner.pipeline.describe()
     shown = [line[:_LINE_CHARACTERS] for line in lines]
     while len(json.dumps(shown)) > _STEP_BYTES:
@@ -38,32 +51,81 @@ def identity(planner: Planner) -> dict[str, Any]:
     }
 
 
+def _survey(planner: Planner) -> tuple[Survey, History]:
+    """The pipeline, and its history in a run that has never changed."""
+    if planner not in _surveys:
+        with planner.lock:
+            survey = Survey(planner.pipeline, planner.facts, planner.order)
+        _surveys[planner] = survey, History(survey.lines, survey.outline, Start())
+    return _surveys[planner]
+
+
 def save(planner: Planner, position: Position) -> dict[str, Any]:
-    order = planner.probe(position.epoch)
-    return {"format": FORMAT, **asdict(position), **identity(planner), "order": order}
+    order = planner.order
+    history = order.history if isinstance(order, Continued) else _survey(planner)[1]
+    pins = {**identity(planner), "order": planner.probe(position.epoch)}
+    return {"format": FORMAT, **asdict(position), **pins, "history": history.text}
 
 
 def load(planner: Planner, state: Any) -> Position:
-    """The state's position. Raises WdsrayError unless it is one in this planner's plan."""
+    return resume(planner, state, False)[0]
+
+
+def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[str]]:
+    """Put the planner on a state's plan, and return the position there and what has changed.
+
+    Raises WdsrayError, with the planner as it was, if the run cannot go on from the state.
+    """
+    position, old, found = _read(planner, state)
+    if found and not adapt:
+        raise _foreign(found, position, "pass adapt=True to go on in each source's pass, ")
+    with planner.lock:
+        survey, unchanged = _survey(planner)
+        if old is None:
+            old = upgrade.history_of(state, survey) if found else unchanged
+        order: Order
+        again: list[str] = []
+        if old.outline == survey.outline:
+            new = replace(old, lines=survey.lines)
+            order = Continued(new, survey) if old.start.changes else survey.plain
+            if probe(order, position.epoch) != state["order"]:
+                raise _foreign(_OTHER_BATCHES, position)
+        elif adapt:
+            order, again = change(old, survey, position.epoch, position.batch, state["order"])
+            new, position = order.history, replace(position, batch=0)
+        else:
+            raise _foreign(_OTHER_BATCHES, position)
+        planner.follow(order)
+    if changes := report.changes(old, new, again):
+        warn("\n  ".join(["The run goes on with another pipeline:", *changes]))
+    return position, changes
+
+
+def _read(planner: Planner, state: Any) -> tuple[Position, History | None, str | None]:
+    """A state's position and history, and how its shards and steps differ from the planner's."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise WdsrayError(f"This is no loader state: {state!r:.80}. Pass what state_dict() gave")
-    if state["format"] != FORMAT:
+    if state["format"] not in (1, FORMAT):
         raise WdsrayError(
-            f"The state has format {state['format']!r}, and this wdsray reads {FORMAT}: upgrade it"
+            f"The state has format {state['format']!r}, and this wdsray reads up to {FORMAT}: "
+            "upgrade it"
         )
     try:
         position = Position(state["epoch"], state["step"], state["batch"])
         if not all(type(number) is int and number >= 0 for number in asdict(position).values()):
             raise TypeError(position)
-        found = difference(state, save(planner, position), "the state", "this loader")
-    except (KeyError, TypeError) as error:
+        history = History.from_text(state["history"]) if state["format"] > 1 else None
+        ours = {**identity(planner), "order": state["order"]}
+        return position, history, difference(state, ours, "the state", "this loader")
+    except (KeyError, TypeError, ValueError) as error:
         raise WdsrayError(f"The state is damaged, at {error}") from None
-    if found:
-        raise WdsrayError(
-            f"The state is from another pipeline: {found}.\nFix: resume with the same shards and "
-            f"steps, or start an epoch afresh with loader.set_epoch({position.epoch})"
-        )
-    return position
+
+
+def _foreign(found: str, position: Position, other_fix: str = "") -> WdsrayError:
+    return WdsrayError(
+        f"The state is from another pipeline: {found}.\nFix: resume with the same shards and "
+        f"steps, {other_fix}or start an epoch afresh with loader.set_epoch({position.epoch})"
+    )
 
 
 def difference(a: Mapping[str, Any], b: Mapping[str, Any], first: str, second: str) -> str | None:
@@ -83,5 +145,5 @@ def difference(a: Mapping[str, Any], b: Mapping[str, Any], first: str, second: s
         changes = [f"{first} has {ours} where {second} has {theirs}" for ours, theirs in pairs]
         found += changes or ["the steps differ in their order or in a long argument"]
     if not found and a["order"] != b["order"]:
-        found.append("the batches differ, so a sampler, a where() function or a column has changed")
+        found.append(_OTHER_BATCHES)
     return "; ".join(found) or None

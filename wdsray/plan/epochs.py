@@ -78,24 +78,27 @@ class Repeat(Step):
             )
         super().__init__(renewed(parent), endless=times is None)
         self._times = times
-        self._stream = lru_cache(2)(lambda epoch: Stream(self.parent, epoch * (times or 1)))
+        self.stream = lru_cache(2)(lambda epoch: Stream(self.parent, self.first_pass(epoch)))
+
+    def first_pass(self, epoch: int) -> int:
+        return epoch * (self._times or 1)
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         if self._times is None:
-            return 0 if self._stream(epoch).empty else ENDLESS
+            return 0 if self.stream(epoch).empty else ENDLESS
         if self.traits.same_length:
             return self._times * self.parent.length(0, enough)
         total = 0
-        for number in range(epoch * self._times, (epoch + 1) * self._times):
+        for number in range(self.first_pass(epoch), self.first_pass(epoch + 1)):
             if total < enough:
                 total += self.parent.length(number, enough - total)
         return total
 
     def at(self, epoch: int, positions: Ints) -> Picks:
-        return self._stream(epoch).at(positions)
+        return self.stream(epoch).at(positions)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
-        return self._stream(epoch).passes(counts)
+        return self.stream(epoch).passes(counts)
 
 
 class Restarted(Step):
@@ -155,16 +158,20 @@ class WithEpoch(Step):
             same_samples=False,
             same_length=True,
         )
-        self._count, self._stream = count, Stream(parent)
+        self._count, self.stream = count, Stream(parent)
+
+    def start(self, epoch: int) -> int:
+        """Where in the stream an epoch begins."""
+        return epoch * self._count
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        return 0 if self._stream.empty else self._count
+        return 0 if self.stream.empty else self.start(epoch + 1) - self.start(epoch)
 
     def at(self, epoch: int, positions: Ints) -> Picks:
-        return self._stream.at(positions + epoch * self._count)
+        return self.stream.at(positions + self.start(epoch))
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
-        return self._stream.passes(counts + epoch * self._count)
+        return self.stream.passes(counts + self.start(epoch))
 
 
 def with_epoch(parent: Order, count: int) -> Order:

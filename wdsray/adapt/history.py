@@ -1,0 +1,141 @@
+"""The plans that a run has followed, as its state keeps them, and the order that they lead to."""
+
+from __future__ import annotations
+
+import base64
+import json
+import lzma
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property, partial
+from typing import TypeVar
+
+from wdsray.adapt.build import Plan, Start
+from wdsray.adapt.ledger import BLANK
+from wdsray.adapt.outline import Outline
+from wdsray.adapt.replay import Ledgers, Replay, Stage, ledgers_after, opening_ledger
+from wdsray.adapt.survey import Survey
+from wdsray.plan.order import ENDLESS, Order, Step
+from wdsray.plan.picks import Floats, Ints, Picks
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's plan, and how it came to follow it.
+
+    Attributes:
+        lines: Every step of its pipeline, for reports.
+        outline: Its plan.
+        start: Where it took that up.
+        stages: The plans before, as far back as a pass in progress was begun.
+    """
+
+    lines: list[str]
+    outline: Outline
+    start: Start
+    stages: tuple[Stage, ...] = ()
+
+    @cached_property
+    def text(self) -> str:
+        """Compressed JSON. The stages differ little, so each adds only a little."""
+        stages = [
+            [s.outline.to_json(), asdict(s.start), s.epoch, s.batch, s.probe] for s in self.stages
+        ]
+        parts = [stages, self.outline.to_json(), asdict(self.start), self.lines]
+        packed = lzma.compress(json.dumps(parts, separators=(",", ":")).encode(), preset=4)
+        return base64.b64encode(packed).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> History:
+        """Raises ValueError if the text is damaged."""
+        try:
+            stages, outline, start, lines = json.loads(lzma.decompress(base64.b64decode(text)))
+        except (ValueError, lzma.LZMAError):
+            raise ValueError("'history'") from None
+        earlier = (Stage(Outline.from_json(o), Start(**s), *stop) for o, s, *stop in stages)
+        return cls(lines, Outline.from_json(outline), Start(**start), tuple(earlier))
+
+
+class Continued(Step):
+    """The order of a run that has changed. Epochs before the change are the pipeline's own.
+
+    Args:
+        history: One whose outline is the survey's.
+        survey: The opened pipeline.
+        ledgers: What the history's stages left, if that is at hand.
+    """
+
+    def __init__(self, history: History, survey: Survey, ledgers: Ledgers | None = None) -> None:
+        earlier = cache(lambda: ledgers or ledgers_after(history.stages, survey))
+        supplies, opening = survey.supplies, partial(opening_ledger, history.start, earlier)
+        plan = Plan(
+            history.outline,
+            history.start,
+            lambda name, _: (supplies[name].order, supplies[name].places),
+            lambda name: opening(name).owed(name, supplies[name].shards),
+        )
+        super().__init__(plan.order)
+        self.history, self.in_pieces, self._plain = history, plan.in_pieces, survey.plain
+
+    def _at_epoch(self, epoch: int) -> tuple[Order, int]:
+        first = self.history.start.epoch
+        return (self._plain, epoch) if epoch < first else (self.parent, epoch - first)
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        order, epoch = self._at_epoch(epoch)
+        return order.length(epoch, enough)
+
+    def at(self, epoch: int, positions: Ints) -> Picks:
+        order, epoch = self._at_epoch(epoch)
+        return order.at(epoch, positions)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        order, epoch = self._at_epoch(epoch)
+        return order.passes(epoch, counts)
+
+
+def change(
+    history: History, survey: Survey, epoch: int, batch: int, probe: str
+) -> tuple[Continued, list[str]]:
+    """Leave a history's plan at a position, for the survey's. Raises CannotAdapt.
+
+    Also returns the reads in which a sample that was cut must come again whole.
+    """
+    start = history.start if epoch >= history.start.epoch else Start()
+    last = Stage(history.outline, start, epoch, batch, probe)
+    earlier = cache(lambda: ledgers_after(history.stages, survey))
+    replay = Replay(last, survey, earlier)
+    stages = (*history.stages, last) if earlier.cache_info().currsize else (last,)
+
+    progress = replay.progress
+    passes = start.passes | {n: c.order.first + c.epoch for n, c in progress.cursors.items()}
+    renamed = _renamed(passes, replay.ledgers, survey)
+    passes, ledgers = _rename(passes, renamed), _rename(dict(replay.ledgers), renamed)
+    left = {name: 0 for name, ledger in ledgers.items() if not ledger.untouched}
+    cut = set()
+    for name, supply in survey.supplies.items():
+        if name in left:
+            owed = ledgers[name].owed(name, supply.shards)
+            left[name] = int(owed.counts.sum())
+            cut |= {name} if owed.cuts else set()
+    start = Start(start.changes + 1, epoch, passes, left, progress.began, progress.done, renamed)
+    order = Continued(History(survey.lines, survey.outline, start, stages), survey, replay.ledgers)
+    return order, sorted(cut - order.in_pieces)
+
+
+def _renamed(known: Collection[str], ledgers: Ledgers, survey: Survey) -> dict[str, str]:
+    """A new read continues one that has gone if it has its shards, or its name in another mix."""
+    gone, renamed = [name for name in known if name not in survey.supplies], {}
+    for name, supply in survey.supplies.items():
+        if name not in known:
+            alike = [old for old in gone if ledgers.get(old, BLANK).knows_any(supply.shards)]
+            alike += [old for old in gone if old.rpartition("/")[2] == name.rpartition("/")[2]]
+            renamed |= {name: alike[0]} if alike else {}
+    return renamed
+
+
+def _rename(entries: dict[str, T], renamed: dict[str, str]) -> dict[str, T]:
+    kept = {name: entry for name, entry in entries.items() if name not in renamed.values()}
+    return kept | {name: entries[old] for name, old in renamed.items() if old in entries}

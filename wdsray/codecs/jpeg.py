@@ -17,6 +17,7 @@ from wdsray.codecs.values import damaged
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD
 _END = b"\xff\xd9"
+_CONTEXT = 2  # Rows to decode below the last one wanted, as chroma is interpolated from them.
 # libjpeg's warnings that mean lost pixels. Its others are about harmless oddities.
 _LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 # Of libjpeg-turbo. The extension relies on its internals, so run `make fuzz` before adding one.
@@ -92,13 +93,12 @@ def decode_window(
 ) -> np.ndarray | None:
     """Like `decode`, but only the pixels in `window`. They may be a view of `buffer`."""
     left, top, right, bottom = window
-    # Chroma is interpolated from the rows on both sides, so the last one must not be an edge.
-    rows = bottom + 2 if header.height_at else header.height
+    rows = bottom + _CONTEXT if header.height_at else header.height
     channels = 1 if colorspace == "GRAY" else 3
     native = extension()
     if native and (part := native.decode(data, window, rows, channels, colorspace == "BGR")):
         return np.ndarray((bottom - top, right - left, channels), np.uint8, part)
-    pixels = decode_top(data, header, rows, colorspace, buffer)
+    pixels = decode_top(data, header, bottom, colorspace, buffer)
     return None if pixels is None else pixels[top:bottom, left:right]
 
 
@@ -111,16 +111,17 @@ def decode_top(
     with a lower height, libjpeg stops there and merely looks for the end marker, so a file that
     is cut short is still noticed.
     """
-    if (at := header.height_at) and rows < header.height:
+    height, at = rows + _CONTEXT, header.height_at
+    if at and height < header.height:
         view = memoryview(data)
-        shorter = b"".join((view[:at], rows.to_bytes(2, "big"), view[at + 2 :]))
+        shorter = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
         try:
             return simplejpeg.decode_jpeg(shorter, colorspace, buffer=buffer)
         except ValueError as error:
             # Only the first warning is reported, and this one comes after the last row is written.
             if str(error).endswith("extraneous bytes before marker 0xd9"):
                 channels = 1 if colorspace == "GRAY" else 3
-                return np.ndarray((rows, header.width, channels), np.uint8, buffer)
+                return np.ndarray((height, header.width, channels), np.uint8, buffer)
     return decode(data, colorspace, buffer=buffer)
 
 

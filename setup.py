@@ -1,4 +1,7 @@
-"""The optional C extension. Everything else about the package is in pyproject.toml."""
+"""The optional C extensions. Everything else about the package is in pyproject.toml.
+
+One that does not build, for want of a compiler or headers, is left out: crops are then slower.
+"""
 
 import sys
 
@@ -9,10 +12,17 @@ window = Extension(
     ["wdsray/codecs/_jpeg_window.c"],
     depends=["wdsray/codecs/_jpeg_huffman.h"],
     extra_compile_args=["-O3"],
-    optional=True,  # Without a compiler or libjpeg-turbo's headers, JPEG crops are only slower.
+    optional=True,
+    py_limited_api=True,
+)
+resize = Extension(
+    "wdsray.transforms._resize",
+    ["wdsray/transforms/_resize.c"],
+    extra_compile_args=["-O3", "-ffp-contract=off"],  # Fused multiplications would change weights.
+    optional=True,
     py_limited_api=True,
 )
 setup(
-    ext_modules=[window] if sys.platform == "linux" else [],
+    ext_modules=[window, resize] if sys.platform == "linux" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

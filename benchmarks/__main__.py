@@ -1,104 +1,101 @@
-"""Runs the benchmarks and prints each figure's median and range, then the targets."""
+"""Runs the benchmarks, and prints the median and range of each figure and of each ratio."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
-from collections import defaultdict
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from benchmarks import data, report
-from benchmarks.measure import measure
-from benchmarks.throughput import image_copies
-from tests.support.servers import http_server
-
-S3_URL = "the server's URL"
-
-# For each group: the name of a measurement, its function and the function's arguments.
-GROUPS: dict[str, dict[str, tuple[Any, ...]]] = {
-    "images": {
-        "images: wdsray, fused": ("throughput.epochs", "wdsray_fused", data.IMAGES),
-        "images: wdsray, Pillow": ("throughput.epochs", "wdsray_pillow", data.IMAGES),
-        "images: webdataset": ("throughput.epochs", "webdataset_images", data.IMAGES),
-        "images: read_webdataset": ("throughput.epochs", "ray_images", data.IMAGES),
-        "images: bare transform": ("throughput.bare",),
-    },
-    "text": {
-        "text: wdsray": ("throughput.epochs", "wdsray_text", data.TEXTS),
-        "text: webdataset": ("throughput.epochs", "webdataset_text", data.TEXTS),
-        "text: read_webdataset": ("throughput.epochs", "ray_text", data.TEXTS),
-    },
-    "groups": {
-        "groups: wdsray": ("throughput.groups", "wdsray_groups"),
-        "groups: map_groups": ("throughput.groups", "ray_groups"),
-    },
-    "s3": {
-        "window: local": ("throughput.windowed", str(data.ROOT / "image-copies")),
-        "window: S3": ("throughput.windowed", S3_URL),
-    },
-    "media": {
-        "views: wdsray": ("throughput.epochs", "media.wdsray_views", data.IMAGES),
-        "views: webdataset": ("throughput.epochs", "media.webdataset_views", data.IMAGES),
-        "video: 8 frames of a minute": ("media.video",),
-    },
-    "placement": {
-        f"placement, simulated: {n} nodes": ("placement.simulate", n) for n in (3, 20, 200)
-    },
-    "indexing": {
-        "indexing: images": ("throughput.indexing", "images"),
-        "indexing: text": ("throughput.indexing", "texts"),
-    },
-    "training": {"resume": ("throughput.resume",), "trainer": ("throughput.trainer",)},
-    "planning": {
-        **{
-            f"{kind}: {millions} million": ("scale.planning", kind, millions)
-            for kind in ("shuffled", "grouped")
-            for millions in (1, 10)
-        },
-        **{f"one rank of {n}": ("scale.one_rank", n) for n in (1, 8, 64, 1024)},
-    },
-    "billion": {
-        "window: 1,000 shards of 10,000": ("scale.first_window", 1000, 10_000),
-        "window: 100,000 shards of 100": ("scale.first_window", 100_000, 100),
-        "window: 100,000 shards of 10,000": ("scale.first_window", 100_000, 10_000),
-    },
-    "long": {
-        "20 epochs": ("scale.twenty_epochs",),
-        "8 ranks in step": ("scale.eight_ranks", True),
-        "8 ranks, free": ("scale.eight_ranks", False),
-    },
-}
+from benchmarks.groups import GROUPS, S3_URL, Call
+from benchmarks.measure import Absent, measure, wait_for_no_ray
 
 
-def main() -> None:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all")
-    parser.add_argument("--only", default="", help="just the measurements with this in their name")
+    parts = {"nargs": "+", "metavar": "TEXT"}
+    parser.add_argument("--only", default=[""], help="just the names with one of these", **parts)
+    parser.add_argument("--skip", default=[], help="not the names with one of these", **parts)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--json", type=Path, help="write every run's figures here")
     parser.add_argument("--chart", type=Path, help="draw the rates here")
+    parser.add_argument("--load", type=Path, nargs="+", help="run nothing; report on --json files")
     args = parser.parse_args()
     if unknown := set(args.groups) - GROUPS.keys():
         parser.error(f"no such group: {', '.join(unknown)}")
+    return args
 
-    data.texts()
-    results: report.Results = defaultdict(lambda: defaultdict(list))
-    with http_server(image_copies(), latency=0.02) as server:
-        for group in args.groups or GROUPS:
-            chosen = [(name, call) for name, call in GROUPS[group].items() if args.only in name]
-            # The sides take turns, so that a slow minute on the machine hits all alike.
-            for name, call in chosen * args.runs:
-                figures = measure(*(server.s3_url("*.tar") if a is S3_URL else a for a in call))
-                print(name, {k: round(v, 3) for k, v in figures.items()}, file=sys.stderr)
-                for figure, value in figures.items():
-                    results[name][figure].append(value)
-                if args.json:
-                    args.json.write_text(json.dumps(results, indent=1))
-    print(report.figures(results), report.targets(results), sep="\n\n")
+
+def _turns(args: argparse.Namespace) -> Iterator[tuple[str, Call]]:
+    """The sides take turns, so that a slow minute on the machine hits all alike."""
+    for group in map(GROUPS.__getitem__, args.groups or GROUPS):
+        chosen = [
+            (name, call)
+            for name, call in group.calls.items()
+            if any(text in name for text in args.only) and not any(t in name for t in args.skip)
+        ]
+        for generate in group.workloads if chosen else ():
+            generate()
+        yield from chosen * args.runs
+
+
+def _measure(call: Call) -> dict[str, float]:
+    wait_for_no_ray()
+    with ExitStack() as stack:
+        if S3_URL in call:
+            from tests.support.servers import http_server
+
+            server = stack.enter_context(http_server(data.image_copies(), latency=0.02))
+            call = tuple(server.s3_url("*.tar") if part is S3_URL else part for part in call)
+        return measure(*call)
+
+
+def _run(args: argparse.Namespace) -> tuple[report.Results, dict[str, Exception]]:
+    """The figures, and why some measurements have none."""
+    results: report.Results = {}
+    left_out: dict[str, Exception] = {}
+    for name, call in _turns(args):
+        if name in left_out:
+            continue
+        began = time.monotonic()
+        try:
+            figures = _measure(call)
+        except (Absent, RuntimeError) as error:
+            left_out[name] = error
+            results.pop(name, None)
+            print(f"{name}: {error}", file=sys.stderr)
+        else:
+            shown = {figure: round(value, 3) for figure, value in figures.items()}
+            print(f"{name} ({time.monotonic() - began:.0f} s) {shown}", file=sys.stderr)
+            for figure, value in figures.items():
+                results.setdefault(name, {}).setdefault(figure, []).append(value)
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1))
+    return results, left_out
+
+
+def main() -> None:
+    args = _arguments()
+    if args.load:
+        runs, left_out = [json.loads(path.read_text()) for path in args.load], {}
+    else:
+        results, left_out = _run(args)
+        runs = [results]
+    for results in runs:
+        print(report.figures(results), report.ratios(results), sep="\n\n", end="\n\n")
     if args.chart:
-        report.chart(results, args.chart)
+        report.chart(runs, args.chart)
+    failed = [name for name, error in left_out.items() if not isinstance(error, Absent)]
+    for name, error in left_out.items():
+        if name not in failed:
+            print(f"{name} is left out, for want of a package of the `peers` extra: {error}")
+    if failed:
+        sys.exit(f"These failed: {'; '.join(failed)}")
 
 
 main()

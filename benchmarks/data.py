@@ -1,4 +1,4 @@
-"""The workloads. Every sample's `cls` is its number, so that a side's deliveries can be checked."""
+"""The workloads. Every sample holds its number, so that a side's deliveries can be checked."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import io
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,28 +14,36 @@ from PIL import Image
 
 ROOT = Path(tempfile.gettempdir()) / "wdsray-benchmarks"
 IMAGES, TEXTS, EXPERIMENTS = 8192, 100_000, 128
+COPIES, PHOTOGRAPHS, DOCUMENTS = 3, 256, 40_000
+SITES, PER_EXPERIMENT, SITE_SHAPE = 256, 16, (512, 512, 5)
+LONGEST_DOCUMENT = 2048
 
 # The colour photographs that scikit-image ships.
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry")
 _SIZE, _JPEG_BYTES = (500, 375), 82_000
 
 
+def _saved(image: Image.Image, kind: str, **options: int) -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
 def _jpeg(image: Image.Image) -> bytes:
     """At the quality that comes nearest to the size of an ImageNet file."""
 
-    def saved(quality: int) -> bytes:
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=quality)
-        return file.getvalue()
+    files = (_saved(image, "JPEG", quality=quality) for quality in range(88, 101))
+    return min(files, key=lambda data: abs(len(data) - _JPEG_BYTES))
 
-    return min(map(saved, range(88, 101)), key=lambda data: abs(len(data) - _JPEG_BYTES))
+
+def _originals() -> list[Image.Image]:
+    import skimage.data
+
+    return [Image.fromarray(getattr(skimage.data, name)()) for name in _PHOTOGRAPHS]
 
 
 def _images() -> Iterator[dict[str, bytes]]:
-    import skimage.data
-
-    rng, jpegs = np.random.default_rng(0), []
-    photographs = [Image.fromarray(getattr(skimage.data, name)()) for name in _PHOTOGRAPHS]
+    rng, jpegs, photographs = np.random.default_rng(0), [], _originals()
     for number in range(256):
         photograph = photographs[number % len(photographs)]
         left, top, right, bottom = rng.integers(0, 20, 4).tolist()
@@ -43,6 +52,46 @@ def _images() -> Iterator[dict[str, bytes]]:
     for experiment in rng.permutation(IMAGES) % EXPERIMENTS:
         about = json.dumps({"experiment": f"e{experiment:03d}"}).encode()
         yield {"jpg": jpegs[rng.integers(len(jpegs))], "json": about}
+
+
+def _photographs() -> Iterator[dict[str, bytes]]:
+    """Mosaics, because an enlarged picture has little detail and decodes too quickly."""
+    rng, jpegs, tiles = np.random.default_rng(0), [], _originals()
+    for _ in range(16):
+        mosaic = Image.new("RGB", (3000, 2000))
+        for corner in product(range(0, mosaic.width, 450), range(0, mosaic.height, 300)):
+            mosaic.paste(tiles[rng.integers(len(tiles))], corner)
+        jpegs.append(_saved(mosaic, "JPEG", quality=90))
+    return ({"jpg": jpegs[number]} for number in rng.integers(len(jpegs), size=PHOTOGRAPHS))
+
+
+def _sites() -> Iterator[dict[str, bytes]]:
+    """A micrograph's stain as counts of photons, with their noise and a camera's offset."""
+    import skimage.data
+
+    rng, stain = np.random.default_rng(0), 1 - skimage.data.immunohistochemistry() / 255
+    pngs = []
+    for number in range(20):
+        light = np.rot90(stain[..., number % 3], number) ** 3 * rng.uniform(2000, 12_000)
+        pngs.append(_saved(Image.fromarray((400 + rng.poisson(light)).astype(np.uint16)), "PNG"))
+    for number in range(SITES):
+        about = json.dumps({"experiment": f"e{number // PER_EXPERIMENT:03d}"}).encode()
+        chosen = rng.choice(len(pngs), SITE_SHAPE[-1], replace=False)
+        yield {"json": about, **{f"w{w}.png": pngs[png] for w, png in enumerate(chosen, 1)}}
+
+
+def document_lengths() -> np.ndarray:
+    lengths = np.random.default_rng(0).lognormal(np.log(400), 0.9, DOCUMENTS)
+    return lengths.clip(2, LONGEST_DOCUMENT).astype(np.int64)
+
+
+def _documents() -> Iterator[dict[str, bytes]]:
+    rng = np.random.default_rng(1)
+    for number, length in enumerate(document_lengths()):
+        file, tokens = io.BytesIO(), rng.integers(50_000, size=length, dtype=np.int32)
+        tokens[0] = number
+        np.save(file, tokens)
+        yield {"npy": file.getvalue()}
 
 
 def _texts(count: int = TEXTS) -> Iterator[dict[str, bytes]]:
@@ -57,16 +106,19 @@ def _grouped(count: int) -> Iterator[dict[str, bytes]]:
     return ({"group.txt": b"experiment-%d" % group} for group in groups)
 
 
-def _made(name: str, samples: Callable[[], Iterator[dict[str, bytes]]], per_shard: int) -> Path:
-    import webdataset
-
+def _made(
+    name: str, samples: Callable[[], Iterator[dict[str, bytes]]], per_shard: int, cls: bool = True
+) -> Path:
     folder = ROOT / name
     if not folder.exists():
+        import webdataset
+
         ROOT.mkdir(exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=ROOT))
         with webdataset.ShardWriter(f"{draft}/%03d.tar", maxcount=per_shard, verbose=0) as writer:
             for number, sample in enumerate(samples()):
-                writer.write({"__key__": f"{number:07d}", "cls": b"%d" % number, **sample})
+                label = {"cls": b"%d" % number} if cls else {}
+                writer.write({"__key__": f"{number:07d}", **label, **sample})
         draft.rename(folder)
     return folder
 
@@ -74,6 +126,26 @@ def _made(name: str, samples: Callable[[], Iterator[dict[str, bytes]]], per_shar
 def images() -> Path:
     """JPEGs of 500 x 375 and about 82 kB, from 128 scattered experiments, in 16 shards."""
     return _made("images", _images, IMAGES // 16)
+
+
+def image_copies() -> Path:
+    """The images under three sets of names, so that one long pass never meets a warm cache."""
+    return linked("image-copies", sorted(images().glob("*.tar")) * COPIES)
+
+
+def photographs() -> Path:
+    """JPEGs of 3,000 x 2,000, in 16 shards."""
+    return _made("photographs", _photographs, PHOTOGRAPHS // 16)
+
+
+def sites() -> Path:
+    """Five 16-bit PNGs for each site, and a shard for each experiment, as webdataset needs."""
+    return _made("sites", _sites, PER_EXPERIMENT)
+
+
+def documents() -> Path:
+    """Arrays of int32 tokens and nothing else, in 20 shards. The first token is the number."""
+    return _made("documents", _documents, DOCUMENTS // 20, cls=False)
 
 
 def texts() -> Path:

@@ -14,11 +14,19 @@ from typing import Any
 
 import psutil
 
-from wdsray import loopback
+Figures = dict[str, float]
+
+_PEERS = ("nvidia", "spdl")  # The top-level modules of the `peers` extra.
 
 
-def measure(function: str, *args: Any) -> dict[str, float]:
+class Absent(Exception):
+    """A side needs a package that is not installed."""
+
+
+def measure(function: str, *args: Any) -> Figures:
     """The function's figures, and `memory`: the most gigabytes that the machine had to give it."""
+    from wdsray import loopback  # The measured process imports this module, and maybe no wdsray.
+
     with tempfile.TemporaryDirectory() as folder:
         home, result, log = (
             loopback.private_home(Path(folder)),
@@ -50,10 +58,34 @@ def measure(function: str, *args: Any) -> dict[str, float]:
                 time.sleep(0.2)
         if process.returncode:
             raise RuntimeError(f"{function}{args} failed:\n{log.read_text()[-4000:]}")
-        return {**json.loads(result.read_text()), "memory": (before - least) / 1e9}
+        figures = json.loads(result.read_text())
+        if "absent" in figures:
+            raise Absent(figures["absent"])
+        return {**figures, "memory": (before - least) / 1e9}
+
+
+def wait_for_no_ray(seconds: float = 20) -> None:
+    """Another Ray would hide a side's start, or take its CPUs and its memory."""
+    deadline = time.monotonic() + seconds
+    while running := [p.pid for p in psutil.process_iter(["name", "status"]) if _is_ray(p.info)]:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"Ray is running, as processes {running}. End it first.")
+        time.sleep(0.2)
+
+
+def _is_ray(process: dict[str, str]) -> bool:
+    return process["name"] in ("raylet", "gcs_server") and process["status"] != psutil.STATUS_ZOMBIE
+
+
+def _call(function: str, args: list[Any]) -> dict[str, Any]:
+    module, _, name = function.partition(".")
+    try:
+        return getattr(import_module(f"benchmarks.{module}"), name)(*args)
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] not in _PEERS:
+            raise
+        return {"absent": str(error)}
 
 
 if __name__ == "__main__":
-    module, _, name = sys.argv[1].partition(".")
-    figures = getattr(import_module(f"benchmarks.{module}"), name)(*json.loads(sys.argv[2]))
-    Path(sys.argv[3]).write_text(json.dumps(figures))
+    Path(sys.argv[3]).write_text(json.dumps(_call(sys.argv[1], json.loads(sys.argv[2]))))

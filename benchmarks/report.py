@@ -2,47 +2,68 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 Results = dict[str, dict[str, list[float]]]
+Ratio = tuple[tuple[str, str], tuple[str, str]]  # (measurement, figure) above and below the line.
 
-FUSED, TEXT, WEBDATASET = "images: wdsray, fused", "text: wdsray", "images: webdataset"
-BARE = "images: bare transform"
+FUSED, BARE = "images: wdsray, fused", "images: bare transform"
 
-# What is compared, the (measurement, figure) above and below the line, and the bound on the ratio.
-TARGETS = [
-    ("fused / webdataset", (FUSED, "rate"), (WEBDATASET, "rate"), ">=", 1.8),
-    ("fused / read_webdataset", (FUSED, "rate"), ("images: read_webdataset", "rate"), ">=", 3),
-    ("fused / bare transform", (FUSED, "rate"), (BARE, "rate"), ">=", 0.8),
-    ("fused / bare transform in batches", (FUSED, "rate"), (BARE, "batched rate"), ">=", 0.8),
-    ("Pillow / webdataset", ("images: wdsray, Pillow", "rate"), (WEBDATASET, "rate"), ">=", 1.1),
-    ("text / webdataset", (TEXT, "rate"), ("text: webdataset", "rate"), ">=", 10),
-    ("text / read_webdataset", (TEXT, "rate"), ("text: read_webdataset", "rate"), ">=", 1),
-    ("groups / map_groups", ("groups: wdsray", "rate"), ("groups: map_groups", "rate"), ">=", 4),
-    (
-        "first group, times sooner",
-        ("groups: map_groups", "first batch"),
-        ("groups: wdsray", "first batch"),
-        ">=",
-        10,
-    ),
-    ("S3 / local", ("window: S3", "rate"), ("window: local", "rate"), ">=", 0.8),
-    *(
-        (f"{name} / tarfile", (name, "wdsray"), (name, "tarfile"), ">=", 5)
-        for name in ("indexing: images", "indexing: text")
-    ),
-    ("resumed / fresh start", ("resume", "resumed"), ("resume", "fresh"), "<=", 1.5),
-    ("trainer's waiting share", ("trainer", "waiting"), None, "<=", 0.03),
-    *(
-        target
-        for name in ("shuffled: 10 million", "grouped: 10 million")
-        for target in (
-            (f"{name} / NumPy", (name, "seconds"), (name, "numpy"), "<=", 5),
-            (f"{name}, bytes a sample", (name, "bytes"), None, "<=", 64),
-        )
-    ),
-]
+
+def _against(ours: str, *others: str, figure: str = "rate") -> dict[str, Ratio]:
+    """One figure of a side over that of other sides in its group."""
+    group = ours.partition(": ")[0]
+    return {
+        f"{ours} / {other}, {figure}": ((ours, figure), (f"{group}: {other}", figure))
+        for other in others
+    }
+
+
+def _within(names: Iterable[str], above: str, below: str) -> dict[str, Ratio]:
+    """One figure of each measurement over another of its own."""
+    return {f"{name}, {above} / {below}": ((name, above), (name, below)) for name in names}
+
+
+_PEERS = ("webdataset", "DALI", "SPDL")
+RATIOS = {
+    **_against(FUSED, *_PEERS, "webdataset, our transform", "read_webdataset", "bare transform"),
+    f"{FUSED} / bare transform in batches, rate": ((FUSED, "rate"), (BARE, "batched rate")),
+    **_against(FUSED, "webdataset", figure="first batch"),
+    **_against(FUSED, "webdataset", figure="memory"),
+    **_against("images: wdsray, Pillow", "webdataset"),
+    **_against("photographs: wdsray, fused", *_PEERS),
+    **_against("photographs: wdsray, draft", "webdataset, draft"),
+    **_against("text: wdsray", "webdataset", "read_webdataset"),
+    **_against("text: wdsray", "webdataset", figure="first batch"),
+    **_against("sites: wdsray", "webdataset"),
+    **_against("tokens: wdsray", "webdataset"),
+    **_against("tokens: wdsray", "webdataset", figure="batches"),
+    **_against("views: wdsray", "webdataset"),
+    **_against("groups: wdsray", "map_groups"),
+    **_against("groups: map_groups", "wdsray", figure="first batch"),
+    **_against("window: S3", "local"),
+    **_within(["indexing: images", "indexing: text"], "wdsray", "tarfile"),
+    **_within(["resume"], "resumed", "fresh"),
+    **_within(["shuffled: 10 million", "grouped: 10 million"], "seconds", "numpy"),
+    **_within(["50 epochs"], "trainer, epoch 50", "trainer, epoch 5"),
+    **_within(["50 epochs"], "all, epoch 50", "all, epoch 5"),
+}
+
+# Measurements whose figures, but for `memory`, are ratios already.
+_RELATIVE = ("video: ", "placement, ", "trainer")
+
+_PANELS = {
+    "images": "JPEG to a 224 crop",
+    "photographs": "3,000 x 2,000 JPEG to a 224 crop",
+    "text": "Small text",
+    "tokens": "Packed documents",
+    "sites": "Five-channel 16-bit sites",
+    "views": "Eight views of a JPEG",
+    "groups": "One experiment per batch",
+}
 
 
 def _spread(values: list[float]) -> str:
@@ -61,41 +82,37 @@ def figures(results: Results) -> str:
     return "\n".join(["| measurement | figure | median (range) |", "| --- | --- | --- |", *rows])
 
 
-def targets(results: Results) -> str:
-    rows = []
-    for label, above, below, sign, bound in TARGETS:
-        if above[0] in results and (below is None or below[0] in results):
-            ratios = results[above[0]][above[1]]
-            if below:
-                ratios = [a / b for a, b in zip(ratios, results[below[0]][below[1]], strict=True)]
-            met = median(ratios) >= bound if sign == ">=" else median(ratios) <= bound
-            rows.append(
-                f"| {label} | {_spread(ratios)} | {sign} {bound} | {'yes' if met else 'NO'} |"
-            )
-    return "\n".join(
-        ["| ratio | median (range) | target | met |", "| --- | --- | --- | --- |", *rows]
-    )
+def ratios(results: Results) -> str:
+    """Each run's figure is divided by the other side's in the same turn."""
+    found = {
+        label: [a / b for a, b in zip(results[top][above], results[bottom][below], strict=True)]
+        for label, ((top, above), (bottom, below)) in RATIOS.items()
+        if top in results and bottom in results
+    }
+    for name, measured in results.items():
+        if name.startswith(_RELATIVE):
+            found |= {f"{name}, {f}": values for f, values in measured.items() if f != "memory"}
+    rows = [f"| {label} | {_spread(values)} |" for label, values in found.items()]
+    return "\n".join(["| ratio | median (range) |", "| --- | --- |", *rows])
 
 
-def chart(results: Results, path: Path) -> None:
+def chart(runs: list[Results], path: Path) -> None:
+    """A panel for each workload, whose bars all come from the first of `runs` that has it."""
     from matplotlib.figure import Figure
 
-    titles = {
-        "images": "JPEG to a 224 crop",
-        "text": "Small text",
-        "groups": "One experiment per batch",
-    }
-    panels = {g: [name for name in results if name.startswith(f"{g}: ")] for g in titles}
-    panels = {group: names for group, names in panels.items() if names}
-    figure = Figure(figsize=(8, 5.2), layout="constrained")
-    heights = [len(names) for names in panels.values()]
+    panels: dict[str, dict[str, float]] = {}
+    for group, results in product(_PANELS, runs):
+        if names := [name for name in results if name.startswith(f"{group}: ")]:
+            panels.setdefault(group, {name: median(results[name]["rate"]) for name in names})
+    heights = [len(panel) for panel in panels.values()]
+    figure = Figure(figsize=(8, 0.28 * sum(heights) + 0.45 * len(heights)), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for plot, (group, names) in zip(axes, panels.items(), strict=True):
-        rates = [median(results[name]["rate"]) for name in names]
+    for plot, (group, panel) in zip(axes, panels.items(), strict=True):
+        names, rates = zip(*sorted(panel.items(), key=lambda item: -item[1]), strict=True)
         colours = ["#1f6feb" if "wdsray" in name else "#a8b1bb" for name in names]
         bars = plot.barh([name.partition(": ")[2] for name in names], rates, color=colours)
         plot.bar_label(bars, [f"{rate:,.0f}" for rate in rates], padding=4)
-        plot.set_title(f"{titles[group]}, samples a second", loc="left", fontweight="bold")
+        plot.set_title(f"{_PANELS[group]}, samples a second", loc="left", fontweight="bold")
         plot.set(xticks=[], xlim=(0, 1.12 * max(rates)))
         plot.invert_yaxis()
         plot.spines[["top", "right", "bottom"]].set_visible(False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ import psutil
 
 import wdsray
 from benchmarks import data, sides
-from benchmarks.measure import measure
-from benchmarks.throughput import Figures, check
+from benchmarks.epochs import check
+from benchmarks.measure import Figures, measure
 from wdsray.index.build import IndexJob, build
 from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.planner import Planner
@@ -111,15 +112,20 @@ def first_window(shards: int, samples: int) -> Figures:
     return {"seconds": seconds, "megabytes": peak / 1e6}
 
 
-def twenty_epochs() -> Figures:
-    """Megabytes in this process and all of Ray's: in all, and in their heaps alone."""
+def fifty_epochs() -> Figures:
+    """Megabytes in the trainer's process and in that and all of Ray's: in all, and in heaps."""
     epoch, own, found = sides.wdsray_text(), psutil.Process(), {}
-    for number in range(1, 21):
-        check(list(epoch()), data.TEXTS)
-        if number in (5, 10, 20):
-            processes = [own, *own.children(recursive=True)]
-            found[f"epoch {number}"] = sum(p.memory_full_info().pss for p in processes) / 1e6
-            found[f"heaps {number}"] = sum(_memory("RssAnon", p.pid) for p in processes) / 1e6
+    for number in range(1, 51):
+        check([labels.tolist() for labels in epoch()], data.TEXTS)
+        if number in (5, 10, 20, 50):
+            sizes = {}
+            for process in (own, *own.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess, FileNotFoundError):  # Ray ends idle workers.
+                    sizes[process] = process.memory_full_info().pss, _memory("RssAnon", process.pid)
+            totals = {"trainer": sizes[own], "all": np.sum([*sizes.values()], axis=0).tolist()}
+            for who, (whole, heap) in totals.items():
+                found[f"{who}, epoch {number}"] = whole / 1e6
+                found[f"heap of {who}, epoch {number}"] = heap / 1e6
     return found
 
 

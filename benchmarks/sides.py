@@ -1,6 +1,7 @@
 """Each side of a comparison: a function that returns how to make one epoch's labels.
 
-Every side hands the consumer torch tensors, and may use both cores.
+Every side hands the consumer torch tensors, and may use both cores. It imports its own libraries,
+wdsray included, because that time and memory count.
 """
 
 from __future__ import annotations
@@ -9,32 +10,51 @@ import io
 import json
 import math
 import random
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-import wdsray
 from benchmarks import data
+
+if TYPE_CHECKING:
+    import wdsray
 
 Epoch = Callable[[], Iterable[Any]]
 SIZE, IMAGE_BATCH, TEXT_BATCH, BUFFER = 224, 64, 256, 1000
 
 
-def crop(jpeg: bytes) -> np.ndarray:
-    """The usual random resized crop and flip, with Pillow."""
-    image = Image.open(io.BytesIO(jpeg))
-    width, height = image.size
-    box = (0, 0, width, height)
+def labels_of(batches: Iterable[Any], shape: tuple[int, ...] = (SIZE, SIZE, 3)) -> Iterator[Any]:
+    """The labels of (pixels, labels) batches, which must hold pixels of `shape` for each."""
+    for pixels, labels in batches:
+        if pixels.shape != (len(labels), *shape):
+            raise AssertionError(f"{len(labels)} labels came with pixels of {pixels.shape}")
+        yield labels
+
+
+def random_box(width: int, height: int) -> tuple[int, int, int, int]:
+    """The left, top, right and bottom of the usual random resized crop."""
     for _ in range(10):
         area = width * height * random.uniform(0.08, 1)
         ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
         w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if w <= width and h <= height:
             left, top = random.randint(0, width - w), random.randint(0, height - h)
-            box = (left, top, left + w, top + h)
-            break
+            return left, top, left + w, top + h
+    return 0, 0, width, height
+
+
+def crop(jpeg: bytes, draft: bool = False) -> np.ndarray:
+    """That crop and a flip, with Pillow. With `draft` the decoder scales down what it can."""
+    image = Image.open(io.BytesIO(jpeg))
+    width, height = image.size
+    box = left, top, right, bottom = random_box(width, height)
+    if draft:
+        spare = max(min(right - left, bottom - top) // SIZE, 1)
+        image.draft("RGB", (width // spare, height // spare))
+        box = tuple(edge * image.width / width for edge in box)
     image = image if image.mode == "RGB" else image.convert("RGB")
     image = image.resize((SIZE, SIZE), Image.Resampling.BILINEAR, box)
     if random.random() < 0.5:
@@ -50,48 +70,78 @@ def text_sample(sample: dict[str, Any]) -> tuple[str, int]:
     return sample["txt"].decode(), int(sample["cls"])
 
 
-def fused(samples: wdsray.Samples) -> wdsray.Samples:
-    transform = wdsray.image.RandomResizedCrop(SIZE, flip=True)
+def fused(samples: wdsray.Samples, draft: bool = False) -> wdsray.Samples:
+    import wdsray
+
+    transform = wdsray.image.RandomResizedCrop(SIZE, flip=True, draft=draft)
     return samples.decode(image=transform).to_tuple("jpg", "cls")
 
 
-def _ours(batches: wdsray.Batches) -> Epoch:
-    loader = batches.loader()
+def shuffled(folder: Path, **options: Any) -> wdsray.Samples:
+    import wdsray
+
+    return wdsray.read(folder, **options).shuffle()
+
+
+def jpegs(workload: str) -> tuple[Path, int]:
+    """The shards and the batch size of "images" or "photographs"."""
+    return getattr(data, workload)(), {"images": IMAGE_BATCH, "photographs": 16}[workload]
+
+
+def _crops(loader: Iterable[Any]) -> Epoch:
+    return lambda: labels_of(loader)
+
+
+def _texts(loader: Iterable[Any]) -> Epoch:
     return lambda: (labels for _, labels in loader)
 
 
-def wdsray_fused() -> Epoch:
-    return _ours(fused(wdsray.read(data.images()).shuffle()).batch(IMAGE_BATCH))
+def wdsray_fused(workload: str = "images", draft: bool = False) -> Epoch:
+    folder, batch = jpegs(workload)
+    return _crops(fused(shuffled(folder), draft).batch(batch).loader())
 
 
 def wdsray_pillow() -> Epoch:
-    return _ours(wdsray.read(data.images()).shuffle().map(image_sample).batch(IMAGE_BATCH))
+    return _crops(shuffled(data.images()).map(image_sample).batch(IMAGE_BATCH).loader())
 
 
 def wdsray_text() -> Epoch:
-    samples = wdsray.read(data.texts()).shuffle().decode().to_tuple("txt", "cls")
-    return _ours(samples.batch(TEXT_BATCH))
+    return _texts(shuffled(data.texts()).decode().to_tuple("txt", "cls").batch(TEXT_BATCH).loader())
 
 
 def wdsray_groups() -> Epoch:
-    return _ours(fused(wdsray.read(data.images()).shuffle()).batch_by("json.experiment"))
+    return _crops(fused(shuffled(data.images())).batch_by("json.experiment").loader())
 
 
-def _webdataset(shards: list[str], work: Callable[[Any], Any], batch: int) -> Epoch:
+def webdataset_samples(folder: Path) -> Any:
     import webdataset
+
+    return webdataset.WebDataset(data.shards(folder), shardshuffle=100)
+
+
+def in_workers(batches: Any) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
-    samples = webdataset.WebDataset(shards, shardshuffle=100).shuffle(BUFFER).map(work)
-    loader = DataLoader(samples.batched(batch), None, num_workers=2, persistent_workers=True)
-    return lambda: (labels for _, labels in loader)
+    return DataLoader(batches, None, num_workers=2, persistent_workers=True)
 
 
-def webdataset_images() -> Epoch:
-    return _webdataset(data.shards(data.images()), image_sample, IMAGE_BATCH)
+def _webdataset(folder: Path, batch: int, work: Callable[[Any], Any]) -> Iterable[Any]:
+    return in_workers(webdataset_samples(folder).shuffle(BUFFER).map(work).batched(batch))
+
+
+def webdataset_pillow(workload: str = "images", draft: bool = False) -> Epoch:
+    return _crops(_webdataset(*jpegs(workload), lambda s: (crop(s["jpg"], draft), int(s["cls"]))))
+
+
+def webdataset_fused(workload: str = "images") -> Epoch:
+    from wdsray.image import RandomResizedCrop
+
+    transform = RandomResizedCrop(SIZE, flip=True)
+    return _crops(_webdataset(*jpegs(workload), lambda s: (transform(s["jpg"]), int(s["cls"]))))
 
 
 def webdataset_text() -> Epoch:
-    return _webdataset(data.shards(data.texts()), text_sample, TEXT_BATCH)
+    return _texts(_webdataset(data.texts(), TEXT_BATCH, text_sample))
 
 
 def _read_webdataset(shards: list[str], **options: Any) -> Any:
@@ -111,7 +161,7 @@ def ray_images() -> Epoch:
     rows = _read_webdataset(data.shards(data.images()), decoder=None, suffixes=["jpg", "cls"])
     rows = rows.map_batches(_crop_rows, batch_size=IMAGE_BATCH)
     options = {"batch_size": IMAGE_BATCH, "local_shuffle_buffer_size": BUFFER}
-    return lambda: (batch["cls"] for batch in rows.iter_torch_batches(**options))
+    return lambda: labels_of((b["jpg"], b["cls"]) for b in rows.iter_torch_batches(**options))
 
 
 def ray_text() -> Epoch:
@@ -133,4 +183,6 @@ def ray_groups() -> Epoch:
     groups = rows.groupby("experiment", num_partitions=8).map_groups(
         _crop_rows, batch_format="numpy"
     )
-    return lambda: (batch["cls"] for batch in groups.iter_torch_batches(batch_size=IMAGE_BATCH))
+    return lambda: labels_of(
+        (batch["jpg"], batch["cls"]) for batch in groups.iter_torch_batches(batch_size=IMAGE_BATCH)
+    )

@@ -8,7 +8,7 @@ import statistics
 import tarfile
 import time
 from collections.abc import Iterable
-from importlib import import_module
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,57 +16,10 @@ import numpy as np
 
 import wdsray
 from benchmarks import data, sides
+from benchmarks.epochs import check
+from benchmarks.measure import Figures
 from wdsray.ray_data.worker import keep_freed_memory
 from wdsray.transforms.fused import transform_all
-
-Figures = dict[str, float]
-
-_TIMED_SECONDS = 9
-_COPIES = 3
-
-
-def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
-    counts = np.bincount(np.concatenate([np.asarray(batch) for batch in batches]), minlength=count)
-    if len(counts) != count or (counts != times).any():
-        raise AssertionError(f"{(counts != times).sum()} of {count} samples were lost or repeated")
-
-
-def epochs(side: str, count: int) -> Figures:
-    """The first epoch from a cold start and with no index, then further ones back to back."""
-    import torch  # noqa: F401  Every trainer has paid for this before it loads anything.
-
-    module, _, name = side.rpartition(".")
-    make = getattr(import_module(f"benchmarks.{module or 'sides'}"), name)
-    began = time.perf_counter()
-    epoch = make()
-    batches = iter(epoch())
-    delivered = [[next(batches).tolist()]]
-    first_batch = time.perf_counter() - began
-    delivered[0] += [labels.tolist() for labels in batches]
-    times = [time.perf_counter()]
-    while times[-1] - times[0] < _TIMED_SECONDS:
-        delivered.append([])
-        for labels in epoch():
-            delivered[-1].append(labels.tolist())
-            times.append(time.perf_counter())
-    rate = (len(delivered) - 1) * count / (time.perf_counter() - times[0])
-    for labels in delivered:
-        check(labels, count)
-    return {
-        "rate": rate,
-        "longest wait": max(np.diff(times).tolist()),
-        "first batch": first_batch,
-        "first epoch": times[0] - began,
-    }
-
-
-def groups(side: str) -> Figures:
-    """Like `epochs`, but on a Ray whose workers are up, so that its start hides neither side's."""
-    import ray.data
-
-    ray.init(include_dashboard=False)
-    ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.5) or row).materialize()
-    return epochs(side, data.IMAGES)
 
 
 def _decode(shards: list[str]) -> tuple[float, float]:
@@ -101,20 +54,15 @@ def bare() -> Figures:
     return dict(zip(("rate", "batched rate"), np.sum(rates, axis=0).tolist(), strict=True))
 
 
-def image_copies() -> Path:
-    """The images under three sets of names, so that one long pass never meets a warm cache."""
-    return data.linked("image-copies", sorted(data.images().glob("*.tar")) * _COPIES)
-
-
 def windowed(urls: str) -> Figures:
     """One pass with the index present, timed from its first sixth on."""
     index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
     samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
     loader, delivered, times = samples.batch(sides.IMAGE_BATCH).loader(), [], []
-    for _, labels in loader:
+    for labels in sides.labels_of(loader):
         delivered.append(labels.tolist())
         times.append(time.perf_counter())
-    check(delivered, data.IMAGES, _COPIES)
+    check(delivered, data.IMAGES, data.COPIES)
     skipped = len(times) // 6
     return {"rate": sum(map(len, delivered[skipped + 1 :])) / (times[-1] - times[skipped])}
 
@@ -123,12 +71,20 @@ def _image_batches() -> wdsray.Batches:
     return sides.fused(wdsray.read(data.images()).shuffle()).batch(sides.IMAGE_BATCH)
 
 
+def _labels(batches: Iterable[Any]) -> list[list[int]]:
+    return [labels.tolist() for labels in sides.labels_of(batches)]
+
+
 def resume() -> Figures:
     """Seconds from making a loader to its first batch, with and without a state at 90%."""
     batches = _image_batches()
     with batches.loader() as loader:
-        for _ in zip(range(round(0.9 * len(loader))), loader, strict=False):
-            state = loader.state_dict()
+        stream = iter(loader)
+        before = _labels(islice(stream, round(0.9 * len(loader))))
+        state = loader.state_dict()
+        after = _labels(stream)
+    check(before + after, data.IMAGES)
+    expected = {"fresh": before[: len(after)], "resumed": after}
     seconds: dict[str, list[float]] = {"fresh": [], "resumed": []}
     for name in [*seconds] * 3:
         time.sleep(1)
@@ -136,8 +92,12 @@ def resume() -> Figures:
         with batches.loader() as loader:
             if name == "resumed":
                 loader.load_state_dict(state)
-            next(iter(loader))
+            stream = iter(loader)
+            first = next(stream)
             seconds[name].append(time.perf_counter() - began)
+            delivered = _labels(chain([first], islice(stream, len(after) - 1)))
+        if delivered != expected[name]:
+            raise AssertionError(f"a {name} loader gave other batches than the unbroken one")
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
@@ -147,17 +107,22 @@ def trainer() -> Figures:
     It starts on a loader that has just been drained at full speed, so with nothing read ahead.
     """
     loader = _image_batches().loader()
-    sum(1 for _ in loader)
+    epochs = [_labels(loader)]
     began = time.perf_counter()
-    steps = sum(1 for _ in loader)
-    pause = (time.perf_counter() - began) / steps / 0.7
+    epochs.append(_labels(loader))
+    pause = (time.perf_counter() - began) / len(epochs[-1]) / 0.7
     began, busy = time.perf_counter(), 0.0
     for _ in range(3):
-        for _ in loader:
+        epochs.append([])
+        for labels in sides.labels_of(loader):
+            epochs[-1].append(labels.tolist())
             step = time.perf_counter()
             time.sleep(pause)
             busy += time.perf_counter() - step
-    return {"waiting": 1 - busy / (time.perf_counter() - began)}
+    waiting = 1 - busy / (time.perf_counter() - began)
+    for delivered in epochs:
+        check(delivered, data.IMAGES)
+    return {"waiting": waiting}
 
 
 def indexing(workload: str) -> Figures:

@@ -1,0 +1,63 @@
+"""Times one side of a comparison, and checks what it delivers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.measure import Figures
+
+_TIMED_SECONDS = 9
+
+
+def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
+    counts = np.bincount(np.concatenate([np.asarray(batch) for batch in batches]), minlength=count)
+    if len(counts) != count or (counts != times).any():
+        raise AssertionError(f"{(counts != times).sum()} of {count} samples were lost or repeated")
+
+
+def epochs(side: str, count: int, *options: Any) -> Figures:
+    """The first epoch from a cold start and with no index, then further ones back to back.
+
+    The side imports its own libraries on the clock, so this module must not import wdsray.
+    """
+    import torch  # noqa: F401  Every trainer has paid for this before it loads anything.
+
+    module, _, name = side.partition(".")
+    make = getattr(import_module(f"benchmarks.{module}"), name)
+    began = time.perf_counter()
+    epoch = make(*options)
+    batches = iter(epoch())
+    delivered = [[next(batches).tolist()]]
+    first_batch = time.perf_counter() - began
+    delivered[0] += [labels.tolist() for labels in batches]
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _TIMED_SECONDS:
+        delivered.append([])
+        for labels in epoch():
+            delivered[-1].append(labels.tolist())
+            times.append(time.perf_counter())
+    rate = (len(delivered) - 1) * count / (time.perf_counter() - times[0])
+    for labels in delivered:
+        check(labels, count)
+    return {
+        "rate": rate,
+        "longest wait": max(np.diff(times).tolist()),
+        "first batch": first_batch,
+        "first epoch": times[0] - began,
+        "batches": len(delivered[0]),
+    }
+
+
+def on_started_ray(side: str) -> Figures:
+    """Like `epochs`, but on a Ray whose workers are up, so that its start hides neither side's."""
+    import ray.data
+
+    ray.init(include_dashboard=False)
+    ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.5) or row).materialize()
+    return epochs(side, data.IMAGES)

@@ -1,0 +1,121 @@
+"""What can be measured, by group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import data
+
+Call = tuple[Any, ...]  # A function, as "module.name" within this package, and its arguments.
+
+S3_URL = "the server's URL"
+
+
+class Group(NamedTuple):
+    """Measurements that take turns, and the workloads to generate before any is timed."""
+
+    workloads: list[Callable[[], Path]]
+    calls: dict[str, Call]
+
+
+def _race(name: str, count: int, sides: dict[str, Call]) -> dict[str, Call]:
+    return {
+        f"{name}: {side}": ("epochs.epochs", function, count, *options)
+        for side, (function, *options) in sides.items()
+    }
+
+
+_IMAGES = {
+    "wdsray, fused": ("sides.wdsray_fused",),
+    "DALI": ("peers.dali",),
+    "SPDL": ("peers.spdl",),
+    "webdataset": ("sides.webdataset_pillow",),
+    "webdataset, our transform": ("sides.webdataset_fused",),
+    "wdsray, Pillow": ("sides.wdsray_pillow",),
+    "read_webdataset": ("sides.ray_images",),
+}
+_PHOTOGRAPHS = {
+    "wdsray, fused": ("sides.wdsray_fused", "photographs"),
+    "DALI": ("peers.dali", "photographs"),
+    "SPDL": ("peers.spdl", "photographs"),
+    "webdataset": ("sides.webdataset_pillow", "photographs"),
+    "wdsray, draft": ("sides.wdsray_fused", "photographs", True),
+    "webdataset, draft": ("sides.webdataset_pillow", "photographs", True),
+}
+_TEXT = {
+    "wdsray": ("sides.wdsray_text",),
+    "webdataset": ("sides.webdataset_text",),
+    "read_webdataset": ("sides.ray_text",),
+}
+_SITES = {"wdsray": ("sites.wdsray_sites",), "webdataset": ("sites.webdataset_sites",)}
+_TOKENS = {"wdsray": ("tokens.wdsray_tokens",), "webdataset": ("tokens.webdataset_tokens",)}
+_VIEWS = {"wdsray": ("media.wdsray_views",), "webdataset": ("media.webdataset_views",)}
+
+GROUPS = {
+    "images": Group(
+        [data.images],
+        {**_race("images", data.IMAGES, _IMAGES), "images: bare transform": ("throughput.bare",)},
+    ),
+    "photographs": Group([data.photographs], _race("photographs", data.PHOTOGRAPHS, _PHOTOGRAPHS)),
+    "text": Group([data.texts], _race("text", data.TEXTS, _TEXT)),
+    "sites": Group([data.sites], _race("sites", data.SITES, _SITES)),
+    "tokens": Group([data.documents], _race("tokens", data.DOCUMENTS, _TOKENS)),
+    "views": Group([data.images], _race("views", data.IMAGES, _VIEWS)),
+    "video": Group([], {"video: times a full decode": ("media.video",)}),
+    "groups": Group(
+        [data.images],
+        {
+            "groups: wdsray": ("epochs.on_started_ray", "sides.wdsray_groups"),
+            "groups: map_groups": ("epochs.on_started_ray", "sides.ray_groups"),
+        },
+    ),
+    "s3": Group(
+        [data.image_copies],
+        {
+            "window: local": ("throughput.windowed", str(data.ROOT / "image-copies")),
+            "window: S3": ("throughput.windowed", S3_URL),
+        },
+    ),
+    "placement": Group(
+        [], {f"placement, simulated: {n} nodes": ("placement.simulate", n) for n in (3, 20, 200)}
+    ),
+    "indexing": Group(
+        [data.images, data.texts],
+        {
+            "indexing: images": ("throughput.indexing", "images"),
+            "indexing: text": ("throughput.indexing", "texts"),
+        },
+    ),
+    "training": Group(
+        [data.images], {"resume": ("throughput.resume",), "trainer": ("throughput.trainer",)}
+    ),
+    "planning": Group(
+        [],
+        {
+            **{
+                f"{kind}: {millions} million": ("scale.planning", kind, millions)
+                for kind in ("shuffled", "grouped")
+                for millions in (1, 10)
+            },
+            **{f"one rank of {n}": ("scale.one_rank", n) for n in (1, 8, 64, 1024)},
+        },
+    ),
+    "billion": Group(
+        [],
+        {
+            "window: 1,000 shards of 10,000": ("scale.first_window", 1000, 10_000),
+            "window: 100,000 shards of 100": ("scale.first_window", 100_000, 100),
+            "window: 100,000 shards of 10,000": ("scale.first_window", 100_000, 10_000),
+        },
+    ),
+    "memory": Group([data.texts], {"50 epochs": ("scale.fifty_epochs",)}),
+    "ranks": Group(
+        [data.images],
+        {
+            "8 ranks in step": ("scale.eight_ranks", True),
+            "8 ranks, free": ("scale.eight_ranks", False),
+        },
+    ),
+}

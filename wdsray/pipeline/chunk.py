@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray import arrow
+from wdsray.codecs.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.pipeline.additions import Addition
 from wdsray.pipeline.matching import is_number
@@ -24,7 +25,6 @@ from wdsray.transforms.steps import AddColumns, Context, Decode
 if TYPE_CHECKING:
     from wdsray.pipeline.indexed import IndexedSource
 
-CHUNK_OF, CHUNK_START, CHUNK_STOP = "__chunk_of__", "__chunk_start__", "__chunk_stop__"
 _WHOLE = "__chunk_whole__"
 _MOST_PIECES = 10_000_000  # Of one sample. More than that means a damaged length.
 _ROUNDING = 1e-9
@@ -170,11 +170,7 @@ def with_slice_placed(recipe: Recipe) -> Recipe:
     place = max(steps.index(cut), steps.index(decodes[0]))
     steps.remove(cut)
     if cut.fields or not any(
-        _cuts(step.decoder, recipe.stored_name(cut.column)) for step in decodes
+        step.decoder.cuts(recipe.stored_name(cut.column)) for step in decodes
     ):
         steps.insert(place, cut)
     return replace(recipe, steps=tuple(steps))
-
-
-def _cuts(decoder: Any, column: str) -> bool:
-    return column.endswith(("duration", ".frames"))

@@ -280,3 +280,16 @@ def test_a_sample_without_a_length_follows_on_error(tmp_path):
     samples = wdsray.read(write_tar(tmp_path / "0.tar", files), on_error=errors.append)
     assert column(samples.chunk("json.n", 2), "__key__") == ["a#0", "a#1"]
     assert sorted(error.key for error in errors) == ["b", "c", "d"]
+
+
+def test_a_chunk_of_a_recording_is_its_own_stretch(tmp_path):
+    sound = (np.arange(2500) % 200).astype(np.float32) / 256
+    wdsray.write([{"__key__": "a", "wav": sound, "wav.rate": 1000}], tmp_path / "long")
+    samples = wdsray.read(tmp_path / "long")
+    for chunks in (
+        samples.chunk("wav.duration", 1).decode(),
+        samples.decode().chunk("wav.frames", 1000),
+    ):
+        found = [sample["wav"] for sample in delivered(chunks)]
+        assert [piece.size for piece in found] == [1000, 1000, 500]
+        assert np.array_equal(np.concatenate(found, axis=None), samples.decode()[0]["wav"].ravel())

@@ -19,13 +19,11 @@ from tests.support.datasets import (
     write_tar,
 )
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 PIXELS = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 
 
 def only_batch(batches):
-    [batch] = batches.loader(format="numpy")
+    [batch] = batches.loader(format="numpy", local=True)
     return batch
 
 
@@ -35,7 +33,7 @@ def streamed(samples):
 
 @needs_shared
 @pytest.mark.parametrize("name", ["sample.tgz", "compressed.tar", "mpdata.tar", "tendata.tar"])
-def test_the_webdataset_test_files_read_as_they_do_there(name):
+def test_the_webdataset_test_files_read_as_they_do_there(name, cluster):
     import webdataset
 
     path = str(SHARED / "webdataset" / name)
@@ -61,7 +59,7 @@ def test_real_recordings_batch_by_length_with_little_padding():
     assert len(members[0] & members[1]) < len(members[0]) / 10
 
 
-def test_an_awkward_shard_reads_the_same_with_and_without_an_index(tmp_path):
+def test_an_awkward_shard_reads_the_same_with_and_without_an_index(tmp_path, cluster):
     names = ["./v1.2/a.JPG", "._a.jpg", "b.png", "v1.2/a.cls", "b.cls", "b.Depth.txt"]
     payloads = [image_bytes(PIXELS), b"junk", image_bytes(PIXELS), b" 1\n", b"2", b"deep"]
     path = Path(write_tar(tmp_path / "shards" / "0.tar", zip(names, payloads, strict=True)))
@@ -82,7 +80,7 @@ def test_an_awkward_shard_reads_the_same_with_and_without_an_index(tmp_path):
 def test_a_field_first_seen_late_is_none_before_and_stays_whole(tmp_path):
     samples = numbered(4)
     samples[3]["late.cls"] = b"7"
-    loader = wdsray.read(write_shards(tmp_path, samples, 2)).decode().batch(2).loader()
+    loader = wdsray.read(write_shards(tmp_path, samples, 2)).decode().batch(2).loader(local=True)
     assert [batch["late.cls"] for batch in loader] == [[None, None], [None, 7]]
 
 
@@ -96,7 +94,7 @@ def test_channels_are_stacked_in_order(tmp_path):
 def test_dots_in_a_key_are_explained(tmp_path):
     path = write_tar(tmp_path / "0.tar", [("take1.5.txt", b"x")])
     with pytest.raises(wdsray.WdsrayError, match=r"'5\.txt'.*key='last_dot'"):
-        wdsray.read(path).select("txt").batch(1).loader()
+        wdsray.read(path).select("txt").batch(1).loader(local=True)
     with pytest.raises(wdsray.WdsrayError, match="key='last_dot'"):
         wdsray.read(path).metadata("txt.nbytes")
     assert wdsray.read(path, key="last_dot").metadata()["__key__"].tolist() == ["take1.5"]
@@ -136,7 +134,9 @@ def test_a_joined_table_gives_columns_and_fields(tmp_path):
     dropped = samples.join(table, on="id", duplicates="keep", missing="drop")
     table.unlink()
     assert only_batch(kept.batch(4))["dose"] == [1.5, 0.5, None, 2.5]
-    doses = [batch[0].tolist() for batch in dropped.to_tuple("dose").batch_by("plate").loader()]
+    doses = [
+        batch[0].tolist() for batch in dropped.to_tuple("dose").batch_by("plate").loader(local=True)
+    ]
     assert doses == [[1.5, 2.5], [0.5]]
 
 
@@ -156,7 +156,7 @@ def test_the_index_is_reused_until_a_shard_changes_or_it_is_damaged(tmp_path, ca
     assert labels() == ([9, 9, 2, 3], True)
 
 
-def test_both_dataset_forms_follow_the_plan(tmp_path):
+def test_both_dataset_forms_follow_the_plan(tmp_path, cluster):
     samples = wdsray.read(write_shards(tmp_path, numbered(100), 3)).shuffle().decode()
     batches = samples.batch(30)
     order = batches.plan(epoch=2, columns="cls")["cls"].tolist()
@@ -172,7 +172,8 @@ def test_alternatives_take_the_first_that_has_a_value(tmp_path):
     files = [("a.json", b'{"x": 1, "y": 5}'), ("a.txt", b"t"), ("b.json", b'{"y": 2}')]
     samples = wdsray.read(write_tar(tmp_path / "0.tar", [*files, ("b.cls", b"3")]))
     assert samples.metadata("json.x;json.y")["json.x;json.y"].tolist() == [1, 2]
-    assert list(samples.select("txt", "cls").decode().to_tuple("txt;cls")) == [("t",), (3,)]
+    chosen = samples.select("txt", "cls").decode().to_tuple("txt;cls")
+    assert [chosen[0], chosen[1]] == [("t",), (3,)]
     assert len(samples.where("cls", 3).select("txt").rename(cls="txt")) == 1
 
 
@@ -183,5 +184,29 @@ def test_joined_columns_keep_their_own_type_in_a_mix(tmp_path):
         name: samples.join(pd.DataFrame({"key": ["s00000", "s00001"], "y": y}), on="key").batch(2)
         for name, y in tables.items()
     }
-    loader = wdsray.mix(sources, stop="all_exhausted").loader(format="numpy")
+    loader = wdsray.mix(sources, stop="all_exhausted").loader(format="numpy", local=True)
     assert [batch["y"].dtype.name for batch in loader] == ["int64", "float64"]
+
+
+def test_a_new_field_is_written_as_side_shards_and_attached(tmp_path, cluster):
+    samples = wdsray.read(write_shards(tmp_path / "main", numbered(12), 3))
+    new = samples.shuffle().decode().map(lambda s: {"e.npy": np.full(2, s["cls"])}).select("e.npy")
+    wdsray.write(new, tmp_path / "side", max_samples=5)
+    assert set(wdsray.read(tmp_path / "side")[0]) == {"__key__", "__url__", "e.npy"}
+    both = samples.attach(wdsray.read(tmp_path / "side")).decode()
+    [batch] = both.with_column("sum", lambda s: s["e.npy"].sum()).batch(12).loader(format="numpy")
+    assert batch["sum"].tolist() == (2 * batch["cls"]).tolist() == list(range(0, 24, 2))
+    rows = streamed(samples.select("txt.nbytes"))
+    assert sorted(row["txt.nbytes"] for row in rows) == [6] * 10 + [7] * 2
+
+
+def test_a_ray_dataset_is_a_table_and_pieces_are_written_under_their_own_keys(tmp_path, cluster):
+    import ray.data
+
+    rows = [{"key": "s00001", "caption": text, "v": [1.0, 2.0]} for text in "ba"]
+    samples = wdsray.read(write_shards(tmp_path / "main", numbered(2), 1))
+    joined = samples.join(ray.data.from_items(rows), "key", duplicates="expand", missing="drop")
+    wdsray.write(joined, tmp_path / "out")
+    written = wdsray.read(tmp_path / "out").decode()
+    assert [written.get(f"s00001#{n}")["caption.txt"] for n in (0, 1)] == ["a", "b"]
+    assert written[0]["v.npy"].tolist() == [1, 2]

@@ -83,6 +83,9 @@ FRAME = EXPECTED.to_pandas(types_mapper=pd.ArrowDtype)
 SAVED |= {
     "utf-32": CLEAN.encode("utf-32"),
     "json lines": FRAME.to_json(orient="records", lines=True),
+    "json lines with NaN": FRAME.astype(object)
+    .to_json(orient="records", lines=True)
+    .replace("null", "NaN"),
     "json records": FRAME.to_json(orient="records"),
     "pandas' default json": FRAME.astype(object).to_json(),
     "excel": workbook(about=pd.DataFrame({"made by": ["x"]}), wells=FRAME),
@@ -242,7 +245,8 @@ def test_a_row_of_units_and_a_windows_encoding_are_reported():
         (SAVED["parquet"][:-9], "damaged Parquet"),
         (SAVED["utf-16"][:-1], "not UTF-8, UTF-16"),
         (pd.DataFrame({"id": [1]}), "no column 'key'; it has 'id'"),
-        ('{"key": "a"}\n{"key": 7}', "changed from string to number"),
+        ('{"key": "a", "x": 1}\n{"key": "b", "x": "n/a"}', "column 'x' holds 'int', 'str'"),
+        ('{"key": "a"}\n{"key": "b",}', "damaged JSON.*line 2"),
         (pd.DataFrame({"key": ["a", "b"], "x": [1, "b"]}), "column 'x' holds 'int', 'str'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -169,8 +169,6 @@ def with_slice_placed(recipe: Recipe) -> Recipe:
         return recipe
     place = max(steps.index(cut), steps.index(decodes[0]))
     steps.remove(cut)
-    if cut.fields or not any(
-        step.decoder.cuts(recipe.stored_name(cut.column)) for step in decodes
-    ):
+    if cut.fields or not any(step.decoder.cuts(recipe.stored_name(cut.column)) for step in decodes):
         steps.insert(place, cut)
     return replace(recipe, steps=tuple(steps))

@@ -194,7 +194,7 @@ class JoinStep(FilterStep):
         shown = [", ".join(list(dict.fromkeys(map(repr, side)))[:3]) for side in (ours, theirs)]
         fix = (
             f"for {examples(join.on)} they have {shown[0]}, while the table's keys in "
-            f"{examples(join.on.values())} look like {shown[1]}. "
+            f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}. "
             f"{'Spell them alike, and with one type. ' * bool(twins)}If both are right, pass "
             "missing='drop' to leave such samples out, or missing='keep' to give them None"
         )

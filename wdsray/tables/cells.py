@@ -55,7 +55,7 @@ class Cells:
                 result = pc.equal(pc.utf8_lower(self.values), "true")
             elif not self.marks:
                 self._warn_if_mostly_numbers()
-            elif mark := self._mark(decimal):
+            elif mark := self._mark(self.files[0].decimal or decimal):
                 result = self._numbers(mark)
         return (self._text() if result is None else result).take(self.codes)
 

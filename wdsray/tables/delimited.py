@@ -34,6 +34,7 @@ class Delimited:
 
     def __init__(self, data: bytes, name: str, on: Sequence[str], separator: str | None) -> None:
         self.name, self._data = name, data
+        self.decimal: str | None = None  # The decimal mark, where the format settles it.
         if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
             self._data, separator = b'"" ' + data, " "
         self._skipped, self.separator = self._find_header(on, separator)

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import csv
+import gzip
+import io
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import charset_normalizer
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from wdsray.errors import WdsrayError, examples, warn
+from wdsray.errors import WdsrayError, examples, require, warn
+from wdsray.index.tar.headers import lookalike
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
 from wdsray.tables.cells import Cells
 from wdsray.tables.delimited import Delimited, find_column
-from wdsray.tables.formats import Sheet, from_frame, parse
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_TEXTS = pa.string(), pa.large_string(), pa.string_view()
+_COMMENT, _FILLED = re.compile(r"(?m)^(#|//|```).*"), re.compile(r"[^\s,\x1a]")
 _IN_FOLDERS = r"[^._~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?", r"[^._].*\.json(\.gz)?"
 
 
@@ -52,7 +61,7 @@ class Table:
             self.name = urls.redact(os.fspath(given[0])) + ", ..." * (len(given) > 1)
             for url, data in (file for one in given for file in _files(os.fspath(one), storage)):
                 self.urls.append(name := urls.redact(url))
-                if isinstance(part := parse(data, name, on, separator, sheet), Delimited):
+                if isinstance(part := _parse(data, name, on, separator, sheet), Delimited):
                     self.files.append(part)
                     part = part.cells()
                 parts.append(_named(part, on, name))
@@ -86,7 +95,6 @@ class Table:
                 f"column {label!r}, the first holding {examples(v for v in first if v is not None)}"
             )
             table = table.filter(table[label].is_valid())
-        decimal = decimal or ("." if {type(file) for file in self.files} == {Sheet} else None)
         found = {n: table[n] for n in (table.column_names if columns is None else [*on, *columns])}
         for label in [label for label in found if label not in on and self.files]:
             found[label] = Cells(found[label], label, self.files).typed(decimal)
@@ -110,14 +118,107 @@ def _files(url: str, storage: Storage | None) -> Iterator[tuple[str, bytes]]:
     return ((file, storage.read_file(file) or b"") for file in found)
 
 
+def _parse(
+    data: bytes, name: str, on: Sequence[str], separator: str | None, sheet: str | None
+) -> Delimited | pa.Table:
+    """Files are told apart by content."""
+    try:
+        if data.startswith(b"\x1f\x8b"):
+            kind = "gzip"
+            data = gzip.decompress(data)
+        if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:64]):
+            kind = "Parquet"
+            table = pq.ParquetFile(pa.BufferReader(data)).read()  # pandas knows its own index.
+            return _from_frame(table.to_pandas(types_mapper=pd.ArrowDtype), name, on)
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            kind = "Excel or zip"
+            file = Delimited(_sheet(data, name, on, sheet), name, on, ",")
+            file.decimal = "."
+            return file
+        kind = "JSON"
+        data = _utf8(data, name)
+        if re.match(rb'([#`/].*\n)*\s*(\[\s*)?\{\s*"', data):
+            return _json(data, name, on)
+    except (WdsrayError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        problem = f"table {name!r} is a damaged {kind} file ({str(error)!r:.300})"
+        raise WdsrayError(f"{problem}; copy or export it again") from None
+    if (other := lookalike(data[:512])) and not (on and on[0].encode() in data[:512].split(b",")):
+        raise WdsrayError(f"table {name!r} looks like {other[0]}; give a CSV or Parquet file")
+    return Delimited(data, name, on, separator)
+
+
+def _utf8(data: bytes, name: str) -> bytes:
+    # The library scores by how much a text looks like prose, which a table of codes does not.
+    fits = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"))
+    sound = [fit for fit in fits if "\0" not in str(fit)[:8]]
+    if not sound:
+        raise WdsrayError(f"table {name!r} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    best = max(sound, key=lambda fit: (fit.bom, fit.encoding == "utf_8", fit.encoding == "cp1252"))
+    if best.encoding == "cp1252":
+        warn(f"table {name!r} is read as Windows-1252; if that is wrong, save it as CSV UTF-8")
+    return str(best).removeprefix("\ufeff").encode()
+
+
+def _sheet(data: bytes, name: str, on: Sequence[str], wanted: str | None) -> bytes:
+    """The sheet that is wanted, or else the only one that has the columns, as CSV."""
+    book = require("python_calamine", "excel", "A workbook").load_workbook(io.BytesIO(data))
+    sheets = {
+        title: [list(map(_cell, row)) for row in book.get_sheet_by_name(title).to_python(False)]
+        for title in book.sheet_names
+        if wanted in (None, title)
+    }
+    names = lambda row: all(find_column(row, label) is not None for label in on)  # noqa: E731
+    fitting = [rows for rows in sheets.values() if any(map(names, rows))] or [*sheets.values()]
+    if len(fitting) != 1:
+        raise WdsrayError(f"table {name!r}: pass sheet=, one of {examples(book.sheet_names, 20)}")
+    csv.writer(text := io.StringIO()).writerows(fitting[0])
+    return text.getvalue().encode()
+
+
+def _cell(value: Any) -> str:
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _json(data: bytes, name: str, on: Sequence[str]) -> pa.Table:
+    """JSON Lines, a list of records, or pandas' object of columns."""
+    text, decoder, at = _COMMENT.sub("", data.decode()), json.JSONDecoder(), 0
+    found: Any = []
+    while start := _FILLED.search(text, at):
+        value, at = decoder.raw_decode(text, start.start())
+        found += value if isinstance(value, list) else [value]
+    if len(found) == 1 and all(isinstance(cells, dict) for cells in found[0].values()):
+        found = {label: list(cells.values()) for label, cells in found[0].items()}
+    return _from_frame(pd.DataFrame(found, dtype=object), name, on)
+
+
+def _from_frame(frame: pd.DataFrame, name: str, on: Sequence[str]) -> pa.Table:
+    """A named index counts as a column."""
+    if levels := [n for n in frame.index.names if n is not None and n not in frame.columns]:
+        frame = frame.reset_index(levels)
+    columns = []
+    for label, values in frame.items():
+        if label in on and values.dtype == object and any(isinstance(v, str) for v in values):
+            values = values.map(lambda key: str(key) if pd.api.types.is_integer(key) else key)
+        try:
+            columns.append(pa.array(values, from_pandas=True))
+        except (pa.ArrowException, OverflowError):
+            kinds = examples(dict.fromkeys(type(value).__name__ for value in values))
+            raise WdsrayError(
+                f"table {name!r}: column {label!r} holds {kinds}, which fit no one type; "
+                "convert it, for example with .astype(str), or drop it"
+            ) from None
+    return pa.table(columns, names=list(map(str, frame.columns)))
+
+
 def _in_memory(source: Any, on: Sequence[str], name: str) -> pa.Table:
     if isinstance(source, pd.DataFrame):
-        return from_frame(source, name, on)
+        return _from_frame(source, name, on)
     if hasattr(source, "to_arrow_refs"):  # A Ray Dataset, whose blocks come in any order.
         blocks = list(source.iter_batches(batch_size=None, batch_format="pyarrow"))
         table = pa.concat_tables(blocks or [pa.table({})], promote_options="permissive")
-        flat = [f.name for f in table.schema if f.type.num_buffers > 1 and not f.type.num_fields]
-        flat = [n for n in flat if not isinstance(table[n].type, pa.BaseExtensionType)]
+        flat = [f.name for f in table.schema if pa.types.is_primitive(f.type) or f.type in _TEXTS]
         return table.sort_by([(label, "ascending") for label in flat]) if flat else table
     if not isinstance(source, pa.Table):
         raise TypeError(f"the table is a {name}: give files, a DataFrame or a Ray Dataset")
@@ -137,7 +238,7 @@ def _named(table: pa.Table, on: Sequence[str], name: str) -> pa.Table:
             )
         labels[at] = label
     kinds = [t.value_type if pa.types.is_dictionary(t) else t for t in table.schema.types]
-    kinds = [pa.string() if t in (pa.large_string(), pa.string_view()) else t for t in kinds]
+    kinds = [pa.string() if t in _TEXTS else t for t in kinds]
     return pa.table(list(map(pa.ChunkedArray.cast, table.columns, kinds)), names=labels)
 
 

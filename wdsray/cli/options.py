@@ -78,7 +78,7 @@ class Reading:
         list[str] | None,
         option(_CHOOSE, "The table's column of keys; or, repeated, ours=the table's.", "COLUMN"),
     ] = None
-    sheet: Annotated[str | None, option(_CHOOSE, "The workbook's sheet.", "NAME")] = None
+    table_sheet: Annotated[str | None, option(_CHOOSE, "The workbook's sheet.", "NAME")] = None
     separator: Annotated[str | None, option(_CHOOSE, "What divides its cells.", "CHARACTER")] = None
     decimal: Annotated[Literal[".", ","] | None, option(_CHOOSE, "Its decimal mark.")] = None
     attach: Annotated[
@@ -117,8 +117,9 @@ class Reading:
         for other in self.attach or ():
             samples = samples.attach(read(other), missing=self.missing)
         if self.table and self.on:
-            names = "missing", "duplicates", "separator", "decimal", "sheet"
-            samples = samples.join(self.table, _on(self.on), **{n: getattr(self, n) for n in names})
+            names = "missing", "duplicates", "separator", "decimal"
+            rules = {name: getattr(self, name) for name in names}
+            samples = samples.join(self.table, _on(self.on), sheet=self.table_sheet, **rules)
         wanted: dict[str, list[Any]] = {}
         for column, text in _pairs("--where", self.where):
             wanted.setdefault(column, []).extend(_meanings(text))

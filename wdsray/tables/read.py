@@ -240,11 +240,3 @@ def _named(table: pa.Table, on: Sequence[str], name: str) -> pa.Table:
     kinds = [t.value_type if pa.types.is_dictionary(t) else t for t in table.schema.types]
     kinds = [pa.string() if t in _TEXTS else t for t in kinds]
     return pa.table(list(map(pa.ChunkedArray.cast, table.columns, kinds)), names=labels)
-
-
-def read_table(data: bytes, *, on: str, name: str, **dialect: Any) -> pa.Table:
-    """Until `pack` has moved to `Table`."""
-    table = Table(name, [on], separator=dialect.get("separator")).typed(
-        [on], dialect.get("decimal")
-    )
-    return table.set_column(table.column_names.index(on), on, table[on].cast(pa.string()))

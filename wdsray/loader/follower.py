@@ -16,30 +16,25 @@ class EpochFollower:
 
     def __init__(self) -> None:
         self._lag = 0
-        self._begun = 0  # The loader's epoch when Lightning's began.
-        self._resuming = False
-        self._following = False
+        self._begun: int | None = None  # The loader's epoch when Lightning's began.
+        self._resumed: int | None = None  # The same from a state, until the next loop begins.
 
     def follow(self, epoch: int) -> int | None:
-        """The epoch that the loader must go to, or None to keep the position just restored."""
-        self._following = True
-        if self._resuming:
-            self._lag = max(self._lag, epoch - self._begun - 1)
-            if epoch - self._lag == self._begun:
-                return None
+        """The epoch that the loader must start, or None to keep the position just restored."""
+        if self._resumed is not None:
+            self._lag = max(self._lag, epoch - self._resumed - 1)
         self._begun = max(epoch - self._lag, 0)
-        return self._begun
+        return None if self._begun == self._resumed else self._begun
 
     def moved(self) -> None:
         """A loop has begun, so the position is no longer the one restored."""
-        self._resuming = False
+        self._resumed = None
 
     def save(self, epoch: int) -> dict[str, int]:
         """What to add to the state of a loader that is in `epoch`."""
-        cycles = epoch - self._begun if self._following else 0
+        cycles = 0 if self._begun is None else epoch - self._begun
         return {name: n for name, n in {"lag": self._lag, "cycles": cycles}.items() if n > 0}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._lag, self._resuming = state.get("lag", 0), True
-        self._begun = state["epoch"] - state.get("cycles", 0)
-        self._following |= "cycles" in state
+        self._lag, self._resumed = state.get("lag", 0), state["epoch"] - state.get("cycles", 0)
+        self._begun = self._resumed if "cycles" in state else None

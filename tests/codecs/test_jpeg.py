@@ -2,7 +2,9 @@
 
 import importlib.util
 import io
+import os
 import random
+import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from PIL import Image, features
 from tests.support import jpegs
 from tests.support.fuzz_jpeg import fuzz
 from tests.support.payloads import picture, saved
+from tests.test_docs import ROOT
 from wdsray import SampleError
 from wdsray.codecs import jpeg
 from wdsray.image import CenterCrop, RandomResizedCrop
@@ -104,6 +107,13 @@ def test_an_extension_that_does_not_fit_is_left_unused(native, monkeypatch, faul
     else:
         monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data: decode(data, fastdct=True))
     assert jpeg.extension.__wrapped__() is None
+
+
+def test_the_package_builds_without_a_compiler(tmp_path):
+    places = ["--build-lib", tmp_path, "--build-temp", tmp_path]
+    command = [sys.executable, "setup.py", "build_ext", *places]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, "CC": "no-such-compiler"}, check=True)
+    assert not list(tmp_path.rglob("*.so"))
 
 
 @pytest.mark.parametrize("restarts", [0, 2])

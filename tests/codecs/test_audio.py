@@ -71,6 +71,15 @@ def test_chunks_tile_a_segment(column, size):
     assert_same(np.concatenate(pieces), tone()[4000:20000])
 
 
+@pytest.mark.parametrize(("column", "size"), [("wav.duration", 4), ("wav.frames", 64_000)])
+def test_chunks_of_a_long_recording_make_it_up(tmp_path, column, size):
+    whole = tone(150_000)
+    talk = wdsray.read(write_shards(tmp_path, [{"__key__": "a", "wav": sound(whole)}], 1))
+    for chunks in (talk.chunk(column, size).decode(), talk.decode().chunk(column, size)):
+        pieces = [chunks[number]["wav"] for number in range(3)]
+        assert_same(pieces, np.split(whole, [64_000, 128_000]))
+
+
 def test_a_failed_fetch_is_not_taken_for_a_bad_file():
     data = sound(noise(200_000, dtype="int16"), "FLAC")
 

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import wdsray
+from tests.support.datasets import write_shards
 from tests.support.payloads import assert_same, decode, saved
 from tests.support.videos import all_frames, film
 from wdsray.codecs.decoder import Decoder
@@ -56,6 +58,14 @@ def test_frames_equal_a_full_decodes(name):
     )
     with pytest.raises(SampleError, match="end"):
         part(data, 0, {"start": 2, "duration": 20})
+
+
+@pytest.mark.parametrize(("column", "size"), [("mp4.duration", 1.6), ("mp4.frames", 40)])
+def test_chunks_of_a_video_make_it_up(tmp_path, column, size):
+    data = film()
+    stored = wdsray.read(write_shards(tmp_path, [{"__key__": "a", "mp4": data}], 1))
+    chunks = stored.chunk(column, size).decode(video=Video(frames=None))
+    assert_same([chunks[n]["mp4"] for n in range(3)], np.split(all_frames(data)[0], [40, 80]))
 
 
 def test_frames_are_spread_or_strided():

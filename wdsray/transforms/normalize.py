@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -103,13 +104,18 @@ class Normalize:
                 f"Normalize scales {name!r} to between 0 and 1, but mean={self.mean} lies above "
                 "that. If mean and std are in the stored units, pass scale=False"
             )
-        mean, std = (
-            torch.tensor(numbers, device=images.device).mul_(full).view(-1, 1, 1)
-            for numbers in (self.mean, self.std)
-        )
+        mean, std = (_on(images.device, numbers, full) for numbers in (self.mean, self.std))
         layout = torch.contiguous_format
         floats = images.movedim(-1, -3).to(torch.float32, copy=True, memory_format=layout)
         return floats.sub_(mean).div_(std).to(self.dtype or torch.float32)
+
+
+@lru_cache(64)
+def _on(device: Any, numbers: tuple[float, ...], factor: int) -> Any:
+    """Cached, since a copy to a GPU would make the trainer wait for all its queued work."""
+    import torch
+
+    return torch.tensor([number * factor for number in numbers], device=device).view(-1, 1, 1)
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...]:

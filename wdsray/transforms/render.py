@@ -34,7 +34,8 @@ class Prepared(NamedTuple):
     data: bytes
     seeds: Sequence[int]
     frame: jpeg.Frame | None = None
-    cuts: Sequence[Cut] = ()
+    cuts: Sequence[Cut] = ()  # Their windows are relative to `window`, which holds them all.
+    window: jpeg.Window = (0, 0, 0, 0)
 
 
 class Renderer:
@@ -59,7 +60,8 @@ class Renderer:
         if not frame or (self._grey and frame.channels != 1):
             return Prepared(data, seeds)
         images.check_size(frame.width, frame.height, 3, self._limits)
-        return Prepared(data, seeds, frame, self._cuts(frame.width, frame.height, seeds))
+        cuts = self._cuts(frame.width, frame.height, seeds)
+        return Prepared(data, seeds, frame, *_within_one_window(cuts))
 
     def render(self, image: Prepared, outs: Sequence[np.ndarray]) -> None:
         """Fill each view's array, which is contiguous uint8 (H, W, channels)."""
@@ -84,7 +86,7 @@ class Renderer:
         ]
 
     def _from_jpeg(self, image: Prepared) -> tuple[np.ndarray, Sequence[Cut], bool] | None:
-        data, _, frame, cuts = image
+        data, _, frame, cuts, window = image
         if not frame:
             return None
         bgr = len(cuts) == 1 and self._resizers[0].prefers_bgr(cuts[0])
@@ -97,8 +99,7 @@ class Renderer:
                 ]
         else:
             buffer = _scratch.buffer(frame.width * frame.height * 3)
-            rows = max([cut.window[3] for cut in cuts])
-            pixels = jpeg.decode_top(data, frame, rows, colorspace, buffer)
+            pixels = jpeg.decode_window(data, frame, window, colorspace, buffer)
         return None if pixels is None else (pixels, cuts, bgr)
 
     def _fill(
@@ -107,6 +108,16 @@ class Renderer:
         for resizer, cut, out in zip(self._resizers, cuts, outs, strict=True):
             left, top, right, bottom = cut.window
             resizer.fill(pixels[top:bottom, left:right], cut, out, bgr)
+
+
+def _within_one_window(cuts: Sequence[Cut]) -> tuple[list[Cut], jpeg.Window]:
+    lefts, tops, rights, bottoms = zip(*[cut.window for cut in cuts], strict=True)
+    x, y = min(lefts), min(tops)
+    moved = [
+        Cut(region, (left - x, top - y, right - x, bottom - y), box, options)
+        for region, (left, top, right, bottom), box, options in cuts
+    ]
+    return moved, (x, y, max(rights), max(bottoms))
 
 
 def _shrink(cut: Cut, view: Transform) -> int:

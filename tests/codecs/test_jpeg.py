@@ -39,17 +39,17 @@ def native():
 @pytest.mark.parametrize("kind", jpegs.KINDS)
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(seed=seeds)
-def test_a_window_has_pillows_pixels(kind, seed):
+def test_a_window_has_the_pixels_of_the_whole_image(kind, seed):
     rng = random.Random(seed)
     data = jpegs.any_jpeg(rng, kind)
-    whole, frame = np.asarray(Image.open(io.BytesIO(data)).convert("RGB")), jpeg.frame(data)
-    for _ in range(5):
-        left, top, right, bottom = window = jpegs.any_window(rng, frame)
-        colorspace = jpegs.any_colorspace(rng, frame)
-        order = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "GRAY": [0]}[colorspace]
+    for _ in range(8):
+        request = jpegs.any_request(rng, jpeg.frame(data))
+        if request.shrink == 1:
+            whole = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+        else:
+            whole = jpeg.decode(data, "RGB", request.shrink)
         for extension in {None, jpeg.extension()}:
-            found = jpegs.outcome(extension, data, window, colorspace)
-            assert found == whole[top:bottom, left:right, order].tobytes()
+            assert jpegs.outcome(extension, data, request) == jpegs.cut(whole, request).tobytes()
 
 
 @pytest.mark.parametrize("kind", jpegs.ORDINARY)
@@ -59,7 +59,8 @@ def test_the_extension_takes_every_ordinary_file(native, kind, seed):
     rng = random.Random(seed)
     data = jpegs.any_jpeg(rng, kind)
     frame = jpeg.frame(data)
-    assert native.decode(data, jpegs.any_window(rng, frame), frame.height, 3, False)
+    window, _, shrink = jpegs.any_request(rng, frame)
+    assert native.decode(bytearray(data), window, shrink, frame.height, 3, False)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_threads_do_not_disturb_each_other(native):
     data, window = saved(picture(600, 400), "JPEG"), (50, 60, 550, 390)
     expected = simplejpeg.decode_jpeg(data)[60:390, 50:550].tobytes()
     with ThreadPoolExecutor(3) as pool:
-        found = pool.map(lambda _: native.decode(data, window, 400, 3, False), range(12))
+        found = pool.map(lambda _: native.decode(data, window, 1, 400, 3, False), range(12))
     assert set(found) == {expected}
 
 

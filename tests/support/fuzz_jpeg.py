@@ -26,13 +26,13 @@ def fuzz(native, seed: int) -> Counter:
         data = jpegs.damage(rng, rng.choice([whole, whole, data]))
         # The extension must also stand the files and windows that jpeg.py keeps from it.
         edges = tuple(rng.randint(-1, 40) for _ in range(4))
-        native.decode(data, edges, rng.randint(-1, 200), rng.randint(0, 4), False)
+        native.decode(data, edges, *(rng.randint(-1, most) for most in (8, 200, 4, 1)))
         if not (frame := jpeg.frame(data)) or frame.width * frame.height > 1 << 20:
             continue
-        window, colorspace = jpegs.any_window(rng, frame), jpegs.any_colorspace(rng, frame)
-        expected = jpegs.outcome(None, data, window, colorspace)
-        assert jpegs.outcome(native, data, window, colorspace) == expected, f"seed {seed}"
-        taken = native.decode(data, window, window[3] + 2, 3, False)
+        request = jpegs.any_request(rng, frame)
+        expected = jpegs.outcome(None, data, request)
+        assert jpegs.outcome(native, data, request) == expected, f"seed {seed}"
+        taken = native.decode(data, request.window, request.shrink, 0, 3, False)
         seen["refused" if isinstance(expected, str) else "decoded" if taken else "passed on"] += 1
     return seen
 

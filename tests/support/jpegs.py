@@ -1,6 +1,8 @@
 """JPEG files of many kinds, damage for them, and their windows with and without the extension."""
 
+import math
 import random
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -42,13 +44,18 @@ def any_jpeg(rng: random.Random, kind: str) -> bytes:
         )
 
 
-def any_window(rng: random.Random, frame: jpeg.Frame) -> jpeg.Window:
-    (left, right), (top, bottom) = (sorted(rng.sample(range(side + 1), 2)) for side in frame[:2])
-    return left, top, right, bottom
+class Request(NamedTuple):
+    window: jpeg.Window
+    colorspace: str
+    shrink: int
 
 
-def any_colorspace(rng: random.Random, frame: jpeg.Frame) -> str:
-    return rng.choice(["RGB", "BGR"] + ["GRAY"] * (frame.channels == 1))
+def any_request(rng: random.Random, frame: jpeg.Frame) -> Request:
+    shrink = rng.choice([1, 1, 1, 2, 4, 8])
+    sides = (math.ceil(side / shrink) for side in (frame.width, frame.height))
+    (left, right), (top, bottom) = (sorted(rng.sample(range(side + 1), 2)) for side in sides)
+    colorspace = rng.choice(["RGB", "BGR"] + ["GRAY"] * (frame.channels == 1))
+    return Request((left, top, right, bottom), colorspace, shrink)
 
 
 def damage(rng: random.Random, data: bytes) -> bytes:
@@ -77,18 +84,21 @@ def damage(rng: random.Random, data: bytes) -> bytes:
     )
 
 
-def outcome(native, data: bytes, window: jpeg.Window, colorspace: str) -> bytes | str:
+def outcome(native, data: bytes, request: Request) -> bytes | str:
     """The window's pixels or the error, as a transform would find them with this extension."""
-    frame, (left, top, right, bottom) = jpeg.frame(data), window
+    frame, (window, colorspace, shrink) = jpeg.frame(data), request
     buffer = np.empty(frame.width * frame.height * 3, np.uint8)
     try:
         with mock.patch.object(jpeg, "extension", lambda: native):
-            pixels = jpeg.decode_window(data, frame, window, colorspace, buffer)
+            pixels = jpeg.decode_window(data, frame, window, colorspace, buffer, shrink)
         if pixels is None:
-            whole = images.eight_bit(data, "L" if colorspace == "GRAY" else "RGB", Limits())
-            pixels = np.atleast_3d(whole)[
-                top:bottom, left:right, :: -1 if colorspace == "BGR" else 1
-            ]
+            pixels = cut(images.eight_bit(data, "RGB", Limits()), request)  # Never shrunk.
     except WdsrayError as error:
         return str(error).partition(" at 0x")[0]
     return pixels.tobytes()
+
+
+def cut(rgb: np.ndarray, request: Request) -> np.ndarray:
+    left, top, right, bottom = request.window
+    order = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "GRAY": [0]}[request.colorspace]
+    return rgb[top:bottom, left:right, order]

@@ -36,9 +36,8 @@ struct jpeg_entropy_decoder {
 #define MARGIN 4
 
 typedef struct {
-    const uint8_t *data;
-    Py_ssize_t size;
-    int left, top, right, bottom, checked_rows, channels, bgr;
+    Py_buffer file;
+    int left, top, right, bottom, shrink, checked_rows, channels, bgr;
     uint8_t *pixels;
 } Request;
 
@@ -114,18 +113,20 @@ static bool read_window(Decoder *d, const Request *r) {
     j_decompress_ptr jpeg = &d->jpeg;
     /* This gives up if the library's version or layout is not that of our headers. */
     lib.CreateDecompress(jpeg, JPEG_LIB_VERSION, sizeof *jpeg);
-    lib.mem_src(jpeg, r->data, r->size);
+    lib.mem_src(jpeg, r->file.buf, r->file.len);
     lib.read_header(jpeg, TRUE);
-    int width = jpeg->image_width, height = jpeg->image_height;
-    if (r->right > width || r->bottom > height || !is_ordinary(jpeg)) return false;
+    if (!is_ordinary(jpeg)) return false;
+    jpeg->scale_num = 1, jpeg->scale_denom = r->shrink;
     jpeg->out_color_space = r->channels == 1 ? JCS_GRAYSCALE : r->bgr ? JCS_EXT_BGR : JCS_EXT_RGB;
     lib.start_decompress(jpeg); /* Which checks the Huffman tables. */
-    if (!take_over_scan(d)) return false;
+    int width = jpeg->output_width, height = jpeg->output_height;
+    if (r->right > width || r->bottom > height || !take_over_scan(d)) return false;
 
     JDIMENSION start = Py_MAX(r->left - MARGIN, 0);
     JDIMENSION count = Py_MIN(r->right + MARGIN, width) - start;
     lib.crop_scanline(jpeg, &start, &count); /* Which widens them to the left edge of an MCU. */
-    int mcu_width = 8 * jpeg->max_h_samp_factor, mcu_height = 8 * jpeg->max_v_samp_factor;
+    int mcu_width = DCTSIZE / r->shrink * jpeg->max_h_samp_factor;
+    int mcu_height = DCTSIZE / r->shrink * jpeg->max_v_samp_factor;
     d->first_column = start / mcu_width, d->last_column = (start + count - 1) / mcu_width;
 
     /* libjpeg writes past the caches to a row that is aligned in memory, so this one is not. */
@@ -145,7 +146,8 @@ static bool read_window(Decoder *d, const Request *r) {
 
 static bool decode_window(const Request *r) {
     Table *tables = malloc(2 * NUM_HUFF_TBLS * sizeof *tables);
-    Decoder d = {.stream.bytes = malloc(r->size + OVERRUN), .end = r->data + r->size};
+    Decoder d = {.stream.bytes = malloc(r->file.len + OVERRUN)};
+    d.end = (const uint8_t *)r->file.buf + r->file.len;
     d.jpeg.err = lib.std_error(&d.errors);
     d.errors.error_exit = give_up, d.errors.emit_message = on_message;
     volatile bool done = false;
@@ -158,47 +160,58 @@ static bool decode_window(const Request *r) {
     return done;
 }
 
-static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    Request r;
-    if (!PyArg_ParseTuple(args, "y#(iiii)iip", &r.data, &r.size, &r.left, &r.top, &r.right,
-                          &r.bottom, &r.checked_rows, &r.channels, &r.bgr))
-        return NULL;
-    bool fits = 0 <= r.left && r.left < r.right && r.right <= JPEG_MAX_DIMENSION &&
-                0 <= r.top && r.top < r.bottom && r.bottom <= JPEG_MAX_DIMENSION;
+static bool is_valid(const Request *r) {
+    return 0 <= r->left && r->left < r->right && r->right <= JPEG_MAX_DIMENSION &&
+           0 <= r->top && r->top < r->bottom && r->bottom <= JPEG_MAX_DIMENSION &&
+           r->shrink > 0 && DCTSIZE % r->shrink == 0 && (r->channels == 1 || r->channels == 3);
+}
+
+static PyObject *window_as_bytes(Request *r) {
     Py_ssize_t size;
-    if (!lib.bound || !fits || (r.channels != 1 && r.channels != 3) ||
-        __builtin_mul_overflow((r.right - r.left) * r.channels, r.bottom - r.top, &size))
-        Py_RETURN_NONE;
+    if (!lib.bound || !is_valid(r) ||
+        __builtin_mul_overflow((r->right - r->left) * r->channels, r->bottom - r->top, &size))
+        return Py_NewRef(Py_None);
     PyObject *pixels = PyBytes_FromStringAndSize(NULL, size);
     if (!pixels) return NULL;
-    r.pixels = (uint8_t *)PyBytes_AsString(pixels);
+    r->pixels = (uint8_t *)PyBytes_AsString(pixels);
     bool done;
     Py_BEGIN_ALLOW_THREADS
-    done = decode_window(&r);
+    done = decode_window(r);
     Py_END_ALLOW_THREADS
     if (done) return pixels;
     Py_DECREF(pixels);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    Request r;
+    if (!PyArg_ParseTuple(args, "y*(iiii)iiip", &r.file, &r.left, &r.top, &r.right, &r.bottom,
+                          &r.shrink, &r.checked_rows, &r.channels, &r.bgr))
+        return NULL;
+    PyObject *result = window_as_bytes(&r);
+    PyBuffer_Release(&r.file);
+    return result;
 }
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    if (!library) Py_RETURN_FALSE;
+    if (!library) return PyBool_FromLong(false);
     __typeof__(lib) found = {.bound = true};
-#define FIND(name) if (!(found.name = dlsym(library, "jpeg_" #name))) Py_RETURN_FALSE;
+#define FIND(name) if (!(found.name = dlsym(library, "jpeg_" #name))) return PyBool_FromLong(false);
     FUNCTIONS(FIND)
     if (!lib.bound) lib = found; /* Only once, as another thread may be decoding. */
-    Py_RETURN_TRUE;
+    return PyBool_FromLong(true);
 }
 
 static PyMethodDef methods[] = {
     {"bind", bind, METH_VARARGS,
      "bind(path): use this libjpeg-turbo from now on. False unless it is loaded already."},
     {"decode", decode, METH_VARARGS,
-     "decode(data, window, checked_rows, channels, bgr): the window's pixels as bytes, or None.\n\n"
-     "The first `checked_rows` rows must be whole, and the file must have its end marker."},
+     "decode(data, window, shrink, checked_rows, channels, bgr): the pixels as bytes, or None.\n\n"
+     "The window is in the image made `shrink` times smaller. Its first `checked_rows` rows\n"
+     "must be whole, and the file must have its end marker."},
     {0},
 };
 

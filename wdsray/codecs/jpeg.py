@@ -89,16 +89,21 @@ def _decode(data: bytes, colorspace: str, shrink: int, buffer: np.ndarray | None
 
 
 def decode_window(
-    data: bytes, header: Frame, window: Window, colorspace: str, buffer: np.ndarray
+    data: bytes, header: Frame, window: Window, colorspace: str, buffer: np.ndarray, shrink: int = 1
 ) -> np.ndarray | None:
     """Like `decode`, but only the pixels in `window`. They may be a view of `buffer`."""
     left, top, right, bottom = window
-    rows = bottom + _CONTEXT if header.height_at else header.height
-    channels = 1 if colorspace == "GRAY" else 3
-    native = extension()
-    if native and (part := native.decode(data, window, rows, channels, colorspace == "BGR")):
-        return np.ndarray((bottom - top, right - left, channels), np.uint8, part)
-    pixels = decode_top(data, header, bottom, colorspace, buffer)
+    # For the tiniest images, simplejpeg finds another scale that gives the same size.
+    if (native := extension()) and (shrink == 1 or header.width > 8):
+        # It must meet all the damage that the lines below would.
+        rows = bottom + _CONTEXT if header.height_at and shrink == 1 else header.height
+        channels = 1 if colorspace == "GRAY" else 3
+        if part := native.decode(data, window, shrink, rows, channels, colorspace == "BGR"):
+            return np.ndarray((bottom - top, right - left, channels), np.uint8, part)
+    if shrink == 1:
+        pixels = decode_top(data, header, bottom, colorspace, buffer)
+    else:
+        pixels = decode(data, colorspace, shrink, buffer)
     return None if pixels is None else pixels[top:bottom, left:right]
 
 
@@ -144,6 +149,6 @@ def extension() -> ModuleType | None:
     for subsampling in ("444", "422", "440", "420"):
         data = simplejpeg.encode_jpeg(noise, colorsubsampling=subsampling)
         expected = simplejpeg.decode_jpeg(data)[19:35, 21:39].tobytes()
-        if native.decode(data, (21, 19, 39, 35), 56, 3, False) != expected:
+        if native.decode(data, (21, 19, 39, 35), 1, 56, 3, False) != expected:
             return None
     return native

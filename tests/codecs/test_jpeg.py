@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,11 +20,11 @@ from PIL import Image, features
 from tests.support import jpegs
 from tests.support.fuzz_jpeg import fuzz
 from tests.support.payloads import picture, saved
-from tests.test_docs import ROOT
 from wdsray import SampleError
 from wdsray.codecs import jpeg
 from wdsray.image import CenterCrop, RandomResizedCrop
 
+ROOT = Path(__file__).parents[2]
 MODULE = "wdsray.codecs._jpeg_window"
 seeds = st.integers(0, 2**32)
 
@@ -124,8 +125,9 @@ def test_the_package_builds_without_a_compiler(tmp_path):
 def test_a_jpeg_may_lack_its_end_marker_but_nothing_more(crop, restarts):
     data = saved(picture(), "JPEG", restart_marker_blocks=restarts)
     np.testing.assert_array_equal(crop(data[:-2]), crop(data))
-    with pytest.raises(SampleError, match="Premature end"):
-        crop(data[:-4])
+    for short in (data[:-4], data[: len(data) // 2].ljust(len(data), b"\0")):
+        with pytest.raises(SampleError, match=r"(?i)premature end"):
+            crop(short)
 
 
 def test_a_progressive_jpeg_that_ends_between_scans_is_an_error():

@@ -101,13 +101,13 @@ def decode_window(
         if part := native.decode(data, window, shrink, rows, channels, colorspace == "BGR"):
             return np.ndarray((bottom - top, right - left, channels), np.uint8, part)
     if shrink == 1:
-        pixels = decode_top(data, header, bottom, colorspace, buffer)
+        pixels = _decode_top(data, header, bottom, colorspace, buffer)
     else:
         pixels = decode(data, colorspace, shrink, buffer)
     return None if pixels is None else pixels[top:bottom, left:right]
 
 
-def decode_top(
+def _decode_top(
     data: bytes, header: Frame, rows: int, colorspace: str, buffer: np.ndarray
 ) -> np.ndarray | None:
     """Like `decode` into `buffer`, but only the first `rows` rows are sure to be there.

@@ -97,11 +97,15 @@ def test_threads_do_not_disturb_each_other(native):
     assert set(found) == {expected}
 
 
-@pytest.mark.parametrize("fault", ["not built", "other version", "not loaded", "other pixels"])
+@pytest.mark.parametrize(
+    "fault", ["not built", "stale", "other version", "not loaded", "other pixels"]
+)
 def test_an_extension_that_does_not_fit_is_left_unused(native, monkeypatch, fault):
     decode, bind = simplejpeg.decode_jpeg, native.bind
     if fault == "not built":
         monkeypatch.setitem(sys.modules, MODULE, None)
+    elif fault == "stale":
+        monkeypatch.setattr(native, "decode", lambda data, window: None)
     elif fault == "other version":
         monkeypatch.setattr(features, "version", lambda _: "3.10.0")
     elif fault == "not loaded":

@@ -22,6 +22,7 @@ _CONTEXT = 2  # Rows to decode below the last one wanted, as chroma is interpola
 _LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 # Of libjpeg-turbo. The extension relies on its internals, so run `make fuzz` before adding one.
 _TESTED_VERSIONS = ("3.1.", "3.2.")
+_SUBSAMPLINGS = ("444", "422", "440", "420")
 
 Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 
@@ -143,12 +144,18 @@ def extension() -> ModuleType | None:
     bundled = Path(Image.__file__).parents[1].glob("pillow.libs/libjpeg-*")
     if not (features.version("libjpeg_turbo") or "").startswith(_TESTED_VERSIONS):
         return None
-    if not any(native.bind(bytes(path)) for path in bundled):
-        return None
+    with suppress(TypeError):  # From a build of older source, in an editable install.
+        if any(native.bind(bytes(path)) for path in bundled) and _agrees(native):
+            return native
+    return None
+
+
+def _agrees(native: ModuleType) -> bool:
+    """Whether it gives simplejpeg's pixels for a sample of each subsampling."""
     noise = np.random.default_rng(0).integers(256, size=(56, 56, 3), dtype=np.uint8)
-    for subsampling in ("444", "422", "440", "420"):
-        data = simplejpeg.encode_jpeg(noise, colorsubsampling=subsampling)
-        expected = simplejpeg.decode_jpeg(data)[19:35, 21:39].tobytes()
-        if native.decode(data, (21, 19, 39, 35), 1, 56, 3, False) != expected:
-            return None
-    return native
+    files = [simplejpeg.encode_jpeg(noise, colorsubsampling=kind) for kind in _SUBSAMPLINGS]
+    return all(
+        native.decode(data, (21, 19, 39, 35), 1, 56, 3, False)
+        == simplejpeg.decode_jpeg(data)[19:35, 21:39].tobytes()
+        for data in files
+    )

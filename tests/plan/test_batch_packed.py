@@ -69,7 +69,14 @@ def test_packs_differ_by_epoch_even_without_a_shuffle(count, most_alike):
 
 @pytest.mark.parametrize(
     ("rows", "split", "window", "least"),
-    [(1, False, None, 0.99), (1, False, 1000, 0.95), (4, False, 1000, 0.97), (8, True, None, 0.87)],
+    [
+        (1, False, None, 0.99),
+        (1, False, 1000, 0.95),
+        (4, False, 1000, 0.97),
+        (8, True, None, 0.87),
+        (1, True, None, 0.85),
+        (2, True, 1000, 0.85),
+    ],
 )
 def test_batches_taken_at_one_step_cost_about_the_same(rows, split, window, least):
     batches = windowed(20_000, window).batch_packed("document", 2048, rows, split=split)

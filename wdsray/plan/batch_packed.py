@@ -21,12 +21,13 @@ _STRETCH, _STRETCH_BATCHES = 16_384, 128
 # Rows below this fill may be packed again with later samples, up to this share of all rows.
 _POOR_FILL, _MOST_WAITING = 0.99, 1 / 8
 
-# Samples that will be split are interleaved by length, this many at a time.
-_BLOCK = 233
+# Samples that will be split are interleaved by length, a block at a time, where a batch has rows
+# enough to even out its cost. Otherwise their lengths rise and fall, over so many batches.
+_BLOCK, _ENOUGH_ROWS, _WAVE_BATCHES = 233, 8, 128
 _GOLDEN = (5**0.5 - 1) / 2
 
 # The most samples whose lengths are looked up before their window is cut.
-_MOST_AHEAD = 1 << 19
+_MOST_AHEAD = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class PackSplit(_Pack):
     def __init__(self, parent: Order, shape: Shape, *, may_reorder: bool = True) -> None:
         traits = parent.traits
         super().__init__(parent, shape, same_length=traits.same_samples, varies=traits.varies)
-        self._interleaves = may_reorder and traits.varies
+        self._reorders = may_reorder and traits.varies
 
     def reshuffled(self) -> Order:
         return PackSplit(renewed(self.parent), self._shape, may_reorder=False)
@@ -148,9 +149,12 @@ class PackSplit(_Pack):
         lengths = pool.samples.marks["length"]
         if not len(places := np.flatnonzero(lengths >= 0)):
             return Partition(places, places, places, places)
-        if self._interleaves:
+        if self._reorders:
             fresh = places[np.searchsorted(places, pool.carried) :]
-            fresh[:] = fresh[_interleaved(lengths[fresh], rng)]
+            if width >= _ENOUGH_ROWS:
+                fresh[:] = fresh[_interleaved(lengths[fresh], rng)]
+            else:
+                fresh[:] = fresh[_in_waves(lengths[fresh], _WAVE_BATCHES * width * length, rng)]
         lengths, begun = lengths[places], pool.samples.mark("start")[places]
         ends = np.cumsum(lengths - begun)
         origins = ends - lengths  # Where each sample's item 0 lies, or would.
@@ -212,3 +216,11 @@ def _interleaved(lengths: Ints, rng: np.random.RandomState) -> Ints:
         offsets = first + size * np.arange(count)[:, None]
         orders.append((np.take_along_axis(by_length, ranks, axis=1) + offsets).ravel())
     return np.concatenate(orders)
+
+
+def _in_waves(lengths: Ints, period: int, rng: np.random.RandomState) -> Ints:
+    """An order in which the lengths rise and fall again once in about `period` items."""
+    count = max(int(lengths.sum()) // period, 1)
+    waves, top = np.arange(len(lengths)) * count // max(len(lengths), 1), lengths.max(initial=0)
+    phases = np.where(rng.randint(2, size=len(lengths)), lengths, 2 * top - lengths)
+    return np.argsort(waves * (2 * top + 1) + phases, kind="stable")

@@ -40,7 +40,8 @@ def corpus(name: str, texts: Iterable[str]) -> wdsray.Samples:
 
 def packed(tokenizer: Any, steps: int) -> wdsray.Batches:
     def tokenize(sample: dict[str, Any]) -> dict[str, Any]:
-        return {"input_ids": [*tokenizer(sample["txt"])["input_ids"], tokenizer.eos_token_id]}
+        tokens = tokenizer.encode(sample["txt"], verbose=False)  # Long documents are no problem.
+        return {"input_ids": [*tokens, tokenizer.eos_token_id]}
 
     def measured(samples: wdsray.Samples) -> wdsray.Samples:
         # The lengths are computed once and cached, so that the plan can pack without reading.
@@ -79,7 +80,7 @@ def small_model(tokenizer: Any) -> GPT2LMHeadModel:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--local", action="store_true", help="read in this process, without Ray")
     args = parser.parse_args()
 

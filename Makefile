@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint bench
 
 demo: .venv/core
-	$(BIN)/python examples/train_experiments.py
+	$(BIN)/python examples/train_screen.py
 
 test: .venv/dev
 	$(BIN)/python -m pytest

@@ -1,17 +1,18 @@
-"""Offline preprocessing: embed each image with a torch model, and write new shards.
+"""Embed each image with a torch model, centre the embeddings on their experiment, write Parquet.
 
-    python examples/preprocess_embeddings.py [--shards "photos/*.tar"] [--out embedded]
+    python examples/preprocess_embeddings.py OUT [--shards "screen/*.tar" --group json.plate]
 
-Between `to_ray()` and `write` it is stock Ray Data. Without --shards, it makes its own images.
+Without --shards, it uses a made-up screen.
 """
 
 import argparse
 import logging
-import tempfile
+import os
+from typing import Any
 
-import numpy as np
 import ray
 import torch
+import toy_data
 
 import wdsray
 
@@ -20,7 +21,6 @@ class Embed:
     """Each actor builds the model once. Load your own weights here."""
 
     def __init__(self) -> None:
-        torch.manual_seed(0)
         self.model = torch.nn.Sequential(
             torch.nn.Conv2d(3, 16, 5, stride=2),
             torch.nn.ReLU(),
@@ -28,42 +28,32 @@ class Embed:
             torch.nn.Flatten(),
         ).eval()
 
-    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        images = torch.tensor(batch["image"]).permute(0, 3, 1, 2) / 255
-        with torch.inference_mode():
-            # Each column becomes a file, and its extension chooses the format.
-            return {"__key__": batch["__key__"], "embedding.npy": self.model(images).numpy()}
-
-
-def make_images(folder: str) -> list[str]:
-    images = np.random.default_rng(0).integers(0, 256, (300, 48, 48, 3), np.uint8)
-    rows = [{"__key__": f"{number:04d}", "png": image} for number, image in enumerate(images)]
-    return wdsray.write(ray.data.from_items(rows, override_num_blocks=3), folder, max_samples=100)
+    @torch.inference_mode()
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch is a whole experiment, so its mean is the experiment's."""
+        embeddings = self.model(torch.tensor(batch["image"]).permute(0, 3, 1, 2) / 255)
+        centred = embeddings - embeddings.mean(0)
+        return {"key": batch["__key__"], "experiment": batch["experiment"], "embedding": centred}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", help="a folder for the Parquet files")
     parser.add_argument("--shards", help="tar shards with a jpg or png field")
-    parser.add_argument("--out", help="a folder or a pattern; by default, a temporary folder")
-    options = parser.parse_args()
-    ray.init(include_dashboard=False, logging_level=logging.WARNING)
+    parser.add_argument("--group", default="json.experiment", help="the experiment's column")
+    args = parser.parse_args()
+    ray.init(include_dashboard=False, logging_level=logging.WARNING, ignore_reinit_error=True)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        dataset = (
-            wdsray.read(options.shards or make_images(f"{scratch}/images"))
-            .rename(image="jpg;jpeg;png")
-            .select("image")
-            .decode(image=wdsray.image.CenterCrop(32))
-            .to_ray()
-            # One actor leaves one of two cores for reading. With GPUs, add num_gpus=1.
-            .map_batches(Embed, batch_size=64, compute=ray.data.ActorPoolStrategy(size=1))
-        )
-        urls = wdsray.write(dataset, options.out or f"{scratch}/embedded", max_samples=128)
-
-        embedded = wdsray.read(urls).decode()
-        [first] = embedded.take(1)
-        shape = first["embedding.npy"].shape
-        print(f"Wrote {len(embedded)} embeddings of shape {shape} into {len(urls)} shards")
+    (
+        wdsray.read(args.shards or toy_data.screen())
+        .rename(image="jpg;jpeg;png", experiment=args.group)
+        .select("image", "experiment")
+        .decode(image=wdsray.image.CenterCrop(32))
+        .batch_by(args.group)
+        .map_batches(Embed)  # With GPUs, add num_gpus=1 and concurrency=N.
+        .to_ray(rows="samples")
+        .write_parquet(args.out if "://" in args.out else os.path.abspath(args.out))
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Small made-up data sets for the examples. Each function returns a folder of tar shards."""
+"""Small made-up data sets for the examples. Most are a folder of tar shards."""
 
 import io
 import json
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from wdsray.tools.pack import pack
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wdsray-examples")
 
@@ -35,6 +37,42 @@ def screen() -> str:
             about = json.dumps({"experiment": f"E{experiment:02d}", "well": well}).encode()
             wells.append({"png": _image(pixels, "PNG"), "cls": b"%d" % (well % 4), "json": about})
     return _shards("screen", [wells[row] for row in rng.permutation(len(wells))], 8)
+
+
+def plates(folder: Path, count: int = 16) -> None:
+    """A microscope's output in `screen/`, and `plate_map.csv` as a German Excel saves it.
+
+    Each site is five 16-bit files. A compound brightens one stain by a quarter. Each plate has its
+    own gain and background for each stain, which differ by far more than that.
+    """
+    rng, rows = np.random.default_rng(0), ["plate;well;role;compound;dose"]
+    y, x = np.mgrid[:32, :32]
+    for plate in (f"plate{number}" for number in range(1, count + 1)):
+        (folder / "screen" / plate).mkdir(parents=True)
+        gain, background = rng.uniform(1000, 9000, 5), rng.uniform(200, 2000, 5)
+        for number in range(40):
+            well, stain = f"{'ABCDE'[number // 8]}{number % 8 + 1:02d}", number % 5
+            treatment = f"treated;compound {stain};0,5" if stain else "negcon;DMSO;0"
+            rows.append(f"{plate};{well};{treatment}")
+            centres = rng.uniform(3, 29, (2, 6, 1, 1))
+            cells = np.exp(-((y - centres[0]) ** 2 + (x - centres[1]) ** 2).min(axis=0) / 12)
+            for channel in range(5):
+                brightness = rng.normal(1, 0.04) + 0.25 * (0 < stain == channel)
+                pixels = background[channel] + gain[channel] * brightness * cells
+                image = Image.fromarray(rng.poisson(pixels).astype(np.uint16))
+                image.save(folder / "screen" / plate / f"{well}_s1_w{channel + 1}.tif")
+    (folder / "plate_map.csv").write_text("\r\n".join(rows), "utf-8-sig", newline="")
+
+
+def packed_plates() -> tuple[str, str]:
+    """The shards of `plates`, and its plate map."""
+    folder = CACHE / "plates"
+    if not folder.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        plates(draft := Path(tempfile.mkdtemp(dir=CACHE)))
+        pack(str(draft / "screen"), str(draft / "sites"), channels=r"_w(\d+)")
+        draft.rename(folder)
+    return str(folder / "sites"), str(folder / "plate_map.csv")
 
 
 def photos() -> str:

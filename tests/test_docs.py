@@ -2,15 +2,18 @@
 
 import os
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage.data
 
 import wdsray
-from tests.support.datasets import image_bytes, screen, write_shards
+from tests.support.datasets import screen, write_shards
 from wdsray.codecs.encoder import encode
 
 ROOT = Path(__file__).parents[1]
@@ -48,22 +51,34 @@ def test_a_pages_examples_run_in_order(page, workplace, cluster):
             exec(code, names)
 
 
-def test_the_readme_takes_a_folder_of_images_to_a_training_run(workplace, cluster):
-    rng, rows = np.random.default_rng(0), ["file,label,plate"]
-    Path("images").mkdir()
-    for n in range(48):
-        pixels = rng.integers(0, 256, (20, 24, 3), np.uint8)
-        Path("images", f"{n:03d}.jpg").write_bytes(image_bytes(pixels, "JPEG"))
-        rows.append(f"{n:03d}.jpg,{'ab'[n % 2]},p{n // 6}")
-    Path("labels.csv").write_text("\n".join(rows))
+def shell(script):
+    """Run commands of the README in the current folder, and give what they printed."""
     Path("examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    script = blocks(PAGES[0], "sh")[1]
-    done = subprocess.run(
-        ["sh", "-ec", script], env={**os.environ, "PATH": path}, capture_output=True, text=True
-    )
+    variables = {**os.environ, "PATH": path, "XDG_CACHE_HOME": os.getcwd()}
+    done = subprocess.run(["sh", "-ec", script], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "Accuracy on held-out" in done.stdout
+    return done.stdout
+
+
+def test_the_readme_takes_a_plate_screen_to_a_training_run(tmp_path, monkeypatch, cluster):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "toy_data.py"))["plates"](tmp_path, count=8)
+    printed = shell(blocks(PAGES[0], "sh")[1])
+    [accuracy] = re.findall(r"held-out plates: (\S+)%", printed)
+    assert float(accuracy) > 85
+    assert len(list(tmp_path.glob("**/checkpoint_*/loader.json"))) == 1
+
+
+def test_the_readme_takes_scikit_images_samples_to_a_training_run(tmp_path, monkeypatch, cluster):
+    monkeypatch.chdir(tmp_path)
+    formats = (".png", ".jpg", ".tif", ".gif")
+    files = sorted(p for p in Path(skimage.data.__file__).parent.iterdir() if p.suffix in formats)
+    assert any(file.suffix == ".gif" for file in files)
+    shutil.copytree(files[0].parent, "images")
+    rows = [f"{file.name},{'ab'[n % 2]},p{n // 4}" for n, file in enumerate(files)]
+    Path("labels.csv").write_text("\n".join(["file,label,plate", *rows]))
+    assert "Accuracy on held-out" in shell(blocks(PAGES[0], "sh")[2])
     assert "<svg" in Path("plan.html").read_text()
 
 

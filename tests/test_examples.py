@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import ray.cloudpickle
+import ray.data
 import tifffile
 from PIL import Image
 
-from tests.support.datasets import SHARED, image_bytes, needs_shared, write_shards
+from tests.support.datasets import SHARED, image_bytes, needs_shared, screen, write_shards
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -44,37 +44,40 @@ def numbers(pattern, text):
     return [float(found.replace(",", "")) for found in re.findall(pattern, text)]
 
 
-def test_the_demo_learns_to_classify_unseen_experiments(run, tmp_path):
-    printed = run("train_experiments", "--epochs", 2, "--storage", tmp_path)
-    [accuracy] = numbers(r"held-out experiments: (\S+)%", printed)
-    assert accuracy > 85
-    assert numbers(r"of (\S+) samples", printed) == numbers(r"(\S+) to test", printed)
-    assert len(list(tmp_path.glob("*/checkpoint_*/loader.json"))) == 1
+def test_embeddings_are_centred_on_whole_experiments(run, tmp_path):
+    run("preprocess_embeddings", tmp_path / "out", "--shards", write_shards(tmp_path, screen(), 3))
+    frame = ray.data.read_parquet(str(tmp_path / "out")).to_pandas()
+    assert sorted(frame["key"]) == sorted(well["__key__"] for well in screen())
+    assert (frame["experiment"] == frame["key"].str[:3]).all()
+    for _, embeddings in frame.groupby("experiment")["embedding"]:
+        assert np.abs(np.stack(embeddings).mean(0)).max() < 1e-5
+    assert np.stack(frame["embedding"]).any(axis=1).sum() == len(frame) - 1  # One is alone.
 
 
 @pytest.fixture
-def demo_batches(examples, monkeypatch):
-    """Give the demo some options, and get the batches it would train and test on."""
+def generic_batches(examples, monkeypatch):
+    """Give train_experiments.py some options, and get the batches it would train and test on."""
     demo, found = importlib.import_module("train_experiments"), []
-    ray.cloudpickle.register_pickle_by_value(demo)
 
     def fit(loop, model, train, test, epochs, **_):
         for batches in (train, test):
-            with batches.loader() as loader:
+            with batches.loader(local=True) as loader:
                 for images, labels in loader:
                     assert model(images).isfinite().all()
                     found.append((loader.info.keys, images, labels))
         return {"accuracy": 0, "tested": 0}
 
-    def demo_batches(*arguments):
+    def generic_batches(*arguments):
         demo.main(list(map(str, arguments)))
         return found
 
     monkeypatch.setattr(demo.launch, "fit", fit)
-    return demo_batches
+    return generic_batches
 
 
-def test_the_demo_takes_photos_of_any_size_with_text_labels_in_json(demo_batches, tmp_path):
+def test_train_experiments_takes_photos_of_any_size_with_text_labels_in_json(
+    generic_batches, tmp_path
+):
     samples = []
     for n in range(30):
         shape = (20 + n, 90 - n) if n % 7 == 0 else (20 + n, 90 - n, 3)
@@ -83,16 +86,18 @@ def test_the_demo_takes_photos_of_any_size_with_text_labels_in_json(demo_batches
         image = image_bytes(np.full(shape, 100 * (n % 2), np.uint8), format)
         samples.append({"__key__": str(n), field: image, "json": json.dumps(row).encode()})
     shards = write_shards(tmp_path, samples, 2)
-    found = demo_batches("--shards", shards, "--label", "json.kind", "--group", "none")
+    found = generic_batches("--shards", shards, "--label", "json.kind", "--group", "none")
     assert sorted(int(key) for keys, _, _ in found for key in keys) == list(range(1, 30))
     for keys, images, labels in found:
         assert images.shape[1:] == (3, 32, 32)
         assert labels.tolist() == [int(key) % 2 for key in keys]
-        assert images.mean((1, 2, 3)) * 255 == pytest.approx(labels * 100, abs=1)
+        assert images.mean((1, 2, 3)) == pytest.approx(labels * 100, abs=1)
 
 
 @pytest.mark.parametrize(("plates", "channels_last"), [(1, True), (3, False)])
-def test_the_demo_takes_deep_tiffs_and_a_table(demo_batches, tmp_path, plates, channels_last):
+def test_train_experiments_takes_deep_tiffs_and_a_table(
+    generic_batches, tmp_path, plates, channels_last
+):
     levels, file = np.arange(1, 6, dtype=np.uint16) * 100, io.BytesIO()
     image = np.tile(levels[:, None, None], (1, 40, 50))
     layout = {"photometric": "minisblack", "planarconfig": "contig" if channels_last else None}
@@ -100,15 +105,15 @@ def test_the_demo_takes_deep_tiffs_and_a_table(demo_batches, tmp_path, plates, c
     samples = [{"__key__": f"{n:03d}", "tif": file.getvalue()} for n in range(30)]
     rows = [f"{n:03d},P{n % plates},{10 + 5 * (n % 2)}" for n in range(30)]
     (table := tmp_path / "wells.csv").write_text("\n".join(["well,plate,dose", *rows]))
-    found = demo_batches(
+    found = generic_batches(
         *("--shards", write_shards(tmp_path / "shards", samples, 2), "--table", table),
-        *("--on", "well", "--group", "plate", "--label", "dose", "--batch-size", 8),
+        *("--on", "well", "--group", "plate", "--label", "dose", "--batch-size", 8, "--deep"),
     )
     assert sum(len(keys) for keys, _, _ in found) == 30
     for keys, images, labels in found:
         assert len({int(key) % plates for key in keys}) == 1
         assert labels.tolist() == [int(key) % 2 for key in keys]
-        assert images.mean((0, 2, 3)) * 65535 == pytest.approx(levels, abs=0.1)
+        assert images.mean((0, 2, 3)) == pytest.approx(levels, abs=0.1)
 
 
 @needs_shared

@@ -17,6 +17,8 @@ from wdsray.readers import Readers
 
 _ALONE_SECONDS = 0.5  # A run that reads for less than this never starts Ray.
 _WARMING_STEPS = 3  # They make Ray start its workers, and the workers import what they need.
+# Reading drops the GIL so often and so briefly that the thread that starts Ray would hardly get it.
+_PAUSE_SECONDS = 0.02
 
 
 def suits_startup(pipeline: Pipeline) -> bool:
@@ -53,7 +55,9 @@ class StartupFeed:
             threading.Thread(None, self._warm, "wdsray-warm", arguments, daemon=True).start()
         began = time.perf_counter()
         step = self._feed.get(position, horizon)
-        self._seconds += time.perf_counter() - began
+        self._seconds += (seconds := time.perf_counter() - began)
+        if self._next and not self._next.done():
+            time.sleep(min(seconds, _PAUSE_SECONDS))
         return step
 
     def pause(self) -> None:

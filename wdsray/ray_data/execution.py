@@ -12,7 +12,8 @@ import ray
 
 from wdsray.errors import WdsrayError
 from wdsray.ray_data import session
-from wdsray.ray_data.coordinator import coordinator
+from wdsray.ray_data.coordinator import Coordinator
+from wdsray.ray_data.dispatcher import Dispatcher
 from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.remote import RemoteReader, Stage
 from wdsray.ray_data.shared import Shared
@@ -27,11 +28,12 @@ class Execution:
     """
 
     def __init__(self, spec: bytes, readers: Readers, stages: tuple[Stage, ...]) -> None:
-        self._coordinator, self._name = coordinator(), uuid.uuid4().hex
+        self._coordinator, self._dispatcher = map(session.actor, (Coordinator, Dispatcher))
+        self._name = uuid.uuid4().hex
         self._session, self._closed = session.current(), False
         self._granted, self._lock = 0, threading.Lock()
-        self.reader = RemoteReader(Shared.put(spec), self._coordinator, readers, stages)
-        self._opened = self._call("open", self.reader).future()
+        self.reader = RemoteReader(Shared.put(spec), self._dispatcher, readers, stages)
+        self._opened = self._call(self._coordinator.open, self.reader).future()
 
     @property
     def is_open(self) -> bool:
@@ -44,31 +46,33 @@ class Execution:
         """
         with self._lock:
             self.check()
-            self._call("grant", self._granted, [ray.put((request, allowance))])
+            self._call(self._dispatcher.grant, self._granted, [ray.put((request, allowance))])
             self._granted += 1
             return self._granted - 1
 
     def take(self, number: int, stopped: threading.Event) -> pa.Table | None:
         """Wait for a request's block. None if it was withdrawn, or once `stopped` is set."""
         self._wait(self._opened, stopped)
-        found = self._wait(self._call("take", number).future(), stopped)
+        found = self._wait(self._call(self._coordinator.take, number).future(), stopped)
         if isinstance(found, BaseException):
             raise unwrap(found)
-        return self._wait(found[0].future(), stopped) if found else None
+        block = self._wait(found[0].future(), stopped) if found else None
+        self._call(self._dispatcher.release, number)
+        return block
 
-    def withdraw(self) -> None:
+    def withdraw(self, *, close: bool = False) -> None:
         """Take back every request so far."""
         if self.is_open:
-            self._call("withdraw", self._granted)
+            for actor in (self._dispatcher, self._coordinator):
+                self._call(actor.withdraw, self._granted, close)
 
     def close(self) -> None:
-        if self.is_open:
-            self._call("close", self._granted)
+        self.withdraw(close=True)
         self._closed = True
 
-    def _call(self, method: str, *args: Any) -> ray.ObjectRef:
+    def _call(self, method: Any, *args: Any) -> ray.ObjectRef:
         self.check()  # Any call to Ray after its shutdown would start a new one.
-        return getattr(self._coordinator, method).remote(self._name, *args)
+        return method.remote(self._name, *args)
 
     def check(self) -> None:
         if not self.is_open:

@@ -27,7 +27,7 @@ class TaskMonitor(Monitor):
     """Use it as a context manager around all of a task's work.
 
     Args:
-        coordinator: The actor that keeps the `CrashLog`.
+        dispatcher: The actor that keeps the `CrashLog`.
         sizes: The size of each batch.
         describe: Names a place for the user.
         timeout: The seconds that a sample may take.
@@ -35,16 +35,16 @@ class TaskMonitor(Monitor):
 
     def __init__(
         self,
-        coordinator: Any,
+        dispatcher: Any,
         sizes: list[int],
         describe: Callable[[Place], str],
         timeout: float | None = None,
     ) -> None:
-        self._coordinator, self._sizes, self._describe = coordinator, sizes, describe
+        self._dispatcher, self._sizes, self._describe = dispatcher, sizes, describe
         self._timeout, self._task = timeout, ray.get_runtime_context().get_task_id()
         self.cancelled, self._ended = threading.Event(), threading.Event()
         self._place = self._reported = NOWHERE
-        self._attempts = value_of(coordinator.begin.remote(self._task))
+        self._attempts = value_of(dispatcher.begin.remote(self._task))
         self._retried = bool(self._attempts.deaths)
         few = sum(sizes) <= _FEW_SAMPLES
         self._traced = range(len(sizes)) if few else self._attempts.suspect_batches
@@ -63,7 +63,7 @@ class TaskMonitor(Monitor):
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        self._coordinator.end.remote(self._task)
+        self._dispatcher.end.remote(self._task)
 
     def enter(self, batch: int | None, row: int | None = None) -> None:
         self._place = batch, row
@@ -81,7 +81,7 @@ class TaskMonitor(Monitor):
             )
         if (batch, row) != self._reported:
             self._reported = batch, row
-            value_of(self._coordinator.enter.remote(self._task, self._reported))
+            value_of(self._dispatcher.enter.remote(self._task, self._reported))
 
     def _bad(self, timed_out: bool) -> SampleError:
         fix = "pass on_error='warn' to read() to skip such samples, or look at it with get(key)"
@@ -110,7 +110,7 @@ class TaskMonitor(Monitor):
                     "up on such samples, pass read(readers=wdsray.Readers(sample_timeout=...))"
                 )
             if limit and waited > limit:
-                value_of(self._coordinator.enter.remote(self._task, place, timed_out=True))
+                value_of(self._dispatcher.enter.remote(self._task, place, timed_out=True))
                 os._exit(1)
         self._arm(None)
 

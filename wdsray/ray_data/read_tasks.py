@@ -20,7 +20,8 @@ from wdsray.index.build import scan_shard, sidecar_index
 from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.planner import Planner
-from wdsray.ray_data.coordinator import coordinator
+from wdsray.ray_data import session
+from wdsray.ray_data.dispatcher import Dispatcher
 from wdsray.ray_data.remote import RemoteReader, stages_of
 from wdsray.ray_data.shared import Shared, pickled
 from wdsray.reader.request import ReadRequest
@@ -101,7 +102,7 @@ class Epoch(ABC):
     def job(
         self, emit: Emit, columns: tuple[str, ...] | None = None, limit: int | None = None
     ) -> ReadJob:
-        actor, spec = coordinator(), self._spec
+        actor, spec = session.actor(Dispatcher), self._spec
         if columns not in self._shared:
             used = None if columns is None else frozenset(columns)
             sources = tuple(replace(s, recipe=replace(s.recipe, used=used)) for s in spec.sources)

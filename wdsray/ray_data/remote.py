@@ -47,7 +47,7 @@ class RemoteReader:
     """All that a task needs beside its request. It is small, however large the user's code is."""
 
     spec: Shared
-    coordinator: Any
+    dispatcher: Any
     readers: Readers
     stages: tuple[Stage, ...]
 
@@ -61,7 +61,7 @@ class RemoteReader:
                 yield map_batch(spec, spec.stages[0], result)
 
         sizes, describe = request.sizes.tolist(), partial(_describe, request)
-        monitor = TaskMonitor(self.coordinator, sizes, describe, self.readers.sample_timeout)
+        monitor = TaskMonitor(self.dispatcher, sizes, describe, self.readers.sample_timeout)
         return _monitored(monitor, results)
 
     def map(self, stage: Stage, block: pa.Table) -> Iterator[BatchResult]:
@@ -78,7 +78,7 @@ class RemoteReader:
         def describe(place: Place) -> str:
             return f"the batch that begins with the keys {batches[place[0] or 0].keys[:1]}"
 
-        return _monitored(TaskMonitor(self.coordinator, [1] * len(batches), describe), results)
+        return _monitored(TaskMonitor(self.dispatcher, [1] * len(batches), describe), results)
 
     def add_stages(
         self,

@@ -8,6 +8,8 @@ import sys
 import threading
 import warnings
 from concurrent.futures import Future
+from functools import lru_cache
+from typing import Any
 
 from wdsray import forks, loopback
 from wdsray.errors import WdsrayError
@@ -94,6 +96,20 @@ def this_node() -> dict[str, str]:
     import ray
 
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def actor(kind: type) -> Any:
+    """This process's actor of that class, on its node. It ends with the process or its Ray."""
+    connect()
+    return _started(kind, current())
+
+
+@lru_cache(2)
+def _started(kind: type, connection: object) -> Any:
+    import ray
+
+    place = {"label_selector": this_node(), "scheduling_strategy": "DEFAULT"}
+    return ray.remote(kind).options(num_cpus=0, max_concurrency=100_000, **place).remote()
 
 
 def in_tune_trial() -> bool:

@@ -1,7 +1,7 @@
 """A loader's Dataset: one read task streams tickets, and a map operator makes their batches.
 
-A ticket only starts a task, which then claims the oldest request that waits. Ray starts queued
-tasks in no particular order, and this way the batch that the rank needs next is always made first.
+A ticket only starts a task, which then claims the oldest request that waits. Ray promises no order
+among queued tasks, and this way the batch that the rank needs next is always made first.
 A retried source repeats itself exactly, and a rank that jumps goes on in the same execution.
 """
 
@@ -24,9 +24,9 @@ from wdsray.reader.result import BatchResult
 class TicketDatasource(ray.data.Datasource):
     """An endless source, which the rank holds back by granting no more."""
 
-    def __init__(self, name: str, coordinator: Any) -> None:
+    def __init__(self, name: str, dispatcher: Any) -> None:
         super().__init__()
-        self._name, self._coordinator = name, coordinator
+        self._name, self._dispatcher = name, dispatcher
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -37,7 +37,7 @@ class TicketDatasource(ray.data.Datasource):
 
     def _tickets(self) -> Iterator[pa.Table]:
         sent = 0
-        while granted := ray.get(self._coordinator.tickets.remote(self._name, sent)):
+        while granted := ray.get(self._dispatcher.tickets.remote(self._name, sent)):
             yield from (pa.table({"ticket": [ticket]}) for ticket in range(sent, granted))
             sent = granted
 
@@ -50,7 +50,7 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
     """
     settings.apply(ray.data.DataContext.get_current(), settings.LOADER)
     tickets = ray.data.read_datasource(
-        TicketDatasource(name, reader.coordinator),
+        TicketDatasource(name, reader.dispatcher),
         override_num_blocks=1,
         num_cpus=0,
         memory=1,  # Ray would fuse the two operators if they asked for the same.
@@ -70,7 +70,7 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
 def read_batches(ticket: pa.Table, name: str, reader: RemoteReader) -> pa.Table:
     """As many of the request's batches as fit its allowance, and at least one."""
     packer = rows.Packer()
-    number, claimed = value_of(reader.coordinator.claim.remote(name, ticket["ticket"][0].as_py()))
+    number, claimed = value_of(reader.dispatcher.claim.remote(name, ticket["ticket"][0].as_py()))
     for granted in claimed:
         request, allowance = value_of(granted)
         for result in reader.read(request):

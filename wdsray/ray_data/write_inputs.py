@@ -24,8 +24,8 @@ from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
 from wdsray.plan.picks import Ints, Picks
 from wdsray.ray_data import background, cluster, datasets, session, settings
-from wdsray.ray_data.coordinator import coordinator
 from wdsray.ray_data.datasink import encode_rows
+from wdsray.ray_data.dispatcher import Dispatcher
 from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.paths import paths_in
 from wdsray.ray_data.read_tasks import read_task
@@ -64,7 +64,7 @@ def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
             yield positions, order.at(0, positions) if flat is None else flat.take(positions)
 
     def encoded(start: int, stop: int) -> Iterator[ray.data.Dataset]:
-        reader = RemoteReader(Shared.put(spec), coordinator(), readers, ())
+        reader = RemoteReader(Shared.put(spec), session.actor(Dispatcher), readers, ())
         for positions, chosen in picks(start, stop):
             request = planner.request_for(chosen, seeds.of_samples(order.entropy, 0, positions))
             request.joined[None, POSITION] = pa.array(positions)

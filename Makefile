@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard wdsray/*/*.[ch])
+
+.PHONY: demo test lint bench fuzz
 
 demo: .venv/core
 	$(BIN)/python examples/train_screen.py
@@ -18,13 +20,19 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks
 
+fuzz: .venv/dev
+	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+		$(BIN)/python setup.py -q build --force --build-base build/fuzz --build-lib build/fuzz/lib
+	LD_PRELOAD=$$(cc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		PYTHONPATH=build/fuzz/lib:. $(BIN)/python -P -m tests.support.fuzz_jpeg 120
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/core: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/core: $(SOURCES) | $(BIN)/pip
 	$(PIP) --editable .
 	touch $@
 
-.venv/dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/dev: $(SOURCES) | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	touch $@ .venv/core

@@ -19,8 +19,7 @@ from wdsray.codecs.encoder import encode
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
 
-# Its examples are parts of programs that test_lightning.py and test_torchrun.py run whole.
-FRAGMENTS = {"lightning.md"}
+RUN_ELSEWHERE = {"lightning.md"}  # By train/test_page.py.
 
 
 def blocks(page, language):
@@ -41,14 +40,14 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES[1:] if blocks(p, "python") and p.name not in RUN_ELSEWHERE],
+    ids=lambda p: p.name,
 )
 def test_a_pages_examples_run_in_order(page, workplace, cluster):
     names = {"__name__": "__main__", "wdsray": wdsray, "samples": wdsray.read("screen")}
     for block in blocks(page, "python"):
-        code = compile(block, str(page), "exec")
-        if page.name not in FRAGMENTS:
-            exec(code, names)
+        exec(compile(block, str(page), "exec"), names)
 
 
 def shell(script):

@@ -27,8 +27,8 @@ def test_every_public_name_exists():
 
 def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path, no_cluster):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "wdsray", source / "wdsray")
-    for name in ("pyproject.toml", "README.md"):
+    shutil.copytree(ROOT / "wdsray", source / "wdsray", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)

@@ -50,7 +50,7 @@ def test_a_limit_and_a_choice_of_columns_read_less(folder, tmp_path):
     codecs = {name: partial(noted, log) for name, log in logs.items()}
     source = wdsray.Datasource(wdsray.read(folder).decode(codecs=codecs))
     data = ray.data.read_datasource(source, override_num_blocks=2)
-    rows = data.select_columns(["cls"]).map(dict).limit(3).take_all()
+    rows = data.select_columns(["cls"]).map(lambda row: row).limit(3).take_all()
     assert [list(row) for row in rows] == [["cls"]] * 3
     assert logs["cls"].stat().st_size <= 12 and not logs["txt"].exists()
 

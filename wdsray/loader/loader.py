@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from wdsray import checks
 from wdsray.errors import WdsrayError
 from wdsray.loader import state as states
 from wdsray.loader.explain import explanation
 from wdsray.loader.feeds import Feed, LocalFeed, ray_feed
+from wdsray.loader.follower import EpochFollower
 from wdsray.loader.startup import StartupFeed, suits_startup
 from wdsray.loader.stats import Stats
 from wdsray.loader.tensors import Converter
@@ -88,8 +89,7 @@ class Loader:
         self._position = Position()
         self._restored = False  # Nothing has been delivered since `load_state_dict`.
         self._spent = False  # The epoch's last batch has been delivered, but its loop never ended.
-        self._lag = 0  # How far a framework's epoch numbers are ahead of ours.
-        self._resumed: int | None = None  # The epoch restored, until the next loop begins.
+        self._follower = EpochFollower()
         self._loop: object = None
         self._stats = Stats()
 
@@ -117,6 +117,14 @@ class Loader:
 
     batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
 
+    @property
+    def dataset(self) -> NoReturn:
+        """Accelerate asks for this to skip batches by reading them, in the wrong epoch's order."""
+        raise AttributeError(
+            "a Loader has no dataset. With Hugging Face, use wdsray.train.huggingface.Trainer, "
+            "which resumes from the loader's state"
+        )
+
     def __len__(self) -> int:
         """This rank's steps in the epoch, those already taken included."""
         if self._planner.order.traits.endless:
@@ -130,7 +138,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        self._resumed = None
+        self._follower.moved()
         if self._spent:
             self._next_epoch()
         loop = self._loop = object()
@@ -178,13 +186,28 @@ class Loader:
         Returns:
             Plain JSON values, the same on all ranks that have taken the same steps.
         """
-        state = states.save(self._planner, self._position)
-        return state | {"lag": self._lag} if self._lag else state
+        return states.save(self._planner, self._position) | self._follower.save(self.epoch)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop give exactly the batches that remained, on any number of ranks."""
-        self._move(states.load(self._planner, state))
-        self._restored, self._resumed, self._lag = True, self.epoch, state.get("lag", 0)
+    def load_state_dict(self, state: Mapping[str, Any], *, adapt: bool = False) -> list[str]:
+        """Make the next loop give exactly the batches that remained, on any number of ranks.
+
+        Example:
+            >>> changes = loader.load_state_dict(json.loads(saved), adapt=True)
+
+        Args:
+            state: What `state_dict` gave.
+            adapt: Go on though the weights, caps, batch size, sources or shards have changed. Each
+                source continues its pass. A change that cannot be made exactly is an error.
+
+        Returns:
+            A sentence for each change. They are also given as a warning.
+        """
+        self._pause()
+        position, changes = states.resume(self._planner, state, adapt)
+        self._move(position)
+        self._follower.load(state)
+        self._restored = True
+        return changes
 
     def stats(self) -> dict[str, Any]:
         """This rank's throughput, waiting time and skipped samples, since the loader was made."""
@@ -216,10 +239,8 @@ class Loader:
         raise TypeError("a Loader cannot be pickled: send the Batches, and make the loader there")
 
     def _follow(self, epoch: int) -> None:
-        # With `max_steps`, Lightning skips an epoch number when it resumes at an epoch's end.
-        if self._resumed is not None:
-            self._lag = max(self._lag, epoch - self._resumed - 1)
-        self.set_epoch(max(epoch - self._lag, 0))
+        if (own := self._follower.follow(epoch)) is not None:
+            self.set_epoch(own)
 
     def _next_epoch(self) -> None:
         self._position, self._spent, self._loop = Position(self.epoch + 1), False, None

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import wdsray
+from tests.support import command_line
 from tests.support.datasets import image_bytes, numbered, write_shards, write_tar
 from wdsray import WdsrayError
 
@@ -293,3 +294,12 @@ def test_a_chunk_of_a_recording_is_its_own_stretch(tmp_path):
         found = [sample["wav"] for sample in delivered(chunks)]
         assert [piece.size for piece in found] == [1000, 1000, 500]
         assert np.array_equal(np.concatenate(found, axis=None), samples.decode()[0]["wav"].ravel())
+
+
+def test_the_commands_take_the_same_joins(sites, tmp_path):
+    PLATE_MAP.to_csv(table := tmp_path / "map.csv", sep=";", decimal=",")
+    wdsray.write([{"__key__": "p8/A10_s2", "cls": 1}], tmp_path / "side")
+    joins = ["--key-pattern", r"/(?P<well>[A-Z]\d+)", "--table", str(table), "--on", "well"]
+    joins += ["--on", "json.plate=plate", "--missing", "drop", "--where", "dose=8.1"]
+    for more, count in (([], 2), (["--attach", str(tmp_path / "side")], 1)):
+        assert command_line.data("inspect", sites, *joins, *more)["samples"] == count

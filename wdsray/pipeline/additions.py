@@ -22,11 +22,6 @@ class Addition(ABC):
         """Other names that it gives to columns, where those names are free."""
         return {}
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        """The columns that it is made from."""
-        return ()
-
     @abstractmethod
     def apply(self, source: IndexedSource) -> str:
         """Add to `source.rows`. Returns a text that changes whenever what it adds may."""

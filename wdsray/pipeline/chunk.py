@@ -133,7 +133,7 @@ class Slice(AddColumns):
         def cut(value: Any, kinds: tuple[type, ...] = (list,)) -> Any:
             if isinstance(value, Mapping):
                 return {name: cut(inner) for name, inner in value.items()}
-            if (type(value) in kinds or getattr(value, "ndim", 0)) and len(value) == whole:
+            if (type(value) in kinds or getattr(value, "ndim", 0) > 0) and len(value) == whole:
                 context.waiting = None
                 return value[start:stop]
             return value

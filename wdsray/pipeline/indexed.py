@@ -61,7 +61,7 @@ class IndexedSource:
         self._added = dict.fromkeys(name for one in additions for name in one.names)
         self._aliases = {name: to for one in additions for name, to in one.aliases.items()}
         self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
-        named = [*(name for one in (*branch.steps, *additions) for name in one.reads), *columns]
+        named = [*(name for step in branch.steps for name in step.reads), *columns]
         named += selected.candidates(self.leaf.recipe, self._selectable)
         not_stored = {*PLACE, *self._added, *self._aliases}
         spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Prepared(NamedTuple):
     frame: jpeg.Frame | None = None
     cuts: Sequence[Cut] = ()  # Their windows are relative to `window`, which holds them all.
     window: jpeg.Window = (0, 0, 0, 0)
+    shrink: int = 1  # How many times smaller the image is decoded.
 
 
 class Renderer:
@@ -61,7 +63,14 @@ class Renderer:
             return Prepared(data, seeds)
         images.check_size(frame.width, frame.height, 3, self._limits)
         cuts = self._cuts(frame.width, frame.height, seeds)
-        return Prepared(data, seeds, frame, *_within_one_window(cuts))
+        shrink = min(map(_shrink, cuts, self._views)) if self._draft else 1
+        if shrink > 1:
+            size = math.ceil(frame.width / shrink), math.ceil(frame.height / shrink)
+            cuts = [
+                resizer.cut(_scaled(cut.region, shrink), *size)
+                for resizer, cut in zip(self._resizers, cuts, strict=True)
+            ]
+        return Prepared(data, seeds, frame, *_within_one_window(cuts), shrink)
 
     def render(self, image: Prepared, outs: Sequence[np.ndarray]) -> None:
         """Fill each view's array, which is contiguous uint8 (H, W, channels)."""
@@ -86,20 +95,13 @@ class Renderer:
         ]
 
     def _from_jpeg(self, image: Prepared) -> tuple[np.ndarray, Sequence[Cut], bool] | None:
-        data, _, frame, cuts, window = image
+        data, _, frame, cuts, window, shrink = image
         if not frame:
             return None
         bgr = len(cuts) == 1 and self._resizers[0].prefers_bgr(cuts[0])
         colorspace = "GRAY" if self._grey else "BGR" if bgr else "RGB"
-        if self._draft and (shrink := min(map(_shrink, cuts, self._views))) > 1:
-            if (pixels := jpeg.decode(data, colorspace, shrink)) is not None:
-                cuts = [
-                    resizer.cut(_scaled(cut.region, shrink), pixels.shape[1], pixels.shape[0])
-                    for resizer, cut in zip(self._resizers, cuts, strict=True)
-                ]
-        else:
-            buffer = _scratch.buffer(frame.width * frame.height * 3)
-            pixels = jpeg.decode_window(data, frame, window, colorspace, buffer)
+        buffer = _scratch.buffer(frame.width * frame.height * 3)
+        pixels = jpeg.decode_window(data, frame, window, colorspace, buffer, shrink)
         return None if pixels is None else (pixels, cuts, bgr)
 
     def _fill(

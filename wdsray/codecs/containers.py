@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from wdsray.codecs.values import damaged
 from wdsray.transforms.notices import notice
 
@@ -27,14 +29,12 @@ def depth(data: bytes) -> tuple[int, int] | None:
 
 def without_metadata(data: bytes) -> bytes:
     """A PNG or JPEG without its profiles, EXIF and text: Pillow refuses large or broken ones."""
-    kept, start, at = [], 0, 8 if data.startswith(PNG) else 2
+    kept, start, at = [], 0, 2
     if data.startswith(PNG):
-        while at + 12 <= len(data) and (name := data[at + 4 : at + 8]) != b"IEND":
-            end = at + 12 + int.from_bytes(data[at : at + 4])
+        for name, at, end in png_chunks(data):
             if name.isalpha() and name[:1].islower() and name not in _PNG_PIXELS:
                 kept.append(data[start:at])
                 start = end
-            at = end
     elif data.startswith(b"\xff\xd8"):
         while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] not in (0xDA, 0xFF):
             end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
@@ -43,6 +43,14 @@ def without_metadata(data: bytes) -> bytes:
                 start = end
             at = end
     return b"".join([*kept, data[start:]]) if kept else data
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each chunk before the last, and where it begins and claims to end."""
+    at = 8
+    while at + 12 <= len(data) and (name := data[at + 4 : at + 8]) != b"IEND":
+        start, at = at, at + 12 + int.from_bytes(data[at : at + 4])
+        yield name, start, at
 
 
 def check_gif(data: bytes) -> None:

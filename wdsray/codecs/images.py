@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wdsray.codecs import containers, jpeg, tiff
+from wdsray.codecs import containers, jpeg, png, tiff
 from wdsray.codecs.depth import to_eight_bits
 from wdsray.codecs.values import damaged
 from wdsray.errors import SampleError, require
@@ -53,6 +53,8 @@ def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
     With `indexes`, a still image with a palette gives those, and not its colours.
     """
     if (pixels := _plain_jpeg(data, None, limits)) is not None:
+        return pixels
+    if (pixels := png.decode(data, limits)) is not None:
         return pixels
     if tiff.is_scientific(data):
         return tiff.decode(data, limits, indexes)

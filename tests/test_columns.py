@@ -225,6 +225,12 @@ def test_a_sample_that_the_function_fails_on_follows_on_error(tmp_path):
     assert [error.key for error in errors] == ["s00000"] * 2
 
 
+def test_a_column_is_computed_from_samples_that_are_no_dicts(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(3), 1)).decode()
+    for tuples in (samples.to_tuple("cls"), samples.map(lambda s: (s["cls"],))):
+        assert delivered(tuples.with_column("n", sum).where("n", 2)) == [(2,)]
+
+
 def test_expanding_gives_a_sample_for_each_row(tmp_path):
     samples = wdsray.read(write_shards(tmp_path, numbered(3), 2)).decode()
     table = pd.DataFrame({"k": ["s00002", "s00000", "s00002"], "caption": list("abc")})

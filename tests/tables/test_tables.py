@@ -154,9 +154,7 @@ def test_an_ambiguous_number_needs_the_decimal_option(cell, separator, as_point,
     assert column(cell, separator=separator, decimal=",") == [as_comma]
 
 
-@pytest.mark.parametrize(
-    "text", ["key;x;version\na;1,250;2.1", "key;x;wells\na;2.500;1,2", 'key,x,y\na,"1,520",0.25']
-)
+@pytest.mark.parametrize("text", ["key;x;version\na;1,250;2.1", "key;x;wells\na;2.500;1,2"])
 def test_one_column_never_settles_the_numbers_of_another(text):
     with pytest.raises(WdsrayError, match=r"column 'x'.*decimal=','"):
         read(text)
@@ -223,6 +221,11 @@ def test_doubtful_cells_stay_as_written_with_a_warning(cells, words):
         assert column(*cells) == cells
 
 
+def test_thousands_beside_decimal_points_are_read_with_a_warning():
+    with pytest.warns(UserWarning, match="'1,520'.*decimal=','.*thousands"):
+        assert read(CLEAN.replace("1520", '"1,520"')).equals(EXPECTED)
+
+
 def test_a_row_of_units_and_a_windows_encoding_are_reported():
     with pytest.warns(UserWarning, match="left out 1 row.*'mM'"):
         assert read(CLEAN.replace("000123", ",mM,,\n000123")).equals(EXPECTED)
@@ -241,6 +244,7 @@ def test_a_row_of_units_and_a_windows_encoding_are_reported():
         ("key,x,x\na,1,2\n", "two columns named 'x'"),
         ("<!DOCTYPE html>\n<p>Sign in", "HTML page"),
         (b"PK\x03\x04\x14\0", "damaged Excel"),
+        ("key\n、あい\n\n".encode("shift_jis"), "not UTF-8, UTF-16"),
         (SAVED["gzip"][:-9], "damaged gzip"),
         (SAVED["parquet"][:-9], "damaged Parquet"),
         (SAVED["utf-16"][:-1], "not UTF-8, UTF-16"),

@@ -15,7 +15,7 @@ from wdsray.fluent.chain import MISSING, Chain, Columns
 from wdsray.pipeline.additions import Addition
 from wdsray.pipeline.attach import Attach, AttachStep
 from wdsray.pipeline.chunk import Chunk, Slice
-from wdsray.pipeline.computed import Computed, ComputedStep
+from wdsray.pipeline.computed import AddComputed, Computed, ComputedStep
 from wdsray.pipeline.filters import SplitStep, WhereStep
 from wdsray.pipeline.join import Duplicates, Join, JoinStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
@@ -114,7 +114,8 @@ class ColumnMethods(Chain):
         """
         [name], fn = checks.names("name", [name]), checks.function("fn", fn)
         self._refuse_known("with_column", [name], "choose another name")
-        field = AddColumns((name,))
+        ends = (step for b in self._pipeline.branches() for step in b.leaf.recipe.steps[-1:])
+        field = None if any(isinstance(step, ToTuple) for step in ends) else AddComputed((name,))
         return self._add(lambda branch: Computed.of(name, fn, branch), ComputedStep(name), field)
 
     def chunk(

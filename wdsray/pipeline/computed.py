@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +36,7 @@ from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import ReadSpec, SourceSpec
 from wdsray.storage.store import digest
 from wdsray.transforms.recipe import Recipe
-from wdsray.transforms.steps import Context, Map
+from wdsray.transforms.steps import AddColumns, Context, Map
 from wdsray.writer.identity import identify
 
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
@@ -105,6 +105,13 @@ class ComputedStep(FilterStep):
 
     def _keep(self, facts: Facts, ids: Ints) -> Mask:
         return ~facts.unreadable(self.name, ids)
+
+
+class AddComputed(AddColumns):
+    """Makes the column a field, of samples that have fields."""
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        return super().__call__(sample, context) if isinstance(sample, Mapping) else sample
 
 
 class _Cache:

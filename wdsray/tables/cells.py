@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.errors import WdsrayError, warn
-from wdsray.tables.delimited import Delimited
+from wdsray.tables.delimited import Delimited, Sheet
 
 # These mean "no value" only among numbers or booleans: as text, NA is Namibia.
 _MISSING = r"(?i)^(na|n/a|nan|null|none|-|#n/a|#div/0!|#value!|#ref!|#num!|#name\?|#null!)$"
@@ -47,19 +47,19 @@ class Cells:
         self.values = pc.if_else(pc.match_substring_regex(self.texts, _MISSING), None, self.texts)
         self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
 
-    def typed(self, decimal: str | None) -> pa.Array:
-        """A number that could be read two ways is an error, whatever other columns hold."""
+    def typed(self, decimal: str | None, others: Iterable[Cells]) -> pa.Array:
+        """A number that could be read two ways gets a message, whatever the `others` hold."""
         result = None
         if self.values.null_count < len(self.values):
             if _all_match(self.values, "(?i)^(true|false)$"):
                 result = pc.equal(pc.utf8_lower(self.values), "true")
             elif not self.marks:
                 self._warn_if_mostly_numbers()
-            elif mark := self._mark(self.files[0].decimal or decimal):
+            elif mark := self._mark("." if isinstance(self.files[0], Sheet) else decimal, others):
                 result = self._numbers(mark)
         return (self._text() if result is None else result).take(self.codes)
 
-    def _mark(self, decimal: str | None) -> str | None:
+    def _mark(self, decimal: str | None, others: Iterable[Cells]) -> str | None:
         """The decimal mark to read this column with, or None to leave it as text."""
         if (value := _first(self.values, "[.,]")) is None:
             return "."
@@ -74,10 +74,15 @@ class Cells:
             return "."
         if self.marks == [","] and semicolons:  # Elsewhere, 1,2 is as likely a list as a number.
             return ","
-        raise WdsrayError(
+        doubt = (
             f"{self._place(value)}: {value!r} can be read in two ways; pass "
             "join(..., decimal=',') if this table's decimal mark is a comma, or else decimal='.'"
         )
+        points = any(other.marks == ["."] and _first(other.values, "[.]") for other in others)
+        if semicolons or not points or "." not in self.marks:
+            raise WdsrayError(doubt)
+        warn(f"{doubt}. Beside decimal points, its comma is taken to mark thousands")
+        return "."
 
     def _numbers(self, mark: str) -> pa.Array | None:
         plain = self.values

@@ -29,12 +29,15 @@ def find_column(labels: Sequence[str], wanted: str) -> int | None:
     return next((at for at, label in enumerate(labels) if label.strip().casefold() == folded), None)
 
 
+def names_all(row: Sequence[object], wanted: Sequence[str]) -> bool:
+    return all(find_column(list(map(str, row)), name) is not None for name in wanted)
+
+
 class Delimited:
     """A table in UTF-8. Its header is the first line that names `on`, or the first full one."""
 
     def __init__(self, data: bytes, name: str, on: Sequence[str], separator: str | None) -> None:
         self.name, self._data = name, data
-        self.decimal: str | None = None  # The decimal mark, where the format settles it.
         if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
             self._data, separator = b'"" ' + data, " "
         self._skipped, self.separator = self._find_header(on, separator)
@@ -74,8 +77,7 @@ class Delimited:
                     rows[at, mark] = [cell.strip() for cell in row[: filled[-1] + 1]]
         if not rows:
             raise WdsrayError(f"table {self.name!r} is empty; export it again")
-        names = lambda place: all(find_column(rows[place], n) is not None for n in on)  # noqa: E731
-        if on and (named := list(filter(names, rows))):
+        if on and (named := [place for place, row in rows.items() if names_all(row, on)]):
             # The name by itself is a title if a wider header follows.
             return min(named, key=lambda p: (sum(map(bool, rows[p])) < 2, p[0], -len(rows[p])))
         shapes = [(mark, len(row)) for (_, mark), row in rows.items() if len(row) > 1]
@@ -139,3 +141,7 @@ class Delimited:
                 )
             rows.append(row + [""] * (width - len(row)))
         return [pa.chunked_array([[row[at] for row in rows]], pa.string()) for at in range(width)]
+
+
+class Sheet(Delimited):
+    """A workbook's sheet as CSV. Its decimal mark is a point, whatever the spreadsheet shows."""

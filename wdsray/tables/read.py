@@ -22,7 +22,7 @@ from wdsray.index.tar.headers import lookalike
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
 from wdsray.tables.cells import Cells
-from wdsray.tables.delimited import Delimited, find_column
+from wdsray.tables.delimited import Delimited, Sheet, find_column, names_all
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _TEXTS = pa.string(), pa.large_string(), pa.string_view()
@@ -31,17 +31,9 @@ _IN_FOLDERS = r"[^._~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?", r"[^
 
 
 class Table:
-    """A table as it was saved.
+    """The `cells` of any table that `join` takes, which must have the columns `on`.
 
-    Args:
-        source: A file, folder or glob, or a list of them; or a pandas, Arrow or Ray table.
-        on: Columns that it must have. They help to find a header, and are never typed.
-        storage: Reaches the files that are not on this machine.
-
-    Attributes:
-        name: What messages call it.
-        urls: Its files.
-        cells: Its rows. Those of text files and workbooks, `files`, are all text.
+    Of its `urls`, the text files and workbooks are `files`, and their cells are all text.
     """
 
     def __init__(
@@ -96,9 +88,8 @@ class Table:
             )
             table = table.filter(table[label].is_valid())
         found = {n: table[n] for n in (table.column_names if columns is None else [*on, *columns])}
-        for label in [label for label in found if label not in on and self.files]:
-            found[label] = Cells(found[label], label, self.files).typed(decimal)
-        return pa.table(found)
+        texts = {n: Cells(found[n], n, self.files) for n in found if n not in on and self.files}
+        return pa.table(found | {n: c.typed(decimal, texts.values()) for n, c in texts.items()})
 
 
 def _files(url: str, storage: Storage | None) -> Iterator[tuple[str, bytes]]:
@@ -106,7 +97,12 @@ def _files(url: str, storage: Storage | None) -> Iterator[tuple[str, bytes]]:
     storage = Storage() if storage is None or os.path.exists(url) else storage
     found, path = [], urls.split(url).path
     if re.search(r"[*?[{]", path) and not os.path.exists(url):
-        found = [file.url for file in storage.list(url)]
+        try:
+            found = [file.url for file in storage.list(url)]
+        except WdsrayError as error:  # Its advice is for shards.
+            raise WdsrayError(
+                str(error).replace("no shard", "no table").split(" A folder")[0]
+            ) from None
     elif not (os.path.isdir(url) or path.endswith("/")) and storage.stat(url):
         found = [url]
     elif storage.store(url).lists:
@@ -128,13 +124,13 @@ def _parse(
             data = gzip.decompress(data)
         if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:64]):
             kind = "Parquet"
-            table = pq.ParquetFile(pa.BufferReader(data)).read()  # pandas knows its own index.
-            return _from_frame(table.to_pandas(types_mapper=pd.ArrowDtype), name, on)
+            stored = pq.ParquetFile(pa.BufferReader(data)).read()  # pandas restores its index.
+            table = _from_frame(stored.to_pandas(types_mapper=pd.ArrowDtype), name, on)
+            places = {label: at for at, label in enumerate(stored.column_names)}
+            return table.select(sorted(table.column_names, key=lambda n: places.get(n, -1)))
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             kind = "Excel or zip"
-            file = Delimited(_sheet(data, name, on, sheet), name, on, ",")
-            file.decimal = "."
-            return file
+            return Sheet(_sheet(data, name, on, sheet), name, on, ",")
         kind = "JSON"
         data = _utf8(data, name)
         if re.match(rb'([#`/].*\n)*\s*(\[\s*)?\{\s*"', data):
@@ -152,7 +148,7 @@ def _parse(
 def _utf8(data: bytes, name: str) -> bytes:
     # The library scores by how much a text looks like prose, which a table of codes does not.
     fits = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=float("inf"))
-    sound = [fit for fit in fits if "\0" not in str(fit)[:8]]
+    sound = [f for f in fits if "\0" not in str(f)[:8] and ("_16" not in f.encoding or 0 in data)]
     if not sound:
         raise WdsrayError(f"table {name!r} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     best = max(sound, key=lambda fit: (fit.bom, fit.encoding == "utf_8", fit.encoding == "cp1252"))
@@ -164,21 +160,14 @@ def _utf8(data: bytes, name: str) -> bytes:
 def _sheet(data: bytes, name: str, on: Sequence[str], wanted: str | None) -> bytes:
     """The sheet that is wanted, or else the only one that has the columns, as CSV."""
     book = require("python_calamine", "excel", "A workbook").load_workbook(io.BytesIO(data))
-    sheets = {
-        title: [list(map(_cell, row)) for row in book.get_sheet_by_name(title).to_python(False)]
-        for title in book.sheet_names
-        if wanted in (None, title)
-    }
-    names = lambda row: all(find_column(row, label) is not None for label in on)  # noqa: E731
-    fitting = [rows for rows in sheets.values() if any(map(names, rows))] or [*sheets.values()]
+    titles = [title for title in book.sheet_names if wanted in (None, title)]
+    sheets = [book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles]
+    fitting = [rows for rows in sheets if any(names_all(row, on) for row in rows)] or sheets
     if len(fitting) != 1:
         raise WdsrayError(f"table {name!r}: pass sheet=, one of {examples(book.sheet_names, 20)}")
-    csv.writer(text := io.StringIO()).writerows(fitting[0])
+    rows = ([repr(c).removesuffix(".0") if type(c) is float else c for c in r] for r in fitting[0])
+    csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue().encode()
-
-
-def _cell(value: Any) -> str:
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _json(data: bytes, name: str, on: Sequence[str]) -> pa.Table:

@@ -28,7 +28,8 @@ class Stream:
 
     @property
     def empty(self) -> bool:
-        return self.order.traits.same_length and not self.order.length(0, 1)
+        traits = self.order.traits
+        return (traits.same_length or traits.endless) and not self.order.length(0, 1)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The pass that each position falls in, and its place there."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,17 @@ def test_one_source_becomes_a_part_of_a_mix(read, keys):
     assert sorted(seen + run.rest_of_epoch()) == keys("a") + keys("b")
 
 
+def test_listed_sources_go_on_though_their_numbers_shift(read, keys):
+    seen, state = [], None
+    for names in ("abc", "bc", "cab", "ba"):
+        run = Run(wdsray.mix(list(map(read, names)), stop=ONCE_EACH).batch(4), state, adapt=True)
+        seen, state = seen + run.keys(3), run.state()
+        if names == "bc":
+            assert {"source '0' is gone", "source '1' is now called '0'"} < set(run.changes)
+    seen += run.rest_of_epoch()
+    assert sorted(key for key in seen if key[0] != "c") == keys("a") + keys("b")
+
+
 def test_shards_are_known_by_their_contents(shards, keys, tmp_path):
     paths = list(shards["a"])
     seen, state = after(4, wdsray.read(paths[:4]).shuffle().batch(3))
@@ -178,7 +190,9 @@ def test_a_cut_sample_that_must_come_whole_is_reported(read):
     seen, state = after(1, long.batch_packed("json.tokens", 10, split=True))
     run = Run(long.batch(4), state, adapt=True)
     assert "source 'default' gives the sample that a batch had cut again, whole" in run.changes
-    assert [seen[0], *run.rest_of_epoch()] == long.metadata()["__key__"].tolist()
+    rest = run.rest_of_epoch()
+    assert rest[0] == seen[1]
+    assert sorted([seen[0], *rest]) == sorted(long.metadata()["__key__"])
 
 
 def test_pieces_go_on_when_shards_are_added(shards):
@@ -245,6 +259,19 @@ def test_a_damaged_history_is_refused(read):
     _, state = after(1, read("a").batch(4))
     with pytest.raises(wdsray.WdsrayError, match="damaged, at 'history'"):
         Run(read("a").batch(4), state | {"history": state["history"][:-20]})
+
+
+def test_a_stored_state_of_version_2_resumes():
+    stored = json.loads(Path(__file__).with_name("state-2.json").read_text())
+    assert Run(stored_run(3), stored["state"]).keys(12) == stored["keys"].split()
+
+
+def stored_run(change):
+    """The pipeline after each change of the run that state-2.json is from, two steps apart."""
+    samples = wdsray.read(released.STORED / "media" / ("*.tar" if change else "1.tar")).shuffle()
+    weights = wdsray.Schedule({0: [1, 1], 50: [1, change + 1]}, ramp=True)
+    mixed = wdsray.mix(samples.split({"a": 1, "b": 1}), weights, "all_exhausted")
+    return mixed.batch_by("cls", 2) if change == 2 else mixed.batch(change + 2)
 
 
 def version_1(state):

@@ -5,20 +5,16 @@ from __future__ import annotations
 import base64
 import json
 import lzma
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
-from typing import TypeVar
 
 from wdsray.adapt.build import Plan, Start
-from wdsray.adapt.ledger import BLANK
+from wdsray.adapt.names import renamed, renamings
 from wdsray.adapt.outline import Outline
 from wdsray.adapt.replay import Ledgers, Replay, Stage, ledgers_after, opening_ledger
 from wdsray.adapt.survey import Survey
 from wdsray.plan.order import ENDLESS, Order, Step
 from wdsray.plan.picks import Floats, Ints, Picks
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -104,15 +100,14 @@ def change(
     Also returns the reads in which a sample that was cut must come again whole.
     """
     start = history.start if epoch >= history.start.epoch else Start()
-    last = Stage(history.outline, start, epoch, batch, probe)
     earlier = cache(lambda: ledgers_after(history.stages, survey))
-    replay = Replay(last, survey, earlier)
-    stages = (*history.stages, last) if earlier.cache_info().currsize else (last,)
+    replay = Replay(Stage(history.outline, start, epoch, batch, probe), survey, earlier)
+    stages = (*(history.stages if earlier.cache_info().currsize else ()), replay.stage)
 
     progress = replay.progress
     passes = start.passes | {n: c.order.first + c.epoch for n, c in progress.cursors.items()}
-    renamed = _renamed(passes, replay.ledgers, survey)
-    passes, ledgers = _rename(passes, renamed), _rename(dict(replay.ledgers), renamed)
+    names = renamings(passes, replay.ledgers, survey.supplies)
+    passes, ledgers = renamed(passes, names), renamed(replay.ledgers, names)
     left = {name: 0 for name, ledger in ledgers.items() if not ledger.untouched}
     cut = set()
     for name, supply in survey.supplies.items():
@@ -120,22 +115,7 @@ def change(
             owed = ledgers[name].owed(name, supply.shards)
             left[name] = int(owed.counts.sum())
             cut |= {name} if owed.cuts else set()
-    start = Start(start.changes + 1, epoch, passes, left, progress.began, progress.done, renamed)
+    began = renamed(progress.began, names)
+    start = Start(start.changes + 1, epoch, passes, left, began, progress.done, names)
     order = Continued(History(survey.lines, survey.outline, start, stages), survey, replay.ledgers)
     return order, sorted(cut - order.in_pieces)
-
-
-def _renamed(known: Collection[str], ledgers: Ledgers, survey: Survey) -> dict[str, str]:
-    """A new read continues one that has gone if it has its shards, or its name in another mix."""
-    gone, renamed = [name for name in known if name not in survey.supplies], {}
-    for name, supply in survey.supplies.items():
-        if name not in known:
-            alike = [old for old in gone if ledgers.get(old, BLANK).knows_any(supply.shards)]
-            alike += [old for old in gone if old.rpartition("/")[2] == name.rpartition("/")[2]]
-            renamed |= {name: alike[0]} if alike else {}
-    return renamed
-
-
-def _rename(entries: dict[str, T], renamed: dict[str, str]) -> dict[str, T]:
-    kept = {name: entry for name, entry in entries.items() if name not in renamed.values()}
-    return kept | {name: entries[old] for name, old in renamed.items() if old in entries}

@@ -133,7 +133,7 @@ class ContinuedMix(Mix):
         return super().pass_size() if self.traits.endless else self.length(1)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
-        columns = []
+        columns: list[Floats] = []
         for source, order in enumerate(self.orders):
             stream, drawn = self.drawn(epoch, source, counts)
             inner = stream.passes(drawn)

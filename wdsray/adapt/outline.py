@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from wdsray.errors import WdsrayError
@@ -77,7 +77,7 @@ class Outline:
     def from_json(cls, parts: dict[str, Any]) -> Outline:
         sources = {name: cls.from_json(source) for name, source in parts["sources"].items()}
         shards = [ShardOutline(*shard) for shard in zip(*parts["shards"], strict=True)]
-        return cls(**parts | {"shards": shards, "sources": sources})
+        return replace(cls(**parts), shards=shards, sources=sources)
 
 
 def below(path: str, name: str) -> str:

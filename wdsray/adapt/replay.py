@@ -29,7 +29,8 @@ class Stage:
         start: Where the run took it up.
         epoch: The loader's epoch when the run left it.
         batch: The batches that the plan had given in that epoch.
-        probe: The digest of that epoch's first batches.
+        probe: The digest of that epoch's first batches. It is dropped if it could not be checked,
+            since checking it later might need stages that have been forgotten.
     """
 
     outline: Outline
@@ -48,6 +49,7 @@ class Replay:
         earlier: Gives the ledgers that the stage before left. It is called only if they matter.
 
     Attributes:
+        stage: The stage, as it is to be kept.
         progress: Where the plan stood when the run left it.
         ledgers: By the name of the read, also for those that had been dropped before this stage.
     """
@@ -62,7 +64,8 @@ class Replay:
             lambda name: opening(name).owed(name, shards[name]),
         )
         epoch = stage.epoch - start.epoch
-        if facts.whole and probe(_AsItWas(plan.order, facts), epoch) != stage.probe:
+        self.stage = stage = stage if facts.whole else replace(stage, probe="")
+        if stage.probe and probe(_AsItWas(plan.order, facts), epoch) != stage.probe:
             raise CannotAdapt(
                 "its own batches no longer come out as they did, so a column or a where() "
                 "function has changed"

@@ -33,11 +33,10 @@ def _sources(old: History, new: History) -> Iterator[str]:
     if new.start == old.start:
         return
     before, now, start = old.outline.shards_by_read(), new.outline.shards_by_read(), new.start
-    for name in before:
-        if name not in now and name not in start.renamed.values():
-            yield f"source {name!r} is gone"
+    continued = {name: start.renamed.get(name, name) for name in now if name in start.passes}
+    yield from (f"source {name!r} is gone" for name in before if name not in continued.values())
     for name, shards in now.items():
-        if (was := start.renamed.get(name, name)) not in before:
+        if (was := continued.get(name)) is None or was not in before:
             yield f"source {name!r} is {'back' if name in start.passes else 'new'}"
         else:
             if was != name:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,7 +31,7 @@ _LINE_CHARACTERS = 100
 
 _OTHER_BATCHES = "the batches differ, so a sampler, a where() function or a column has changed"
 
-_surveys: WeakKeyDictionary[Planner, tuple[Survey, History]] = WeakKeyDictionary()
+_unchanged_runs: WeakKeyDictionary[Planner, tuple[Order, History]] = WeakKeyDictionary()
 
 
 def identity(planner: Planner) -> dict[str, Any]:
@@ -51,24 +52,20 @@ def identity(planner: Planner) -> dict[str, Any]:
     }
 
 
-def _survey(planner: Planner) -> tuple[Survey, History]:
-    """The pipeline, and its history in a run that has never changed."""
-    if planner not in _surveys:
+def _unchanged(planner: Planner) -> tuple[Order, History]:
+    """The order and history of a run that has never changed. The survey is too large to keep."""
+    if planner not in _unchanged_runs:
         with planner.lock:
             survey = Survey(planner.pipeline, planner.facts, planner.order)
-        _surveys[planner] = survey, History(survey.lines, survey.outline, Start())
-    return _surveys[planner]
+        _unchanged_runs[planner] = survey.plain, History(survey.lines, survey.outline, Start())
+    return _unchanged_runs[planner]
 
 
 def save(planner: Planner, position: Position) -> dict[str, Any]:
     order = planner.order
-    history = order.history if isinstance(order, Continued) else _survey(planner)[1]
+    history = order.history if isinstance(order, Continued) else _unchanged(planner)[1]
     pins = {**identity(planner), "order": planner.probe(position.epoch)}
     return {"format": FORMAT, **asdict(position), **pins, "history": history.text}
-
-
-def load(planner: Planner, state: Any) -> Position:
-    return resume(planner, state, False)[0]
 
 
 def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[str]]:
@@ -79,25 +76,25 @@ def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[st
     position, old, found = _read(planner, state)
     if found and not adapt:
         raise _foreign(found, position, "pass adapt=True to go on in each source's pass, ")
+    order, new = _unchanged(planner)
+    survey = cache(partial(Survey, planner.pipeline, planner.facts, order))
+    again: list[str] = []
     with planner.lock:
-        survey, unchanged = _survey(planner)
         if old is None:
-            old = upgrade.history_of(state, survey) if found else unchanged
-        order: Order
-        again: list[str] = []
-        if old.outline == survey.outline:
-            new = replace(old, lines=survey.lines)
-            order = Continued(new, survey) if old.start.changes else survey.plain
+            old = upgrade.history_of(state, survey()) if found else new
+        if old.outline == new.outline:
+            new = replace(old, lines=new.lines)
+            order = Continued(new, survey()) if old.start.changes else order
             if probe(order, position.epoch) != state["order"]:
                 raise _foreign(_OTHER_BATCHES, position)
         elif adapt:
-            order, again = change(old, survey, position.epoch, position.batch, state["order"])
+            order, again = change(old, survey(), position.epoch, position.batch, state["order"])
             new, position = order.history, replace(position, batch=0)
         else:
             raise _foreign(_OTHER_BATCHES, position)
-        planner.follow(order)
     if changes := report.changes(old, new, again):
         warn("\n  ".join(["The run goes on with another pipeline:", *changes]))
+    planner.follow(order)
     return position, changes
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 
 import lightning
@@ -10,9 +11,9 @@ import torch
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from tests.train.page import run_example
 
 pytestmark = [
-    pytest.mark.usefixtures("cluster"),
     pytest.mark.filterwarnings("ignore::UserWarning:lightning"),
     pytest.mark.filterwarnings("ignore::FutureWarning:lightning"),
 ]
@@ -28,8 +29,9 @@ class Recorder(lightning.LightningModule):
         self.trained, self.validated, self.checked = [], [], []
 
     def training_step(self, batch):
-        self.trained.append(batch["__key__"])
-        return (self.weight - batch["cls"].float().mean()) ** 2
+        parts = batch if isinstance(batch, list) else [batch]
+        self.trained.append([key for part in parts for key in part["__key__"]])
+        return sum((self.weight - part["cls"].float().mean()) ** 2 for part in parts)
 
     def validation_step(self, batch):
         (self.checked if self.trainer.sanity_checking else self.validated).append(batch["__key__"])
@@ -75,7 +77,7 @@ def samples(tmp_path_factory):
 def test_fit_gives_each_epoch_its_order_and_validates_on_everything(samples):
     train, val, model = samples.shuffle().batch(6), samples.batch(8), Recorder()
     fitter = trainer(max_epochs=3, val_check_interval=2)
-    fitter.fit(model, train.loader(), val.loader())
+    fitter.fit(model, train.loader(local=True), val.loader(local=True))
     assert (fitter.num_training_batches, fitter.num_val_batches) == (5, [4])
     assert model.trained == planned(train, 0, 1, 2)
     assert model.trained[:5] != model.trained[5:10]
@@ -85,9 +87,9 @@ def test_fit_gives_each_epoch_its_order_and_validates_on_everything(samples):
 
 def test_limits_take_the_start_of_each_epoch_and_leave_later_validation_whole(samples):
     train, val, model = samples.shuffle().batch(6), samples.batch(8), Recorder()
-    loader = val.loader()
+    loader = val.loader(local=True)
     limits = {"limit_train_batches": 2, "limit_val_batches": 0.75}
-    trainer(max_epochs=2, **limits).fit(model, train.loader(), loader)
+    trainer(max_epochs=2, **limits).fit(model, train.loader(local=True), loader)
     assert model.trained == planned(train, 0)[:2] + planned(train, 1)[:2]
     assert model.validated == planned(val, 0)[:3] * 2
     assert trainer().validate(model, loader, verbose=False) == [{"mean": pytest.approx(13.5)}]
@@ -101,11 +103,11 @@ def test_limits_take_the_start_of_each_epoch_and_leave_later_validation_whole(sa
 )
 def test_every_checkpoint_resumes_with_exactly_the_remaining_batches(samples, tmp_path, options):
     train, val, whole = samples.shuffle().batch(10), samples.batch(28), Recorder(tmp_path)
-    trainer(**options).fit(whole, train.loader(), val.loader())
+    trainer(**options).fit(whole, train.loader(local=True), val.loader(local=True))
     assert {name.split("-")[0] for name in whole.saved} == {"step", "validation", "epoch"}
     for name, (path, steps) in whole.saved.items():
         model = Recorder()
-        with train.loader() as loader, val.loader() as val_loader:
+        with train.loader(local=True) as loader, val.loader(local=True) as val_loader:
             trainer(**options).fit(model, loader, val_loader, ckpt_path=path)
         assert model.trained == whole.trained[steps:], name
         assert model.weight == whole.weight, name
@@ -117,13 +119,36 @@ def test_resuming_again_and_again_skips_no_epoch(samples, tmp_path, limit):
     for run, (when, steps) in enumerate([("epoch", 3), ("step", 2), ("epoch", 4), ("step", 3)]):
         model = Recorder(tmp_path / str(run))
         if limit == "max_steps":
-            val = samples.batch(28).loader()
-            trainer(max_steps=12).fit(model, train.loader(), val, ckpt_path=path)
+            val = samples.batch(28).loader(local=True)
+            trainer(max_steps=12).fit(model, train.loader(local=True), val, ckpt_path=path)
         else:
-            trainer(max_epochs=4).fit(model, train.loader(), ckpt_path=path)
+            trainer(max_epochs=4).fit(model, train.loader(local=True), ckpt_path=path)
         trained += model.trained[:steps]
         path, _ = model.saved[f"{when}-{steps}"]
     assert trained == planned(train, 0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("short", [28, 10, 6], ids=["1 batch", "3 batches", "as many"])
+def test_several_training_loaders_resume_exactly(samples, tmp_path, short):
+    def loaders():
+        sizes = enumerate([short, 6])
+        return [samples.shuffle(seed=seed).batch(size).loader(local=True) for seed, size in sizes]
+
+    whole = Recorder(tmp_path)
+    trainer(max_epochs=2).fit(whole, loaders())
+    assert len(whole.trained) == 10
+    for name, (path, steps) in whole.saved.items():
+        model = Recorder()
+        trainer(max_epochs=2).fit(model, loaders(), ckpt_path=path)
+        assert (model.trained, model.weight) == (whole.trained[steps:], whole.weight), name
+
+
+def test_the_pages_examples(samples, tmp_path, monkeypatch, cluster):
+    monkeypatch.chdir(tmp_path)
+    train = run_example("Pipelines whose length varies", samples=samples)["train"]
+    model, val = Recorder(), samples.batch(8)
+    run_example("Lightning", model=model, train=train, val=val)
+    assert (model.trained, model.validated) == (planned(train, 0, 1), planned(val, 0) * 2)
 
 
 def growing():
@@ -141,15 +166,15 @@ def growing():
 
 def test_with_epoch_loses_nothing_of_passes_whose_length_varies(samples):
     batches, model = samples.batch_with(growing()), Recorder()
-    trainer(max_epochs=3).fit(model, batches.with_epoch(3).loader())
+    trainer(max_epochs=3).fit(model, batches.with_epoch(3).loader(local=True))
     assert model.trained == planned(batches, 0, 1, 2)
 
 
 def test_an_endless_stream_needs_with_epoch(samples):
     endless, model = samples.resample().batch(4), Recorder()
     with pytest.raises(wdsray.WdsrayError, match=r"add with_epoch\(n\)"):
-        trainer(max_steps=6).fit(Recorder(), endless.loader())
-    trainer(max_steps=6).fit(model, endless.with_epoch(4).loader())
+        trainer(max_steps=6).fit(Recorder(), endless.loader(local=True))
+    trainer(max_steps=6).fit(model, endless.with_epoch(4).loader(local=True))
     assert model.trained == planned(endless.take(6), 0)
 
 
@@ -161,8 +186,8 @@ def on_each_worker(config):
         return trainer(max_epochs=2, strategy=RayDDPStrategy(), plugins=[RayLightningEnvironment()])
 
     def loaders():
-        train = wdsray.train.get_loader(config["train"])
-        return train, wdsray.train.get_loader(config["val"], tail="uneven")
+        train = wdsray.train.get_loader(config["train"], local=True)
+        return train, wdsray.train.get_loader(config["val"], tail="uneven", local=True)
 
     whole, fitter, (train, val) = Recorder(config["folder"]), distributed(), loaders()
     fitter.fit(whole, train, val)
@@ -173,11 +198,17 @@ def on_each_worker(config):
         model = Recorder()
         distributed().fit(model, *loaders(), ckpt_path=whole.saved[name][0])
         found[name] = [model.trained, model.weight.item()]
+    os.chdir(config["folder"])
+    for name in ("page", "page again"):  # The second finds the checkpoint of the first.
+        model = Recorder()
+        run_example("Lightning on Ray Train", model=model, **config)["train_loop"]()
+        ray.train.get_all_reported_checkpoints()
+        found[name] = model.trained
     rank = ray.train.get_context().get_world_rank()
     Path(config["folder"], f"{rank}.json").write_text(json.dumps(found))
 
 
-def test_fit_validate_and_resume_on_two_ray_train_workers(samples, tmp_path):
+def test_fit_validate_and_resume_on_two_ray_train_workers(samples, tmp_path, cluster):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
@@ -195,6 +226,7 @@ def test_fit_validate_and_resume_on_two_ray_train_workers(samples, tmp_path):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["len"] == 3
         assert found["trained"] == padded[rank::2]
+        assert (found["page"], found["page again"]) == (found["trained"], [])
         assert found["validated"] == planned(val, 0)[rank::2] * 3
         assert found["mean"] == pytest.approx(13.5)
         assert found["step-2"] == [found["trained"][2:], found["weight"]]

@@ -13,6 +13,7 @@ import ray.train.torch
 import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
+from torch.distributed.fsdp import fully_shard
 
 import wdsray
 from tests.support.datasets import screen, write_shards
@@ -40,27 +41,45 @@ def fit(loop, folder, workers=2, cpus=0.25, failures=0, **options):
 
 
 def train(batches, folder, checkpoints=True, before_step=lambda info: None):
-    """Train from the last checkpoint if there is one, and save one every third step."""
+    """Train a whole and a sharded model from the last checkpoint, and save every third step."""
     rank = ray.train.get_context().get_world_rank()
     torch.manual_seed(0)
     model = ray.train.torch.prepare_model(torch.nn.Linear(192, 3))
+    sharded = fully_shard(torch.nn.Sequential(torch.nn.Linear(192, 6), torch.nn.Linear(6, 3)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    loader = wdsray.train.get_loader(batches)
-    restored = wdsray.train.restore(loader, model=model, optimizer=optimizer)
+    adam = torch.optim.Adam(sharded.parameters(), lr=0.01)
+    things = {"model": model, "optimizer": optimizer, "sharded": sharded, "adam": adam}
+
+    def keep_weights(name):
+        weights = [*model.parameters(), *(part.full_tensor() for part in sharded.parameters())]
+        torch.save([steps, torch.cat([w.flatten() for w in weights])], folder / f"{name}-{rank}")
+
+    loader = wdsray.train.get_loader(batches, local=not checkpoints)
+    restored = wdsray.train.restore(loader, **things, steps=0)
+    steps = restored["steps"]
     folder.mkdir(exist_ok=True)
+    keep_weights("first")
     for _ in range(loader.epoch, EPOCHS):
         for batch in loader:
-            info = loader.info
+            info, steps = loader.info, steps + 1
             before_step(info)
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
-            optimizer.step()
-            with open(folder / f"seen-{restored}-{rank}", "a") as log:
+            for network, stepper in ((model, optimizer), (sharded, adam)):
+                stepper.zero_grad()
+                torch.nn.functional.cross_entropy(network(batch["x"]), batch["y"]).backward()
+                stepper.step()
+            with open(folder / f"seen-{bool(restored)}-{rank}", "a") as log:
                 print(json.dumps([info.epoch, info.step, info.padding, info.keys]), file=log)
+            if steps == 3:
+                keep_weights("third")
             if checkpoints and info.step % 3 == 2:
-                wdsray.train.report({}, loader, model=model, optimizer=optimizer)
+                wdsray.train.report({}, loader, **things, steps=steps)
                 ray.train.get_all_reported_checkpoints()  # Waits until it is registered.
-    torch.save(list(model.parameters()), folder / f"weights-{rank}")
+    keep_weights("last")
+
+
+def same_weights(ours, theirs):
+    (our_steps, ours), (their_steps, theirs) = torch.load(ours), torch.load(theirs)
+    return our_steps == their_steps and torch.equal(ours, theirs)
 
 
 @pytest.fixture(scope="module")
@@ -108,15 +127,38 @@ def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(batches, runs)
     calm, killed = runs / "calm", runs / "killed"
     assert in_order(seen(calm, False)) == planned(batches)
     assert seen(killed, True)[0][0][:2] == [0, 3]
-    for ours, theirs in zip(*(torch.load(f / "weights-0") for f in (killed, calm)), strict=True):
-        assert torch.equal(ours, theirs)
+    assert not same_weights(calm / "third-0", calm / "last-0")
+    assert same_weights(killed / "last-0", calm / "last-0")
 
 
-def test_three_workers_finish_what_two_began(batches, runs):
-    fit(lambda: train(batches, runs / "left"), runs / "left", workers=3)
-    hands = seen(runs / "left", True)
+@pytest.fixture(scope="module")
+def left(batches, runs):
+    """Three workers look at the checkpoint with another pipeline, and then finish the run."""
+
+    def loop():
+        rank = ray.train.get_context().get_world_rank()
+        place = {"rank": rank // 2, "world_size": 2}
+        loader = wdsray.train.get_loader(batches.take(99), local=True, **place)
+        assert wdsray.train.restore(loader, adapt=True) is True
+        steps = [batch["__key__"] for batch in loader if not loader.info.padding]
+        (runs / "left" / f"adapted-{rank}.json").write_text(json.dumps(steps))
+        train(batches, runs / "left")
+
+    fit(loop, runs / "left", workers=3)
+    return runs / "left"
+
+
+def test_three_workers_finish_what_two_began(batches, runs, left):
+    hands = seen(left, True)
     assert len(hands) == 3
     assert in_order(hands) == planned(batches)[6:]
+    assert same_weights(left / "first-2", runs / "calm" / "third-0")
+
+
+def test_workers_share_a_rank_and_adapt_the_state(batches, left):
+    first, same, other = (json.loads((left / f"adapted-{n}.json").read_text()) for n in range(3))
+    assert first == same
+    assert sorted(first + other) == sorted(planned(batches)[6:13])
 
 
 def test_the_stock_dataset_route_cuts_no_batch(batches, runs):
@@ -130,18 +172,20 @@ def test_set_ups_that_would_hang_or_overlap_are_errors(batches, tmp_path):
         rank = ray.train.get_context().get_world_rank()
         attempts = {
             "overlap": lambda: wdsray.train.get_loader(batches.take(5 + rank)),
+            "value": lambda: wdsray.train.report({}, batches.loader(local=True), where=tmp_path),
             "hang": lambda: next(iter(wdsray.train.get_loader(batches))),
         }
         for name, attempt in attempts.items():
             try:
                 attempt()
-            except wdsray.WdsrayError as error:
+            except (wdsray.WdsrayError, TypeError) as error:
                 (tmp_path / f"{name}-{rank}").write_text(str(error))
 
     len(batches)
     fit(loop, tmp_path, cpus=1)
     assert "rank 1 has take(6) where rank 0 has take(5)" in (tmp_path / "overlap-1").read_text()
     for rank in range(2):
+        assert "could not be restored safely" in (tmp_path / f"value-{rank}").read_text()
         assert "resources_per_worker={'CPU': 0.5}" in (tmp_path / f"hang-{rank}").read_text()
     with pytest.raises(wdsray.WdsrayError, match="only inside a Ray Train worker"):
         wdsray.train.get_loader(batches)

@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import wdsray
+from tests.train.page import run_example
 
 
 def experiments(shards):
@@ -24,16 +25,17 @@ def program(folder):
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
-    rank, world_size, shards = dist.get_rank(), dist.get_world_size(), f"{folder}/shards"
-    found = {"keys": [], "totals": [], "errors": []}
-    with experiments(shards).loader(rank=rank, world_size=world_size) as loader:
-        for _ in range(2):
-            for batch in loader:
-                total = torch.tensor(len(batch["png"]))
-                dist.all_reduce(total)  # Hangs unless the ranks keep in step.
-                found["keys"].append(batch["__key__"])
-                found["totals"].append(total.item())
+    shards, found = f"{folder}/shards", {"keys": [], "totals": [], "errors": []}
+
+    def step(batch):
+        total = torch.tensor(len(batch["png"]))
+        dist.all_reduce(total)  # Hangs unless the ranks keep in step.
+        found["keys"].append(batch["__key__"])
+        found["totals"].append(total.item())
+
+    names = run_example("torchrun", train=experiments(shards), device="cpu", step=step)
+    rank, world_size = names["rank"], names["world_size"]
+    names["loader"].close()
 
     def from_environment(frame):
         return [[int(os.environ["RANK"])], [5]]

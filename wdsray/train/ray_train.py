@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,171 @@ if TYPE_CHECKING:
     from wdsray.batches import Batches
     from wdsray.plan.ranks import Tail
 
-_LOADER_FILE = "loader.json"
+
+def get_loader(
+    batches: Batches,
+    *,
+    tail: Tail = "pad",
+    format: Format = "torch",
+    device: Any = "auto",
+    pin_memory: bool | None = None,
+    prefetch_bytes: int | None = None,
+    local: bool = False,
+    image_format: Callable[[Any], Any] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> Loader:
+    """Make this worker's loader, with its rank, world size and device from Ray Train.
+
+    Every worker must call it, since they check here that their plans agree.
+
+    Example:
+        >>> loader = wdsray.train.get_loader(batches)
+        >>> data = mesh["dp"]  # Workers that share a tensor-parallel model get the same batches.
+        >>> loader = get_loader(batches, rank=data.get_local_rank(), world_size=data.size())
+
+    Args:
+        batches: The same on every worker.
+        tail: As in `Batches.loader`.
+        format: As in `Batches.loader`.
+        device: Where to move the tensors. "auto" is the worker's device; None is the CPU.
+        pin_memory: As in `Batches.loader`.
+        prefetch_bytes: As in `Batches.loader`.
+        local: Make the batches in the worker's own thread.
+        image_format: A `wdsray.image.Normalize`, which makes images float (B, C, H, W) after the
+            move to the device.
+        rank: This worker's data-parallel rank, if that is not its rank in Ray Train. Workers with
+            the same one get the same batches.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
+
+    Returns:
+        A `Loader` at the start of epoch 0.
+    """
+    from ray.train.collective import broadcast_from_rank_zero
+
+    from wdsray.batches import Batches
+
+    if not isinstance(batches, Batches):
+        raise TypeError(
+            f"get_loader() needs Batches, not {type(batches).__name__}: add batch(size)"
+        )
+    if (rank is None) != (world_size is None):
+        raise ValueError("get_loader(): give both rank= and world_size=, or neither")
+    worker, workers = _place()
+    loader = batches.loader(
+        worker if rank is None else rank,
+        workers if world_size is None else world_size,
+        tail=tail,
+        format=format,
+        device=_device(device, format),
+        pin_memory=pin_memory,
+        prefetch_bytes=prefetch_bytes,
+        local=local,
+        image_format=image_format,
+    )
+    if world_size is not None and world_size > workers:
+        raise ValueError(
+            f"get_loader(world_size={world_size}): there are only {workers} workers, so some "
+            "ranks' batches would be lost"
+        )
+    if workers > 1:
+        agreement.check(loader, worker, broadcast_from_rank_zero)
+    return loader
+
+
+def iter_batches(
+    shard: Any,
+    *,
+    format: Format = "torch",
+    device: Any = None,
+    image_format: Callable[[Any], Any] | None = None,
+) -> Iterator[Any]:
+    """Go through the batches in a Dataset from `Batches.to_ray`.
+
+    Example:
+        >>> for batch in iter_batches(ray.train.get_dataset_shard("train"), device="auto"):
+        ...     pass
+
+    Args:
+        shard: The Dataset, or a worker's shard of it.
+        format: "torch" turns arrays into tensors; "numpy" leaves them.
+        device: Where to move the tensors. "auto" is the Ray Train worker's device.
+        image_format: A `wdsray.image.Normalize`, applied after that move.
+
+    Returns:
+        An iterator over the batches, each as the plan made it.
+    """
+    from wdsray.ray_data.datasets import results_in
+
+    converter = Converter(format, _device(device, format), None, image_format)
+    for result in results_in(shard):
+        yield converter.hand_over(converter.prepare(result.batch))
+
+
+def report(metrics: Mapping[str, Any], loader: Loader, **stateful: Any) -> None:
+    """Call `ray.train.report` with a checkpoint. Every worker calls it at the same step.
+
+    Each worker saves its own part of a sharded model and of its optimizer, through
+    torch.distributed.checkpoint. Everything else is saved as rank 0 has it.
+
+    Example:
+        >>> report({"loss": loss.item()}, loader, model=model, optimizer=optimizer, best=best)
+
+    Args:
+        metrics: For Ray Train.
+        loader: Its position is saved.
+        stateful: Things with a `state_dict`, and plain values: numbers, text and tensors, alone or
+            in lists and dicts. A sharded optimizer needs its model among them.
+    """
+    import ray.train
+    from ray.train.collective import broadcast_from_rank_zero
+
+    from wdsray.train import checkpoint
+
+    with tempfile.TemporaryDirectory() as folder:
+        saved = checkpoint.save(
+            Path(folder), loader, stateful, _place()[0], broadcast_from_rank_zero
+        )
+        files = ray.train.Checkpoint.from_directory(folder) if saved else None
+        ray.train.report(dict(metrics), checkpoint=files)
+
+
+def restore(loader: Loader, *, adapt: bool = False, **stateful: Any) -> Any:
+    """Load what `report` last saved in this run, on any number of workers.
+
+    Example:
+        >>> restore(loader, model=model, optimizer=optimizer)
+        False
+        >>> restore(loader, model=model, best=math.inf)["best"]
+        inf
+
+    Args:
+        loader: It goes to the saved position.
+        adapt: Go on though the pipeline has changed, as in `Loader.load_state_dict`.
+        stateful: Things with a `state_dict`, which are loaded in place; and for each plain value,
+            what to use if none was saved.
+
+    Returns:
+        Whether there was a checkpoint. If plain values were given, a dict of them instead, which
+        is true only if there was one.
+    """
+    import ray.train
+
+    from wdsray.train import checkpoint
+
+    _place()
+    values = checkpoint.plain_values(stateful)
+    if (saved := ray.train.get_checkpoint()) is None:
+        return _Defaults(values) if values else False
+    with saved.as_directory() as folder:
+        return checkpoint.load(Path(folder), loader, stateful, adapt) or True
+
+
+class _Defaults(dict[str, Any]):
+    """Plain values where nothing was restored, so that `if restore(...)` holds with them too."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def _place() -> tuple[int, int]:
@@ -41,92 +204,3 @@ def _device(device: Any, format: Format) -> Any:
     import ray.train.torch
 
     return ray.train.torch.get_device()
-
-
-def get_loader(
-    batches: Batches,
-    *,
-    tail: Tail = "pad",
-    format: Format = "torch",
-    device: Any = "auto",
-    pin_memory: bool | None = None,
-    prefetch_bytes: int | None = None,
-    local: bool = False,
-) -> Loader:
-    """This worker's loader, with its rank, world size and device from Ray Train.
-
-    Every worker must call it, since they check here that their plans agree. The arguments are
-    those of `Batches.loader`; `device=None` leaves tensors on the CPU.
-    """
-    from ray.train.collective import broadcast_from_rank_zero
-
-    from wdsray.batches import Batches
-
-    if not isinstance(batches, Batches):
-        raise TypeError(
-            f"get_loader() needs Batches, not {type(batches).__name__}: add batch(size)"
-        )
-    rank, world_size = _place()
-    loader = batches.loader(
-        rank,
-        world_size,
-        tail=tail,
-        format=format,
-        device=_device(device, format),
-        pin_memory=pin_memory,
-        prefetch_bytes=prefetch_bytes,
-        local=local,
-    )
-    if world_size > 1:
-        agreement.check(loader, rank, broadcast_from_rank_zero)
-    return loader
-
-
-def iter_batches(shard: Any, *, format: Format = "torch", device: Any = None) -> Iterator[Any]:
-    """The batches in a Dataset from `Batches.to_ray`, or in a worker's shard of one."""
-    from wdsray.ray_data.datasets import results_in
-
-    converter = Converter(format, _device(device, format), None)
-    for result in results_in(shard):
-        yield converter.hand_over(converter.prepare(result.batch))
-
-
-def report(metrics: Mapping[str, Any], loader: Loader, **stateful: Any) -> None:
-    """`ray.train.report` with a checkpoint of the loader and of a model, an optimizer or the like.
-
-    Every worker calls it at the same step. Each of `stateful` needs a `state_dict`.
-    """
-    import ray.train
-    import torch
-
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint = None
-        if _place()[0] == 0:
-            Path(folder, _LOADER_FILE).write_text(json.dumps(loader.state_dict()))
-            for name, thing in stateful.items():
-                torch.save(_unwrapped(thing).state_dict(), Path(folder, f"{name}.pt"))
-            checkpoint = ray.train.Checkpoint.from_directory(folder)
-        ray.train.report(dict(metrics), checkpoint=checkpoint)
-
-
-def restore(loader: Loader, **stateful: Any) -> bool:
-    """Load what `report` last saved in this run, and say whether there was anything."""
-    import ray.train
-    import torch
-
-    _place()
-    if (checkpoint := ray.train.get_checkpoint()) is None:
-        return False
-    with checkpoint.as_directory() as folder:
-        loader.load_state_dict(json.loads(Path(folder, _LOADER_FILE).read_text()))
-        for name, thing in stateful.items():
-            saved = torch.load(Path(folder, f"{name}.pt"), map_location="cpu", weights_only=True)
-            _unwrapped(thing).load_state_dict(saved)
-    return True
-
-
-def _unwrapped(thing: Any) -> Any:
-    """Ray Train wraps a model only when there are several workers, and their number may change."""
-    from torch.nn.parallel import DistributedDataParallel
-
-    return thing.module if isinstance(thing, DistributedDataParallel) else thing

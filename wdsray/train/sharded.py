@@ -1,0 +1,117 @@
+"""Saves and loads what is spread over the ranks, through torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from wdsray.errors import WdsrayError
+from wdsray.loader.nested import each
+
+
+def holds_shards(value: Any) -> bool:
+    """Whether there is a DTensor among some containers."""
+    found: list[Any] = []
+    each(value, found.append)
+    return any(isinstance(item, DTensor) for item in found)
+
+
+def is_sharded(thing: Any, others: Mapping[str, Any]) -> bool:
+    """Whether no rank has all of `thing`. `others` are saved with it."""
+    if isinstance(thing, Module):
+        wrapped = any(isinstance(part, FullyShardedDataParallel) for part in thing.modules())
+        return wrapped or holds_shards([*thing.parameters(), *thing.buffers()])
+    if isinstance(thing, Optimizer):
+        model = _model_of(thing, others)
+        return holds_shards(_parameters(thing)) if model is None else is_sharded(model, others)
+    return holds_shards(thing.state_dict() if hasattr(thing, "state_dict") else thing)
+
+
+def save(folder: Path, thing: Any, others: Mapping[str, Any]) -> None:
+    """Every rank must call this. Each writes its own files, so they may have a folder each."""
+    unused = isinstance(thing, Optimizer) and not thing.state
+    state = _state(folder.name, thing, others)
+    if unused:  # To fill its state, torch has made it take a step, which Adam would count.
+        thing.state.clear()
+        state["state"] = {}
+    dcp.save({"state": state}, checkpoint_id=folder)
+
+
+def load(folder: Path, thing: Any, others: Mapping[str, Any]) -> Any:
+    """Load into `thing`, however it is sharded now, and return it. Every rank must call this."""
+    state = _state(folder.name, thing, others)
+    if isinstance(thing, Optimizer):  # A parameter that never had a gradient has no state.
+        paths = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
+        saved = {path[2] for path in paths if path[1] == "state"}
+        state["state"] = {name: own for name, own in state["state"].items() if name in saved}
+    box = {"state": state}
+    dcp.load(box, checkpoint_id=folder)
+    if isinstance(thing, Module):
+        states.set_model_state_dict(thing, box["state"])
+    elif isinstance(thing, Optimizer):
+        model, options = _model_of(thing, others), states.StateDictOptions(strict=False)
+        assert model is not None
+        states.set_optimizer_state_dict(model, thing, box["state"], options=options)
+        if not saved:
+            thing.state.clear()
+    elif hasattr(thing, "load_state_dict"):
+        thing.load_state_dict(box["state"])
+    else:
+        return box["state"]
+    return thing
+
+
+def load_whole(name: str, thing: Any, saved: dict[str, Any]) -> None:
+    """Load what was saved unsharded into a sharded model or optimizer."""
+    if isinstance(thing, Module):
+        options = states.StateDictOptions(full_state_dict=True)
+        states.set_model_state_dict(thing, saved, options=options)
+    elif isinstance(thing, Optimizer) and holds_shards(parameters := _parameters(thing)):
+        for number, state in saved["state"].items():
+            state.update({key: _like(parameters[number], value) for key, value in state.items()})
+        thing.load_state_dict(saved)
+    else:
+        raise WdsrayError(
+            f"restore(): {name!r} was saved whole and is sharded now, which works for models, and "
+            "for optimizers under fully_shard.\nFix: restore it before you shard it"
+        )
+
+
+def _like(parameter: Any, value: Any) -> Any:
+    """This rank's part of an optimizer's value for a parameter."""
+    if not isinstance(parameter, DTensor) or getattr(value, "shape", None) != parameter.shape:
+        return value
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return distribute_tensor(value, mesh, placements, src_data_rank=None)
+
+
+def _state(name: str, thing: Any, others: Mapping[str, Any]) -> Any:
+    if isinstance(thing, Module):
+        return states.get_model_state_dict(thing)
+    if not isinstance(thing, Optimizer):
+        return thing.state_dict() if hasattr(thing, "state_dict") else thing
+    if (model := _model_of(thing, others)) is None:
+        raise WdsrayError(
+            f"The optimizer {name!r} is sharded, so its state goes by the names of its "
+            "parameters.\nFix: also pass the one model that holds them all, as model=..."
+        )
+    return states.get_optimizer_state_dict(model, thing)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _model_of(optimizer: Optimizer, others: Mapping[str, Any]) -> Module | None:
+    own = set(map(id, _parameters(optimizer)))
+    models = (thing for thing in others.values() if isinstance(thing, Module))
+    return next((model for model in models if own <= set(map(id, model.parameters()))), None)

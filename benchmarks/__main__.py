@@ -93,7 +93,7 @@ def main() -> None:
     failed = [name for name, error in left_out.items() if not isinstance(error, Absent)]
     for name, error in left_out.items():
         if name not in failed:
-            print(f"{name} is left out, for want of a package of the `peers` extra: {error}")
+            print(f"{name} is left out: {error}. It needs the `peers` extra.")
     if failed:
         sys.exit(f"These failed: {'; '.join(failed)}")
 

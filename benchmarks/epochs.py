@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.measure import Figures
 
-_TIMED_SECONDS = 9
+_TIMED_SECONDS, _SETTLING_SECONDS = 9, 15
 
 
 def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
@@ -21,8 +21,17 @@ def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
         raise AssertionError(f"{(counts != times).sum()} of {count} samples were lost or repeated")
 
 
+def _rate(ends: list[float]) -> float:
+    """Epochs a second from the first of their `ends` until 9 s have passed; 0 if they have not."""
+    spans = enumerate(end - ends[0] for end in ends)
+    return next((epochs / seconds for epochs, seconds in spans if seconds >= _TIMED_SECONDS), 0)
+
+
 def epochs(side: str, count: int, *options: Any) -> Figures:
     """The first epoch from a cold start and with no index, then further ones back to back.
+
+    A short first epoch can end while Ray is still starting, so `settled rate` is timed like
+    `rate` but from the first epoch that begins 15 s or more after the start.
 
     The side imports its own libraries on the clock, so this module must not import wdsray.
     """
@@ -37,16 +46,18 @@ def epochs(side: str, count: int, *options: Any) -> Figures:
     first_batch = time.perf_counter() - began
     delivered[0] += [labels.tolist() for labels in batches]
     times = [time.perf_counter()]
-    while times[-1] - times[0] < _TIMED_SECONDS:
+    ends = [times[0]]
+    while not (settled := _rate([end for end in ends if end - began >= _SETTLING_SECONDS])):
         delivered.append([])
         for labels in epoch():
             delivered[-1].append(labels.tolist())
             times.append(time.perf_counter())
-    rate = (len(delivered) - 1) * count / (time.perf_counter() - times[0])
+        ends.append(time.perf_counter())
     for labels in delivered:
         check(labels, count)
     return {
-        "rate": rate,
+        "rate": count * _rate(ends),
+        "settled rate": count * settled,
         "longest wait": max(np.diff(times).tolist()),
         "first batch": first_batch,
         "first epoch": times[0] - began,

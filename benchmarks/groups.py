@@ -102,6 +102,23 @@ GROUPS = {
             **{f"one rank of {n}": ("scale.one_rank", n) for n in (1, 8, 64, 1024)},
         },
     ),
+    "joins": Group(
+        [],
+        {
+            f"{kind}: {millions} million": ("joins.joining", kind, millions)
+            for kind in ("two columns", "key", "attach")
+            for millions in (1, 10)
+        },
+    ),
+    "packing": Group(
+        [],
+        {
+            "packed: whole": ("packing.planning", 10, False, None),
+            "packed: split": ("packing.planning", 10, True, None),
+            "packed: window": ("packing.planning", 10, False, 8192),
+            **{f"pairs: {count:,}": ("packing.pairs", count) for count in (200_000, 800_000)},
+        },
+    ),
     "billion": Group(
         [],
         {

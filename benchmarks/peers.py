@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Iterator
+from ctypes.util import find_library
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 
 from benchmarks import data, sides
 
+# On two cores, both are a little faster with spare threads.
+_DALI_THREADS, _SPDL_THREADS = 4, 3
 
-def dali(workload: str = "images", threads: int = 2) -> sides.Epoch:
+
+def dali(workload: str = "images") -> sides.Epoch:
     """On the CPU. It decodes only the crop, and hands over its buffers without a copy."""
     from nvidia.dali import fn, pipeline_def
 
     folder, batch = sides.jpegs(workload)
 
-    @pipeline_def(batch_size=batch, num_threads=threads, device_id=None, exec_dynamic=True)
+    @pipeline_def(batch_size=batch, num_threads=_DALI_THREADS, device_id=None, exec_dynamic=True)
     def crops() -> tuple[Any, Any]:
         jpegs, labels = fn.readers.webdataset(
             paths=data.shards(folder),
@@ -45,14 +48,16 @@ def dali(workload: str = "images", threads: int = 2) -> sides.Epoch:
     return lambda: sides.labels_of(batches())
 
 
-def spdl(workload: str = "images", threads: int = 2, mode="ffmpeg") -> sides.Epoch:
+def spdl(workload: str = "images") -> sides.Epoch:
     """Its own tar parser and FFmpeg's decoder and filters, in threads."""
     import spdl.io
     from spdl.pipeline import PipelineBuilder
 
+    if not find_library("avdevice"):
+        raise ModuleNotFoundError("SPDL finds no FFmpeg libraries on the system", name="spdl")
     folder, batch = sides.jpegs(workload)
 
-    def stored() -> Iterator[list[bytes]]:
+    def stored() -> Iterator[dict[str, bytes]]:
         shards = data.shards(folder)
         for shard in random.sample(shards, len(shards)):
             with open(shard, "rb") as file:
@@ -73,14 +78,13 @@ def spdl(workload: str = "images", threads: int = 2, mode="ffmpeg") -> sides.Epo
 
     def load(samples: list[dict[str, bytes]]) -> tuple[torch.Tensor, torch.Tensor]:
         labels = torch.tensor([int(sample["cls"]) for sample in samples])
-        if mode == "pillow":
-            return torch.from_numpy(np.stack([sides.crop(s["jpg"]) for s in samples])), labels
         pixels = spdl.io.convert_frames([frame(sample["jpg"]) for sample in samples])
         return spdl.io.to_torch(pixels), labels
 
     def epoch() -> Iterator[torch.Tensor]:
         builder = PipelineBuilder().add_source(_shuffled(stored())).aggregate(batch)
-        pipeline = builder.pipe(load, concurrency=threads).add_sink().build(num_threads=threads)
+        builder = builder.pipe(load, concurrency=_SPDL_THREADS).add_sink()
+        pipeline = builder.build(num_threads=_SPDL_THREADS)
         with pipeline.auto_stop():
             yield from sides.labels_of(pipeline)
 

@@ -11,6 +11,7 @@ Results = dict[str, dict[str, list[float]]]
 Ratio = tuple[tuple[str, str], tuple[str, str]]  # (measurement, figure) above and below the line.
 
 FUSED, BARE = "images: wdsray, fused", "images: bare transform"
+SETTLED = "settled rate"
 
 
 def _against(ours: str, *others: str, figure: str = "rate") -> dict[str, Ratio]:
@@ -48,6 +49,12 @@ RATIOS = {
     **_within(["indexing: images", "indexing: text"], "wdsray", "tarfile"),
     **_within(["resume"], "resumed", "fresh"),
     **_within(["shuffled: 10 million", "grouped: 10 million"], "seconds", "numpy"),
+    **_within(["packed: whole", "packed: split", "packed: window"], "seconds", "numpy"),
+    **_against("pairs: 800,000", "200,000", figure="seconds"),
+    **_against("pairs: 800,000", "200,000", figure="megabytes"),
+    **_against("two columns: 10 million", "1 million", figure="seconds"),
+    **_against("key: 10 million", "1 million", figure="seconds"),
+    **_against("attach: 10 million", "1 million", figure="seconds"),
     **_within(["50 epochs"], "trainer, epoch 50", "trainer, epoch 5"),
     **_within(["50 epochs"], "all, epoch 50", "all, epoch 5"),
 }
@@ -68,7 +75,8 @@ _PANELS = {
 
 def _spread(values: list[float]) -> str:
     def show(value: float) -> str:
-        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        digits = 4 if value > 99 else 3  # Percentages near 100 differ in the fourth.
+        return f"{value:,.0f}" if value >= 100 else f"{value:.{digits}g}"
 
     return f"{show(median(values))} ({show(min(values))} to {show(max(values))})"
 
@@ -82,13 +90,20 @@ def figures(results: Results) -> str:
     return "\n".join(["| measurement | figure | median (range) |", "| --- | --- | --- |", *rows])
 
 
+def _divided(above: list[float], below: list[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
 def ratios(results: Results) -> str:
     """Each run's figure is divided by the other side's in the same turn."""
-    found = {
-        label: [a / b for a, b in zip(results[top][above], results[bottom][below], strict=True)]
-        for label, ((top, above), (bottom, below)) in RATIOS.items()
-        if top in results and bottom in results
-    }
+    found = {}
+    for label, ((top, above), (bottom, below)) in RATIOS.items():
+        if top in results and bottom in results:
+            ours, theirs = results[top], results[bottom]
+            found[label] = _divided(ours[above], theirs[below])
+            if above == "rate" and SETTLED in ours:
+                settled = _divided(ours[SETTLED], theirs.get(SETTLED, theirs[below]))
+                found[label.removesuffix("rate") + SETTLED] = settled
     for name, measured in results.items():
         if name.startswith(_RELATIVE):
             found |= {f"{name}, {f}": values for f, values in measured.items() if f != "memory"}

@@ -1,28 +1,30 @@
 """The optional C extensions. Everything else about the package is in pyproject.toml.
 
-One that does not build, for want of a compiler or headers, is left out: crops are then slower.
+One that does not build, for want of a compiler or headers, is left out: images are then slower.
 """
 
 import sys
 
 from setuptools import Extension, setup
 
-window = Extension(
-    "wdsray.codecs._jpeg_window",
-    ["wdsray/codecs/_jpeg_window.c"],
-    depends=["wdsray/codecs/_jpeg_huffman.h"],
-    extra_compile_args=["-O3"],
-    optional=True,
-    py_limited_api=True,
-)
-resize = Extension(
-    "wdsray.transforms._resize",
-    ["wdsray/transforms/_resize.c"],
-    extra_compile_args=["-O3", "-ffp-contract=off"],  # Fused multiplications would change weights.
-    optional=True,
-    py_limited_api=True,
-)
+
+def optional(name: str, *flags: str, headers: tuple[str, ...] = ()) -> Extension:
+    return Extension(
+        name,
+        [name.replace(".", "/") + ".c"],
+        depends=list(headers),
+        extra_compile_args=["-O3", *flags],
+        optional=True,
+        py_limited_api=True,
+    )
+
+
+extensions = [
+    optional("wdsray.codecs._jpeg_window", headers=("wdsray/codecs/_jpeg_huffman.h",)),
+    optional("wdsray.codecs._png"),
+    optional("wdsray.transforms._resize", "-ffp-contract=off"),  # Contraction changes weights.
+]
 setup(
-    ext_modules=[window, resize] if sys.platform == "linux" else [],
+    ext_modules=extensions if sys.platform == "linux" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -141,11 +141,11 @@ class Join(Addition):
 
     def spelled(self, places: Ints) -> list[Any]:
         """Some of `keys`, as the table had them."""
-        pairs = zip(self.keys, self.kinds, strict=True)
-        found = (
-            (keys.take(places), kind and matching.is_number(kind) and kind) for keys, kind in pairs
-        )
-        return _combinations([keys.cast(kind) if kind else keys for keys, kind in found])
+        columns = []
+        for keys, kind in zip(self.keys, self.kinds, strict=True):
+            was_number = kind is not None and matching.is_number(kind)
+            columns.append(keys.take(places).cast(kind if was_number else keys.type))
+        return _combinations(columns)
 
 
 @dataclass(frozen=True)

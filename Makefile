@@ -1,6 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PINNED := install --quiet --constraint constraints.txt
+
+# uv installs in seconds what takes pip minutes. It gets pip's mirror and folder of wheels, if
+# there are any, and pip takes over should it fail.
+INDEXES = $$($(BIN)/pip config list | sed -nE "s/^.*\.(find-links|index-url)='(.*)'/--\1=\2/p")
+install = $(BIN)/uv pip $(PINNED) --python .venv $(INDEXES) $(1) || $(BIN)/pip $(PINNED) $(1)
+
+# Modules are compiled when they are first imported, and each Ray worker would do that again.
+unexport PYTHONDONTWRITEBYTECODE
+COMPILE := $(BIN)/python -c 'import pandas, ray.data, ray.train.torch, wdsray'
 
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard wdsray/*/*.[ch])
 
@@ -26,13 +35,16 @@ fuzz: .venv/dev
 	LD_PRELOAD=$$(cc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
 		PYTHONPATH=build/fuzz/lib:. $(BIN)/python -P -m tests.support.fuzz_jpeg 120
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip $(PINNED) uv
 
-.venv/core: $(SOURCES) | $(BIN)/pip
-	$(PIP) --editable .
+.venv/core: $(SOURCES) | $(BIN)/uv
+	$(call install,--editable '.[microscopy]')
+	$(COMPILE)
 	touch $@
 
-.venv/dev: $(SOURCES) | $(BIN)/pip
-	$(PIP) --editable '.[dev]'
+.venv/dev: $(SOURCES) | $(BIN)/uv
+	$(call install,--editable '.[dev]')
+	$(COMPILE)
 	touch $@ .venv/core

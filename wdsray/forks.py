@@ -4,13 +4,12 @@ import os
 import sys
 
 inherited_ray = False
-starting_ray = False  # In another thread.
 
 
 def _note_fork() -> None:
     global inherited_ray
     is_initialized = getattr(sys.modules.get("ray"), "is_initialized", bool)
-    inherited_ray = starting_ray or is_initialized()
+    inherited_ray = is_initialized()
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -39,10 +39,6 @@ def confine() -> None:
     os.environ.update(VARIABLES)
 
 
-def is_confined() -> bool:
-    return _confined
-
-
 @contextmanager
 def starting() -> Iterator[dict[str, Any]]:
     """Gives options for `ray.init`, which is to be called inside. There are none until `confine`.

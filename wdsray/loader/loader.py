@@ -72,7 +72,7 @@ class Loader:
         local: bool = False,
         epochs_ahead: int = 1,
     ) -> None:
-        if not (local or session.can_start_in_background()):
+        if not (local or session.can_wait()):
             session.connect()
         self.info: BatchInfo | None = None
         self._planner = planner = Planner(pipeline, threaded=not local, local=local)
@@ -81,7 +81,7 @@ class Loader:
         on_ray = partial(ray_feed, planner, rank_spec, converter, prefetch_bytes)
         if local:
             self._feed: Feed = here
-        elif session.can_start_in_background() and suits_startup(pipeline):
+        elif session.can_wait() and suits_startup(pipeline):
             self._feed = StartupFeed(here, on_ray)
         else:
             self._feed = on_ray()
@@ -240,6 +240,7 @@ class Loader:
 
     def _follow(self, epoch: int) -> None:
         if (own := self._follower.follow(epoch)) is not None:
+            self._restored = False
             self.set_epoch(own)
 
     def _next_epoch(self) -> None:

@@ -1,4 +1,4 @@
-"""The first batches, made in the calling thread while a local Ray starts."""
+"""The first batches, made in the calling thread until a local Ray's workers are up."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from wdsray.loader.steps import Delivery
 from wdsray.pipeline.batching import BatchWithStep
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.ranks import Position
-from wdsray.ray_data import session
 from wdsray.readers import Readers
 
 _ALONE_SECONDS = 0.5  # A run that reads for less than this never starts Ray.
 _WARMING_STEPS = 3  # They make Ray start its workers, and the workers import what they need.
-# Reading drops the GIL so often and so briefly that the thread that starts Ray would hardly get it.
+# Reading drops the GIL so often and so briefly that the loader's own threads would hardly get it.
 _PAUSE_SECONDS = 0.02
 
 
@@ -49,9 +48,10 @@ class StartupFeed:
             self._feed.close()
             self._feed = self._next.result()
         if self._next is None and self._seconds > _ALONE_SECONDS:
-            session.start_in_background()
+            # Ray itself starts in this thread, where the trainer's generators can be put back.
+            feed = self._on_ray()
             self._next = Future()
-            arguments = self._next, position
+            arguments = feed, self._next, position
             threading.Thread(None, self._warm, "wdsray-warm", arguments, daemon=True).start()
         began = time.perf_counter()
         step = self._feed.get(position, horizon)
@@ -68,9 +68,8 @@ class StartupFeed:
         if self._next:
             self._next.add_done_callback(_close)
 
-    def _warm(self, made: Future[Feed], position: Position) -> None:
+    def _warm(self, feed: Feed, made: Future[Feed], position: Position) -> None:
         try:
-            feed = self._on_ray()
             for _ in range(_WARMING_STEPS):
                 if (step := feed.get(position, position.epoch)).last:
                     break

@@ -5,22 +5,17 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import threading
 import warnings
-from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any
 
 from wdsray import forks, loopback
 from wdsray.errors import WdsrayError
-
-_starting: Future[None] | None = None
+from wdsray.generators import preserved
 
 
 def is_running() -> bool:
     """Whether there is a Ray to use without starting one."""
-    if forks.starting_ray:
-        return False
     ray = sys.modules.get("ray")
     found = "RAY_ADDRESS" in os.environ or bool(ray and ray.is_initialized())
     return found and not forks.inherited_ray
@@ -34,8 +29,6 @@ def connect() -> None:
             "Fix: use batches.loader(local=True) here, or start the process with 'spawn'. A loader "
             "is parallel by itself, so it needs no DataLoader around it"
         )
-    if _starting:
-        _starting.result()
     import ray
     import ray.util.client
 
@@ -46,40 +39,14 @@ def connect() -> None:
             "program on the cluster, with `ray job submit`; or use batches.loader(local=True)"
         )
     if not ray.is_initialized():
-        with loopback.starting() as options:
+        # Ray draws its ports from Python's global generator.
+        with preserved(), loopback.starting() as options:
             ray.init(include_dashboard=False, logging_level=logging.WARNING, **options)
 
 
-def can_start_in_background() -> bool:
-    """Whether Ray is ours to start. A program that has imported it might start it meanwhile."""
-    if forks.starting_ray:
-        return not forks.inherited_ray
-    return "ray" not in sys.modules and not is_running() and not loopback.is_confined()
-
-
-def start_in_background() -> None:
-    """Start a local Ray, for `connect` to wait for."""
-    global _starting
-    if _starting or not can_start_in_background():
-        return
-    _starting = starting = Future[None]()
-    forks.starting_ray = True
-    starting.add_done_callback(lambda _: setattr(forks, "starting_ray", False))
-
-    def start() -> None:
-        try:
-            import ray
-
-            # At the level of warnings, Ray would say that this thread can set no signal handler.
-            ray.init(include_dashboard=False, logging_level=logging.ERROR)
-            starting.set_result(None)
-        except BaseException as error:
-            starting.set_exception(error)
-        threading.Event().wait()  # Linux ends Ray's processes with the thread that started them.
-
-    threading.Thread(target=start, name="wdsray-start", daemon=True).start()
-    # The program must not end while Ray is half started.
-    threading.Thread(target=starting.exception, name="wdsray-start-wait", daemon=False).start()
+def can_wait() -> bool:
+    """Whether starting Ray may be put off. A program that has imported it may expect it to run."""
+    return "ray" not in sys.modules and not is_running()
 
 
 def current() -> tuple[str, str] | None:

@@ -53,7 +53,8 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
         TicketDatasource(name, reader.dispatcher),
         override_num_blocks=1,
         num_cpus=0,
-        memory=1,  # Ray would fuse the two operators if they asked for the same.
+        # Ray would fuse the two operators if they asked for the same.
+        ray_remote_args={"scheduling_strategy": "DEFAULT"},
         label_selector=session.this_node(),
     )
     batches = tickets.map_batches(
@@ -62,6 +63,7 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.TaskPoolStrategy(reader.readers.concurrency),
+        scheduling_strategy="SPREAD",
         **reader.readers.options(),
     )
     return reader.add_stages(batches, _mapped)

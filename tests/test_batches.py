@@ -145,6 +145,12 @@ def test_packed_rows_hold_what_the_plan_says(documents, split):
     assert sorted(seen) == np.concatenate(list(map(tokens, range(120)))).tolist()
 
 
+def test_chunks_of_long_documents_are_packed_whole(documents):
+    batches = wdsray.read(documents).chunk("cls", 8).shuffle().decode().batch_packed("cls", 8, 5)
+    seen = [batch["npy"][batch["segment_ids"] > 0] for batch, _ in loaded(batches)[0]]
+    assert sorted(np.concatenate(seen)) == np.concatenate(list(map(tokens, range(120)))).tolist()
+
+
 def test_ray_gives_the_same_packs_and_they_resume_on_other_ranks(cluster, documents):
     sources = {name: wdsray.read(documents).decode().to_tuple("npy") for name in "ab"}
     batches = wdsray.mix(sources, {"a": 2, "b": 1}).shuffle().batch_packed("cls", 20, 2, split=True)

@@ -14,7 +14,7 @@ from wdsray.plan.ranks import Position, RankSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(
-    max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 

@@ -15,7 +15,7 @@ from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.shuffle import renewed
 
 # Whole samples are packed about this many at a time, so that the order of a mix or a curriculum
-# survives. Where that makes few batches, it is as many as make this number of them.
+# survives; or more, where it takes more to make this many batches.
 _STRETCH, _STRETCH_BATCHES = 16_384, 128
 
 # Rows below this fill may be packed again with later samples, up to this share of all rows.
@@ -88,9 +88,9 @@ class PackWhole(_Pack):
             problem = f"it is longer than a whole row of {shape.length:,}"
             fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
             self.facts.reject(ids[over], shape.column, problem, fix)
-        places = np.flatnonzero((lengths >= 0) & ~over)
+        places = np.flatnonzero(usable := (lengths >= 0) & ~over)
         waiting, fresh = np.split(places, [np.searchsorted(places, pool.carried)])
-        batches = lengths.sum(where=(lengths >= 0) & ~over) // (shape.length * shape.rows)
+        batches = lengths.sum(where=usable) // (shape.length * shape.rows)
         count = max(min(len(fresh) // _STRETCH, batches // _STRETCH_BATCHES), 1)
 
         given, slots, rows = [], [], 0
@@ -102,11 +102,8 @@ class PackWhole(_Pack):
             slots.append(rows + own[order])
             waiting, rows = samples[own < 0], rows + own.max(initial=-1) + 1
         places, kept = np.concatenate(given), {"length": lengths[waiting]}
-        marks = {
-            "start": np.zeros_like(places),
-            "stop": (sizes := lengths[places]),
-            "length": sizes,
-        }
+        sizes = lengths[places]
+        marks = {"start": np.zeros_like(places), "stop": sizes, "length": sizes}
         return _partition(places, np.concatenate(slots), shape, waiting, marks, kept)
 
     def _slots(self, lengths: Ints, waited: int, last: bool, rng: np.random.RandomState) -> Ints:
@@ -170,10 +167,8 @@ class PackSplit(_Pack):
         waiting = given + np.unique(owners[given:], return_index=True)[1]
         marks = {"start": starts[:given], "length": lengths[owners[:given]]}
         marks["stop"] = np.minimum(edges[:given] + length, marks["length"])
-        places, kept = (
-            places[owners],
-            {"start": starts[waiting], "length": lengths[owners[waiting]]},
-        )
+        kept = {"start": starts[waiting], "length": lengths[owners[waiting]]}
+        places = places[owners]
         return _partition(places[:given], slots[:given], self._shape, places[waiting], marks, kept)
 
 

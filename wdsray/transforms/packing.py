@@ -13,7 +13,7 @@ from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.transforms.collate import Padding, as_arrays, columns_of, filler, stacked
 from wdsray.transforms.fields import own_fields
 
-ADDED = ("position_ids", "segment_ids", "cu_seqlens")
+_ADDED = ("position_ids", "segment_ids", "cu_seqlens")
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ class PackedCollate:
 
     def __call__(self, segments: list[Segment]) -> Any:
         form, columns = columns_of([segment.sample for segment in segments])
-        if taken := [name for name in ADDED if name in columns]:
+        if taken := [name for name in _ADDED if name in columns]:
             raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
         sizes = np.array([segment.size for segment in segments])
         layout = _layout(np.array([segment.row for segment in segments]), sizes, self)
-        # An empty list says nothing of its field's kind, so empty samples have the last say.
+        # An empty list says nothing of its field's kind, so empty samples count only if all are.
         filled = [segment for segment in segments if segment.size] or segments[:1]
         used, packed = layout["segment_ids"] > 0, {n for s in filled for n in s.sequences}
         batch = {
@@ -81,8 +81,8 @@ class PackedCollate:
             found = sorted(map(str, kinds)) + ["absent"] * (len(arrays) < len(segments))
             raise WdsrayError(
                 f"batch_packed() cannot join field {name!r}, which is "
-                f"{' or '.join(found)} in the samples of one batch. Give every "
-                "sample that array, with one dtype, in map(), or leave it out with select()."
+                f"{' or '.join(found)} in the samples of one batch. Give every sample that "
+                "array, with one dtype, in map(), or leave it out with select()."
             )
         rows = np.full(used.shape, filler(self.value, name, kinds.pop()))
         rows[used] = np.concatenate(arrays)

@@ -67,7 +67,7 @@ class Mix(Order):
 
         self._epoch = lru_cache(4)(self._plan_epoch)
         self._stream = lru_cache(4 * len(orders))(lambda s, first: Stream(self.orders[s], first))
-        self._offsets = [np.zeros(len(orders), np.int64)]
+        self._offsets: list[Ints] = [np.zeros(len(orders), np.int64)]
 
     def _sources(self) -> tuple[MixSource, ...]:
         sources = []
@@ -154,7 +154,8 @@ class Mix(Order):
             return epoch * np.array([self._plan(0).taken(source) for source in sources])
         while len(self._offsets) <= epoch:
             earlier = self._plan(len(self._offsets) - 1)
-            self._offsets.append(self._offsets[-1] + [earlier.taken(source) for source in sources])
+            taken = np.array([earlier.taken(source) for source in sources], np.int64)
+            self._offsets.append(self._offsets[-1] + taken)
         return self._offsets[epoch]
 
     def position(self, epoch: int) -> int:

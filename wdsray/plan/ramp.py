@@ -88,5 +88,5 @@ def _share_out(turns: Ints, weights: Floats) -> Ints:
     # Running sums add in one order on every machine.
     lower, upper = (np.cumsum(half, axis=1)[:, -1] for half in halves)
     due = np.cumsum(turns * (lower / np.maximum(lower + upper, 1e-300)))
-    given = np.clip(np.diff(np.floor(due + 0.5).astype(np.int64), prepend=0), 0, turns)
+    given: Ints = np.clip(np.diff(np.floor(due + 0.5).astype(np.int64), prepend=0), 0, turns)
     return np.hstack([_share_out(given, halves[0]), _share_out(turns - given, halves[1])])

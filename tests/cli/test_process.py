@@ -21,7 +21,7 @@ import ray
 
 def batches():
     samples = wdsray.read({shards!r})
-    len(samples)
+    list(samples.take(1))
 
     @ray.remote
     def home():

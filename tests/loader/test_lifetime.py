@@ -158,6 +158,9 @@ class Counted:
 
 
 def test_a_function_reaches_each_worker_once(samples, tmp_path):
+    # Tasks that ask for as little as the source of tickets must still be an operator of their own.
+    urls = samples.metadata()["__url__"].unique().tolist()
+    samples = wdsray.read(urls, readers=wdsray.Readers(num_cpus=0, concurrency=1))
     with samples.map(Counted(tmp_path / "log")).batch(4).loader(format="numpy") as loader:
         assert len(list(loader)) == 100
     processes = (tmp_path / "log").read_text().split()

@@ -49,10 +49,13 @@ def test_a_limit_and_a_choice_of_columns_read_less(folder, tmp_path):
     logs = {name: tmp_path / name for name in ("cls", "txt")}
     codecs = {name: partial(noted, log) for name, log in logs.items()}
     source = wdsray.Datasource(wdsray.read(folder).decode(codecs=codecs))
-    data = ray.data.read_datasource(source, override_num_blocks=2)
-    rows = data.select_columns(["cls"]).map(lambda row: row).limit(3).take_all()
-    assert [list(row) for row in rows] == [["cls"]] * 3
-    assert logs["cls"].stat().st_size <= 12 and not logs["txt"].exists()
+    rows = ray.data.read_datasource(source).select_columns(["cls"]).take_all()
+    assert [list(row) for row in rows] == [["cls"]] * 400 and not logs["txt"].exists()
+
+    [limited] = source.get_read_tasks(1, per_task_row_limit=3)
+    assert ray.get(ray.remote(lambda: sum(map(len, limited()))).remote()) == 3
+    assert logs["txt"].stat().st_size == 3
+    assert source.get_read_tasks(2)[0].metadata.num_rows == 50  # All that a take() waits for.
 
 
 def test_the_users_operators_get_no_setting_of_ours_unless_an_order_was_asked_for(folder):

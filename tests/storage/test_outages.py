@@ -117,7 +117,10 @@ def test_a_wrong_key_or_address_is_not_waited_for(server, url, clock, shards):
 
 
 @pytest.mark.filterwarnings("ignore:Storage is failing")
-def test_ctrl_c_ends_the_waiting_of_every_thread(server):
+def test_ctrl_c_ends_the_waiting_of_every_thread(server, request):
+    # A shell's `command &` ignores SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     storage = Storage()
     shards = storage.list(server.url("{0..2}.tar"))
     server.status, server.error_headers = 503, {"Retry-After": "500"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -173,7 +174,11 @@ def read_task(
     limit: int | None = None,
 ) -> ray.data.ReadTask:
     def read_shards() -> Iterable[pa.Table]:  # Ray looks up a `__name__`, which a `partial` lacks.
-        return blocks()
+        wanted = limit or math.inf
+        for block in blocks():
+            yield block
+            if (wanted := wanted - len(block)) <= 0:
+                return  # Ray would have one more block made before it stopped.
 
     # A task for many small samples is large because it lists them, not by mistake.
     warnings.filterwarnings("ignore", "The serialized size of .* named 'read_shards'")

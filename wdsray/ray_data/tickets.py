@@ -53,8 +53,8 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
         TicketDatasource(name, reader.dispatcher),
         override_num_blocks=1,
         num_cpus=0,
-        # Ray would fuse the two operators if they asked for the same.
-        ray_remote_args={"scheduling_strategy": "DEFAULT"},
+        # Ray would fuse the two operators if they asked for the same, and had pools of one size.
+        compute=ray.data.TaskPoolStrategy((reader.readers.concurrency or 0) + 1),
         label_selector=session.this_node(),
     )
     batches = tickets.map_batches(
@@ -63,7 +63,6 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.TaskPoolStrategy(reader.readers.concurrency),
-        scheduling_strategy="SPREAD",
         **reader.readers.options(),
     )
     return reader.add_stages(batches, _mapped)

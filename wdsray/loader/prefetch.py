@@ -6,14 +6,17 @@ and makes the batches ready. A batch takes up room until the trainer has it.
 
 from __future__ import annotations
 
+import atexit
 import math
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from wdsray.errors import WdsrayError
 from wdsray.loader.recycler import Recycler
 from wdsray.loader.sizing import RequestSizer
 from wdsray.loader.steps import Delivery, RankPlan
@@ -28,6 +31,7 @@ from wdsray.reader.result import BatchResult
 from wdsray.transforms.collate import collate, pad
 
 _READY = 2  # Batches that wait in the trainer's own memory, or on its device.
+_EXIT_SECONDS = 5
 
 
 class _Stopped(Exception):
@@ -69,10 +73,13 @@ class Prefetcher:
         self._ready: deque[Delivery | BaseException | None] = deque()
         self._changed, self._stopped = threading.Condition(), threading.Event()
         self._process = os.getpid()
-        for work, errors in ((self._grant, self._pending), (self._stage, self._ready)):
-            threading.Thread(
-                None, self._run, "wdsray-prefetch", (work, errors), daemon=True
-            ).start()
+        self._threads = [
+            threading.Thread(None, self._run, "wdsray-prefetch", job, daemon=True)
+            for job in ((self._grant, self._pending), (self._stage, self._ready))
+        ]
+        for thread in self._threads:
+            thread.start()
+        _PREFETCHERS.add(self)
 
     def get(self, horizon: int) -> Delivery | None:
         """The next step, or None if batches have proved so large that the rest must be asked anew.
@@ -90,6 +97,8 @@ class Prefetcher:
                     self._used -= self._shares.popleft()
                     self._changed.notify_all()
                     return step
+            if self._stopped.is_set():
+                raise WdsrayError("The loader was closed in mid-loop.")
             self._execution.check()
             watch = watch or Watch(reader.readers, [stage.needs for stage in reader.stages])
             watch.check()
@@ -102,6 +111,10 @@ class Prefetcher:
             self._ready.clear()
             self._changed.notify_all()
             self._execution.withdraw()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join(_EXIT_SECONDS)
 
     def _run(self, work: Callable[[], None], errors: deque[BaseException]) -> None:
         with suppress(OSError, AttributeError):  # Only Linux has this.
@@ -203,3 +216,14 @@ class Prefetcher:
         if block is None:
             raise _Stopped
         return rows.unpack(block)
+
+
+_PREFETCHERS = weakref.WeakSet[Prefetcher]()
+
+
+@atexit.register  # Later than Ray's own handler, so that it runs first.
+def _stop_all() -> None:
+    """A thread that is inside Ray or Arrow when the interpreter ends would abort the process."""
+    for prefetcher in list(_PREFETCHERS):
+        prefetcher.stop()
+        prefetcher.join()

@@ -63,6 +63,8 @@ class RequestSizer:
         self._readers, self._ranks = readers, ranks
         store = ray.cluster_resources().get("object_store_memory", 0)
         self._budget = prefetch_bytes or min(_PREFETCH_BYTES, _OBJECT_STORE_SHARE * store / ranks)
+        # Until a batch is measured, only one request at a time is sure to keep a budget.
+        self._first = 1 if prefetch_bytes else _FIRST_REQUESTS
         self._cost: _Cost | None = None
         self._observed = 0
         self.cpus, self._looked = 1.0, -math.inf
@@ -90,7 +92,7 @@ class RequestSizer:
         """The next task's part of a request, after `granted` other tasks in this stretch."""
         stored, slots = request.nbytes[start:], math.ceil(self.cpus)
         if not (cost := self._cost):
-            share = max(stored[0] / self._budget, 1 / min(slots + 1, _FIRST_REQUESTS))
+            share = max(stored[0] / self._budget, 1 / min(slots + 1, self._first))
             return Grant(np.array([share]), math.inf)
         scale = np.maximum(request.sizes[start:] / cost.samples, stored / cost.stored_bytes)
         seconds, nbytes = scale * cost.seconds, scale * cost.nbytes

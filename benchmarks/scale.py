@@ -15,6 +15,7 @@ import wdsray
 from benchmarks import data, sides
 from benchmarks.epochs import check
 from benchmarks.measure import Figures, measure
+from benchmarks.throughput import start_ray
 from wdsray.index.build import IndexJob, build
 from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.planner import Planner
@@ -114,6 +115,7 @@ def first_window(shards: int, samples: int) -> Figures:
 
 def fifty_epochs() -> Figures:
     """Megabytes in the trainer's process and in that and all of Ray's: in all, and in heaps."""
+    start_ray()
     epoch, own, found = sides.wdsray_text(), psutil.Process(), {}
     for number in range(1, 51):
         check([labels.tolist() for labels in epoch()], data.TEXTS)

@@ -54,8 +54,16 @@ def bare() -> Figures:
     return dict(zip(("rate", "batched rate"), np.sum(rates, axis=0).tolist(), strict=True))
 
 
+def start_ray() -> None:
+    """For figures of the steady state. Otherwise a loader would start Ray in mid-measurement."""
+    import ray
+
+    ray.init(include_dashboard=False)
+
+
 def windowed(urls: str) -> Figures:
     """One pass with the index present, timed from its first sixth on."""
+    start_ray()
     index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
     samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
     loader, delivered, times = samples.batch(sides.IMAGE_BATCH).loader(), [], []
@@ -77,6 +85,7 @@ def _labels(batches: Iterable[Any]) -> list[list[int]]:
 
 def resume() -> Figures:
     """Seconds from making a loader to its first batch, with and without a state at 90%."""
+    start_ray()
     batches = _image_batches()
     with batches.loader() as loader:
         stream = iter(loader)
@@ -106,6 +115,7 @@ def trainer() -> Figures:
 
     It starts on a loader that has just been drained at full speed, so with nothing read ahead.
     """
+    start_ray()
     loader = _image_batches().loader()
     epochs = [_labels(loader)]
     began = time.perf_counter()

@@ -20,7 +20,7 @@ from wdsray.readers import Readers
 # A task and its block cost Ray several milliseconds of CPU, in four processes. A trainer that runs
 # dry can wait as long as a task takes, so the first ones are short.
 _FIRST_SECONDS, _TASK_SECONDS = 0.1, 0.9
-_BLOCK_BYTES = 128 << 20
+_BLOCK_BYTES = 64 << 20  # Well under what a worker keeps of its freed memory.
 
 _PREFETCH_BYTES = 2 << 30
 _OBJECT_STORE_SHARE = 0.25

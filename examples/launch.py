@@ -16,6 +16,7 @@ NOTICES = [
     "State API may be temporarily unavailable",  # There is no dashboard.
     "'PreemptionWatcher' .* has constructor arguments",
     "hostname of the client socket",
+    "worker processes have been started",
 ]
 os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "|".join(NOTICES))
 os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")

@@ -19,6 +19,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
+    # Ray tells every program on the shared cluster this, on standard output.
+    RAY_DEDUP_LOGS_SKIP_REGEX="worker processes have been started",
     # A worker takes seconds to import what it needs, so keep those that have.
     RAY_idle_worker_killing_time_threshold_ms="900000",
 )

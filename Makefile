@@ -11,6 +11,9 @@ install = $(BIN)/uv pip $(PINNED) --python .venv $(INDEXES) $(1) || $(BIN)/pip $
 unexport PYTHONDONTWRITEBYTECODE
 COMPILE := $(BIN)/python -c 'import pandas, ray.data, ray.train.torch, wdsray'
 
+SANITIZED = LD_PRELOAD=$$(cc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+	PYTHONMALLOC=malloc PYTHONPATH=build/fuzz/lib:. $(BIN)/python -P
+
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard wdsray/*/*.[ch])
 
 .PHONY: demo test lint bench fuzz
@@ -30,10 +33,11 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks
 
 fuzz: .venv/dev
-	CFLAGS="-g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	CFLAGS="-g -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
 		$(BIN)/python setup.py -q build --force --build-base build/fuzz --build-lib build/fuzz/lib
-	LD_PRELOAD=$$(cc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		PYTHONPATH=build/fuzz/lib:. $(BIN)/python -P -m tests.support.fuzz_jpeg 120
+	$(SANITIZED) -m tests.support.fuzz_jpeg 120
+	$(SANITIZED) -m tests.support.fuzz_png 40
+	$(SANITIZED) -m tests.support.fuzz_resize 40
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

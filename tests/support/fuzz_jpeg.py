@@ -9,12 +9,9 @@ which this does, on an ordinary build:
 """
 
 import random
-import sys
-import time
-import warnings
 from collections import Counter
 
-from tests.support import jpegs
+from tests.support import fuzzing, jpegs
 from wdsray.codecs import jpeg
 
 
@@ -37,15 +34,5 @@ def fuzz(native, seed: int) -> Counter:
     return seen
 
 
-def main(seconds: int, seed: int = 0) -> None:
-    native = jpeg.extension() or sys.exit("the extension is not built, or cannot be used here")
-    warnings.simplefilter("ignore")
-    end, seen = time.monotonic() + seconds, Counter()
-    while time.monotonic() < end:
-        seen += fuzz(native, seed)
-        seed += 1
-    print(f"{native.__file__} agreed up to seed {seed}: {dict(seen)}")
-
-
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    fuzzing.run(fuzz, jpeg.extension())

@@ -32,7 +32,7 @@ def without_metadata(data: bytes) -> bytes:
     kept, start, at = [], 0, 2
     if data.startswith(PNG):
         for name, at, end in png_chunks(data):
-            if name.isalpha() and name[:1].islower() and name not in _PNG_PIXELS:
+            if is_png_metadata(name):
                 kept.append(data[start:at])
                 start = end
     elif data.startswith(b"\xff\xd8"):
@@ -43,6 +43,11 @@ def without_metadata(data: bytes) -> bytes:
                 start = end
             at = end
     return b"".join([*kept, data[start:]]) if kept else data
+
+
+def is_png_metadata(name: bytes) -> bool:
+    """Whether a chunk of this name has no bearing on the pixels."""
+    return name.isalpha() and name[:1].islower() and name not in _PNG_PIXELS
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:

@@ -199,6 +199,7 @@ static PyObject *rgb(PyObject *module, PyObject *args) {
     if (PyObject_GetBuffer(source, &in, PyBUF_STRIDES) < 0) return NULL;
     if (PyObject_GetBuffer(target, &out, PyBUF_STRIDES | PyBUF_WRITABLE) < 0)
         return PyBuffer_Release(&in), NULL;
+    /* 11 pixels hold the 32 bytes that `filter_columns` reads at a time. */
     if (is_rgb(&in, 11) && is_rgb(&out, 1) && is_within(box[0], box[2], in.shape[1])
         && is_within(box[1], box[3], in.shape[0])) {
         Py_BEGIN_ALLOW_THREADS

@@ -116,8 +116,8 @@ def _within_one_window(cuts: Sequence[Cut]) -> tuple[list[Cut], jpeg.Window]:
     lefts, tops, rights, bottoms = zip(*[cut.window for cut in cuts], strict=True)
     x, y = min(lefts), min(tops)
     moved = [
-        Cut(region, (left - x, top - y, right - x, bottom - y), box, options)
-        for region, (left, top, right, bottom), box, options in cuts
+        Cut(region, (left - x, top - y, right - x, bottom - y), box)
+        for region, (left, top, right, bottom), box in cuts
     ]
     return moved, (x, y, max(rights), max(bottoms))
 

@@ -27,7 +27,6 @@ except ImportError:
     native = None
 
 _RADIUS = {"nearest": 1, "bilinear": 1, "bicubic": 2}  # In output pixels.
-_NARROWEST = 11  # `_resize` reads 32 bytes at a time.
 
 
 class Cut(NamedTuple):
@@ -35,13 +34,11 @@ class Cut(NamedTuple):
 
     Attributes:
         box: That place: left, top, width and height.
-        options: The same for cykooz-resizer, if it does the resizing.
     """
 
     region: Region
     window: tuple[int, int, int, int]
     box: tuple[float, float, float, float]
-    options: Any = None
 
 
 class _Scratch(threading.local):
@@ -76,11 +73,7 @@ class Resizer:
         left, top, right, bottom = window = self._window(region, width, height)
         x, y = region.left - left, region.top - top
         box = x, y, min(region.right, right) - left - x, min(region.bottom, bottom) - top - y
-        if not self._simd or (self._native and right - left >= _NARROWEST):
-            return Cut(region, window, box)
-        options = _options(self._filter).copy()
-        options.crop_box = simd.CropBox(*box)
-        return Cut(region, window, box, options)
+        return Cut(region, window, box)
 
     def fill(self, part: np.ndarray, cut: Cut, out: np.ndarray, bgr: bool = False) -> None:
         """Resize and flip the uint8 pixels of the cut's window into a contiguous array."""
@@ -95,9 +88,11 @@ class Resizer:
     def resize(self, part: np.ndarray, cut: Cut) -> bytes:
         """The resized pixels of the cut's window, not yet flipped."""
         height, width, channels = part.shape
-        if cut.options:
+        if self._simd:
+            options = _options(self._filter).copy()
+            options.crop_box = simd.CropBox(*cut.box)
             source = simd.ImageData(width, height, self._kind, part.tobytes())
-            _scratch.resizer.resize(source, self._target, cut.options)
+            _scratch.resizer.resize(source, self._target, options)
             return self._target.get_buffer()
         x, y, across, down = cut.box
         box = x, y, min(x + across, width), min(y + down, height)

@@ -82,6 +82,7 @@ def test_groups_of_the_key_are_columns(sites, tmp_path):
     assert found[0] == "plättchen" and pd.isna(found[1])
     with pytest.raises(WdsrayError, match=r"(?s)No sample has.*'plättchen/B2'"):
         len(wdsray.read(shard, key_pattern=r"(?P<plate>\d+)-").batch_by("plate"))
+    assert column(wdsray.read(sites, key_pattern=r"/(?P<well>A\d{,2})"), "well")[2] == "A10"
     with pytest.raises(ValueError, match="named groups"):
         wdsray.read(shard, key_pattern=r"(\w+)")
 
@@ -184,6 +185,13 @@ def test_side_shards_are_attached_in_any_order_and_sharding(tmp_path):
         len(samples.attach(wdsray.read([tmp_path / "side"] * 2).select("e.npy")))
 
 
+def test_side_shards_of_another_folder_are_not_taken_for_ours(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path / "main", numbered(1), 1))
+    side = wdsray.read(write_tar(tmp_path / "side.tar", [("val/s00000.json", b"1")]))
+    with pytest.raises(WdsrayError, match=r"(?s)'s00000'.*look like 'val/s00000'"):
+        len(samples.attach(side))
+
+
 def logged(path, factor):
     def compute(sample):
         with open(path, "a") as file:
@@ -229,6 +237,32 @@ def test_a_column_is_computed_from_samples_that_are_no_dicts(tmp_path):
     samples = wdsray.read(write_shards(tmp_path, numbered(3), 1)).decode()
     for tuples in (samples.to_tuple("cls"), samples.map(lambda s: (s["cls"],))):
         assert delivered(tuples.with_column("n", sum).where("n", 2)) == [(2,)]
+
+
+def test_numbers_stay_numbers_inside_a_computed_value(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(1), 1))
+    value = {"range": (np.uint8(0), np.float32(0.5)), "flags": np.array([True])}
+    assert samples.with_column("n", lambda _: value)[0]["n"] == {"range": [0, 0.5], "flags": [True]}
+    with pytest.raises(WdsrayError, match="returned a bytes"):
+        len(samples.with_column("n", lambda sample: [sample["txt"]]))
+
+
+class Tokenizer:
+    """Notes its warnings as those of Hugging Face do."""
+
+    def __init__(self, log):
+        self.count, self.deprecation_warnings = logged(log, 1), {}
+
+    def __call__(self, sample):
+        self.deprecation_warnings["sequence-length-is-longer-than-the-specified-maximum"] = True
+        return self.count(sample)
+
+
+def test_a_tokenizer_that_has_warned_is_the_same_function(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(3), 1)).decode()
+    counted = samples.with_column("n", Tokenizer(log := tmp_path / "calls"))
+    assert column(counted, "n") == column(counted, "n") == [0, 1, 2]
+    assert log.read_text() == "..."
 
 
 def test_expanding_gives_a_sample_for_each_row(tmp_path):
@@ -300,6 +334,19 @@ def test_a_chunk_of_a_recording_is_its_own_stretch(tmp_path):
         found = [sample["wav"] for sample in delivered(chunks)]
         assert [piece.size for piece in found] == [1000, 1000, 500]
         assert np.array_equal(np.concatenate(found, axis=None), samples.decode()[0]["wav"].ravel())
+
+
+def test_a_column_that_only_sounds_like_a_recordings_never_gives_the_whole_as_a_piece(tmp_path):
+    sample = {"__key__": "a", "npy": np.arange(5), "json": {"duration": 2.5, "n": {"frames": 5}}}
+    samples = wdsray.read(wdsray.write([sample], tmp_path / "features"))
+    assert samples.chunk("json.n.frames", 2).decode()[1]["npy"].tolist() == [2, 3]
+    with pytest.raises(wdsray.SampleError, match="nothing to cut"):
+        samples.chunk("json.duration", 1).decode()[1]
+    sound = wdsray.read(wdsray.write([{"wav": np.zeros(20), "wav.rate": 10}], tmp_path / "sound"))
+    with pytest.raises(wdsray.SampleError, match="nothing to cut"):
+        sound.chunk("wav.duration", 1).decode(codecs={"wav": bytes})[1]
+    renamed = sound.map(lambda s: {"x.flac": s["wav"]}).chunk("wav.duration", 1).decode()
+    assert renamed[1]["x.flac"].shape == (10,)
 
 
 def test_the_commands_take_the_same_joins(sites, tmp_path):

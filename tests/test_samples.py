@@ -91,6 +91,13 @@ def test_channels_are_stacked_in_order(tmp_path):
     assert (batch["__key__"], batch["png"][0, 0, 0].tolist()) == (["s1"], [300, 600, 3000])
 
 
+def test_a_missing_batch_step_and_a_frame_to_write_are_explained(tmp_path):
+    with pytest.raises(AttributeError, match=r"loader\(\) works on batches: add batch"):
+        wdsray.read(tmp_path).loader()
+    with pytest.raises(TypeError, match="to_dict"):
+        wdsray.write(pd.DataFrame({"txt": ["a"]}), tmp_path)
+
+
 def test_dots_in_a_key_are_explained(tmp_path):
     path = write_tar(tmp_path / "0.tar", [("take1.5.txt", b"x")])
     with pytest.raises(wdsray.WdsrayError, match=r"'5\.txt'.*key='last_dot'"):

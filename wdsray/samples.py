@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from wdsray import checks
+from wdsray.batches import Batches
 from wdsray.errors import examples
 from wdsray.fluent.batching import BatchMethods
 from wdsray.fluent.columns import ColumnMethods
@@ -125,3 +126,10 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
         drawn = seeds.of_samples(planner.order.entropy, epoch, positions)
         request = planner.request_for(planner.order.at(0, positions), drawn)
         return read_locally(planner.spec, request)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(Batches, name):
+                raise AttributeError(f"{name}() works on batches: add batch(size) before it")
+            raise AttributeError(f"'Samples' object has no attribute {name!r}")

@@ -65,6 +65,8 @@ def _opener(data: Any) -> Callable[[], WriteInput]:
         from wdsray.ray_data.write_inputs import of_dataset
 
         return partial(of_dataset, data)
+    if isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        raise TypeError("write() takes a DataFrame's rows as dicts: give frame.to_dict('records')")
     if isinstance(data, Batches | Mapping | str | bytes) or not _is_iterable(data):
         raise TypeError(
             "write() takes Samples, a Ray Dataset or an iterable of dicts, "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from wdsray.plan.order import Facts, Order
 from wdsray.plan.picks import Ints, Mask
 from wdsray.plan.subset import Expand, Subset, piece_columns
 from wdsray.transforms.recipe import Recipe
-from wdsray.transforms.steps import AddColumns, Context, Decode
+from wdsray.transforms.steps import AddColumns, ContentStep, Context, Decode, Map
 
 if TYPE_CHECKING:
     from wdsray.pipeline.indexed import IndexedSource
@@ -160,7 +160,7 @@ class Slice(AddColumns):
         )
 
 
-def with_slice_placed(recipe: Recipe) -> Recipe:
+def with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:
     """The slice waits for the first `decode`. Recordings and videos are cut by that instead."""
     steps = list(recipe.steps)
     cut = next((step for step in steps if isinstance(step, Slice)), None)
@@ -169,6 +169,18 @@ def with_slice_placed(recipe: Recipe) -> Recipe:
         return recipe
     place = max(steps.index(cut), steps.index(decodes[0]))
     steps.remove(cut)
-    if cut.fields or not any(step.decoder.cuts(recipe.stored_name(cut.column)) for step in decodes):
+    if cut.fields or not _decoder_cuts(steps, recipe.stored_name(cut.column), stored):
         steps.insert(place, cut)
     return replace(recipe, steps=tuple(steps))
+
+
+def _decoder_cuts(steps: Sequence[ContentStep], column: str, stored: Collection[str]) -> bool:
+    """Whether a `decode` meets a recording or a video that it cuts by this column."""
+    mapped = False  # A function may make one out of any field.
+    for step in steps:
+        mapped |= type(step) is Map
+        if not (isinstance(step, Decode) and step.decoder.cuts(column)):
+            continue
+        if mapped or any(step.decoder.seeks(field.removesuffix(".gz")) for field in stored):
+            return True
+    return False

@@ -42,7 +42,6 @@ from wdsray.writer.identity import identify
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.
 _FILTERED = "filter() has dropped it"
-_PLAIN = bool | int | float | str | list | tuple | dict | None
 
 
 @dataclass(frozen=True)
@@ -186,14 +185,22 @@ class _Evaluate(Map):
     text = "with_column()"
 
     def __call__(self, sample: Any, context: Context) -> Any:
-        value = self._call(sample, context)
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if not isinstance(value, _PLAIN):
-            raise WdsrayError(
-                f"with_column(): the function returned a {type(value).__name__}. It must return a "
-                "small value, such as a number or text. For a new field, use map()"
-            )
-        return SimpleNamespace(value=value)
+        return SimpleNamespace(value=_plain(self._call(sample, context)))
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON holds it, with numbers and lists in place of arrays and tensors."""
+    if isinstance(value, dict):
+        return {_plain(name): _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, int | float | str | list | None):
+        raise WdsrayError(
+            f"with_column(): the function returned a {type(value).__name__}. It must return a "
+            "small value, such as a number or text. For a new field, use map()"
+        )
+    return value
 
 
 def _evaluate(source: SourceSpec, strict: bool, request: ReadRequest) -> ColumnPart:

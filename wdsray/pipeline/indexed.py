@@ -116,8 +116,8 @@ class IndexedSource:
     def _refuse_clashes(self) -> None:
         if clash := [name for name in self._added if name in self.fields]:
             raise WdsrayError(
-                f"{examples(clash)} is both a column of the table, or another added column, and a "
-                "field in the shards. Rename the column, or leave it out with join(columns=[...])"
+                f"{examples(clash)} is both an added column and a field in the shards. Rename the "
+                "column, or leave a table's out with join(columns=[...])"
             )
 
     def readable(self, recipe: Recipe) -> Recipe:
@@ -127,7 +127,8 @@ class IndexedSource:
             is_field = any(spelling in self.fields for spelling in FieldName(name).spellings)
             return not is_field and self.knows(name)
 
-        return with_slice_placed(selected.with_selected(recipe, self._selectable, is_column))
+        recipe = selected.with_selected(recipe, self._selectable, is_column)
+        return with_slice_placed(recipe, self.fields)
 
     def leave_out(self, errors: Sequence[DataError]) -> None:
         """Report samples that the plan cannot use, and hold them against the failure budget."""

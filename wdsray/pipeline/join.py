@@ -125,7 +125,7 @@ class Join(Addition):
     def _match(self, source: IndexedSource, rows: Rows) -> Ints:
         ours = [rows.whole(source.stored_name(column)) for column in self.on]
         if self.reads == ("__key__",):
-            return matching.find_keys(ours[0], self.keys[0], self.name)
+            return matching.find_keys(ours[0], self.keys[0], self.name, or_files=True)
         for column, values, kind in zip(self.on, ours, self.kinds, strict=True):
             # Keys and cells have no type. Between JSON and a typed table, 7 is not "7".
             typed = (

@@ -63,8 +63,9 @@ class KeyPattern(Addition):
         return pc.if_else(pc.equal(found, ""), None, found)
 
     def _groups(self, keys: pa.Array) -> list[pa.Array]:
-        # Arrow makes no Python object for a key, but its \w is ASCII and it has no lookarounds.
-        if not pc.string_is_ascii(keys).false_count:
+        # Arrow makes no Python object for a key, but its \w is ASCII, it has no lookarounds, and
+        # it takes {,2} for text.
+        if not pc.string_is_ascii(keys).false_count and "{," not in self.pattern:
             with suppress(pa.ArrowInvalid):
                 return pc.extract_regex(keys, self.pattern).flatten()
         found = list(map(re.compile(self.pattern).search, keys.to_pylist()))

@@ -81,10 +81,10 @@ def _numbers(indices: pa.Array) -> Ints:
     return indices.cast(pa.int64()).fill_null(-1).to_numpy()
 
 
-def find_keys(ours: pa.Array, theirs: pa.Array, name: str) -> Ints:
-    """`find_rows` for samples' keys, which a table may also write as names or paths of files."""
+def find_keys(ours: pa.Array, theirs: pa.Array, name: str, *, or_files: bool = False) -> Ints:
+    """`find_rows` for samples' keys. With `or_files`, theirs may be names or paths of files."""
     rows = _find(ours, theirs)
-    if len(ours) and (rows < 0).all():
+    if or_files and len(ours) and (rows < 0).all():
         paths = pc.replace_substring(theirs, "\\", "/")
         last = rf"^(?:.*?/)??((?:[^/]*/){{{ours[0].as_py().count('/')}}}[^/]*)$"
         names = pc.replace_substring_regex(paths, last, r"\1")

@@ -168,17 +168,17 @@ def _packing(
 
 def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:
     rank_specs = (RankSpec(rank, ranks, tail) for rank in range(ranks))
-    hands = [rank_spec.deal(planner.order, Position(epoch), len(sizes)) for rank_spec in rank_specs]
-    own = [hand.numbers[~hand.padding] for hand in hands]
+    dealt = [rank_spec.deal(planner.order, Position(epoch), len(sizes)) for rank_spec in rank_specs]
+    own = [steps.numbers[~steps.padding] for steps in dealt]
     return {
         "tail": tail,
-        "steps": max(len(hand.numbers) for hand in hands),
-        "padded_steps": sum(int(hand.padding.sum()) for hand in hands),
+        "steps": max(len(steps.numbers) for steps in dealt),
+        "padded_steps": sum(int(steps.padding.sum()) for steps in dealt),
         "dropped_batches": len(sizes) - sum(map(len, own)),
         "dropped_samples": int(sizes.sum() - sum(sizes[numbers].sum() for numbers in own)),
         "ranks": [
-            {"steps": len(hand.numbers), "samples": int(sizes[numbers].sum())}
-            for hand, numbers in zip(hands, own, strict=True)
+            {"steps": len(steps.numbers), "samples": int(sizes[numbers].sum())}
+            for steps, numbers in zip(dealt, own, strict=True)
         ],
     }
 

@@ -112,10 +112,15 @@ def _parts(item: Any) -> Any:
         for wrapped in ("cell_contents", "fget", "__wrapped__"):
             if hasattr(type(item), wrapped) or wrapped in getattr(item, "__dict__", ()):
                 return [getattr(item, wrapped)]
-        reduced = item.__reduce_ex__(4)
-        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+        return list(map(_pickled_part, item.__reduce_ex__(4)))
     except Exception:
         return [type(item)]  # A lock, a connection or the like.
+
+
+def _pickled_part(part: Any) -> Any:
+    if type(part) is dict and "deprecation_warnings" in part:
+        return part | {"deprecation_warnings": {}}  # Hugging Face's tokenizers fill it as they go.
+    return list(part) if isinstance(part, Iterator) else part
 
 
 def _globals(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:

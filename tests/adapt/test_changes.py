@@ -205,6 +205,14 @@ def test_pieces_go_on_when_shards_are_added(shards):
     assert sorted(seen) == sorted(pieces(5).plan()["__key__"])
 
 
+def test_turns_that_would_have_filled_a_piece_are_not_owed(read, keys):
+    old = read("a").batch_by("json.tokens", 3, groups=2)
+    seen, state = after(1, old)
+    assert old.plan().query("batch > 0")["reused"].any()
+    rest = Run(read("a").batch(4), state, adapt=True).rest_of_epoch()
+    assert sorted([*set(seen), *rest]) == keys("a")
+
+
 def test_history_is_dropped_once_its_passes_are_through(read):
     _, state = after(2, read("a").batch_by("json.tokens", 2))
     run = Run(read("a").batch(4), state, adapt=True)

@@ -149,8 +149,8 @@ def _drawn_by(step: Step, epoch: int, count: int) -> tuple[int, Picks]:
 
 
 def _samples(picks: Picks) -> Picks:
-    """Without the batches, and with only the first piece of a sample that is cut into several."""
+    """Each sample once: no batches, no extra turns, and only the first piece of one that is cut."""
     ids, starts, stops = picks.ids, picks.mark("start"), picks.mark("stop")
-    firsts = np.ones(len(ids), bool)
-    firsts[1:] = (starts[1:] == 0) | (ids[1:] != ids[:-1]) | (starts[1:] != stops[:-1])
+    firsts = picks.mark("reused") == 0
+    firsts[1:] &= (starts[1:] == 0) | (ids[1:] != ids[:-1]) | (starts[1:] != stops[:-1])
     return Picks(ids[firsts], marks={"start": starts[firsts]})

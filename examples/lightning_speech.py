@@ -78,7 +78,7 @@ def main() -> None:
     # Durations come from the WAV headers. A batch holds at most 16 seconds, padding included.
     train = parts["train"].shuffle().batch_by_length("wav.duration", 16, collate=wdsray.pad)
     val = parts["val"].batch(16, collate=wdsray.pad)
-    # The number of such batches varies by pass, and Lightning asks for it only once.
+    # An even number of batches in each epoch leaves neither rank a padding step.
     metrics = launch.fit(train_loop, train.with_epoch(32), val, args.epochs)
     print(f"Accuracy: {metrics['accuracy']:.1%}, with {metrics['padding']:.1%} padding")
 

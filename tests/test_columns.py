@@ -159,6 +159,11 @@ def test_a_column_that_no_sample_has_is_named_with_its_likely_spelling(sites, us
         len(use(wdsray.read(sites)))
 
 
+def test_a_name_inside_the_json_is_suggested_with_its_path(sites):
+    with pytest.raises(WdsrayError, match=r"did you mean 'json\.plate'"):
+        len(wdsray.read(sites).batch_by("plate"))
+
+
 def test_an_empty_column_only_warns_where_gaps_are_expected(sites):
     with pytest.warns(UserWarning, match="json.NSFW"):
         assert len(wdsray.read(sites).where("json.nsfw", None)) == 8

@@ -69,7 +69,7 @@ def to_python(array: pa.Array) -> list[Any]:
     kind, values = array.type, array.to_pylist()
     while isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         kind = kind.value_type
-    if kind != array.type and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+    if kind != array.type and is_number(kind):
         return [value if value is None else _as_array(value, kind) for value in values]
     return values
 
@@ -99,6 +99,17 @@ def to_series(array: pa.Array) -> pd.Series:
     if pa.types.is_integer(array.type) and array.null_count:
         return array.cast(pa.int64()).to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     return array.to_pandas()
+
+
+def to_floats(array: pa.Array) -> np.ndarray | None:
+    """Numbers as float64, with NaN for gaps; None if the array holds anything else."""
+    if not (is_number(array.type) or pa.types.is_null(array.type)):
+        return None
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def is_json(array: pa.Array) -> bool:

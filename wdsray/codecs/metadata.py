@@ -11,7 +11,7 @@ from wdsray.limits import Limits
 _FACTS = {
     "image": ("width", "height", "channels"),
     "audio": ("duration", "frames", "channels", "rate"),
-    "video": video.Facts._fields,
+    "video": video.Header._fields,
     "npy": ("length",),
 }
 _ABSENT = object()

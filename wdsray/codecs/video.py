@@ -27,7 +27,7 @@ _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf"
 _EARLY = 1e-4  # Seconds. A frame that a time names exactly is not lost to rounding.
 
 
-class Facts(NamedTuple):
+class Header(NamedTuple):
     duration: float
     frames: int
     width: int
@@ -41,14 +41,14 @@ class _Timeline(NamedTuple):
     times: list[int] | None
 
 
-def header(data: bytes) -> Facts:
+def header(data: bytes) -> Header:
     """The video's facts, from its packets."""
     with _open(data) as stream:
         packets, times = _timeline(stream)
         times = _decoded_times(stream, packets) if times is None else times
         last = next((packet.duration for packet in packets if packet.pts == times[-1]), None)
         ticks = times[-1] - times[0] + (last or _step(stream, times))
-        return Facts(float(ticks * stream.time_base), len(times), stream.width, stream.height)
+        return Header(float(ticks * stream.time_base), len(times), stream.width, stream.height)
 
 
 def decode(

@@ -57,9 +57,10 @@ def _check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None
     if known and not knowing:
         hint = advice([column.partition(".")[0]], known)
         plain = "use a field, a path into one ('json.plate') or a fact ('wav.duration')"
+        near = _suggestion(column, known) or _in_json(leaves[0], column)
         raise WdsrayError(
             f"There is no column {column!r}; the samples have {examples(known, 20)}.\nFix: "
-            f"{hint if 'last_dot' in hint else _suggestion(column, known) or plain}"
+            f"{hint if 'last_dot' in hint else near or plain}"
         )
     if column in PLACE or not knowing or any(_has(leaf, column) for leaf in knowing):
         return
@@ -81,6 +82,12 @@ def _suggestion(column: str, names: Sequence[str]) -> str | None:
     folded = {name.casefold(): name for name in names if name != column}
     close = get_close_matches(column.casefold(), folded, 1, 0.8)
     return f"did you mean {folded[close[0]]!r}?" if close else None
+
+
+def _in_json(leaf: IndexedSource, column: str) -> str | None:
+    """A suggestion for a name that lacks its "json."."""
+    paths = _paths(leaf, "json") if "json" in leaf.catalog.summary.fields else ()
+    return f"did you mean 'json.{column}'?" if f"json.{column}" in paths else None
 
 
 def _has(leaf: IndexedSource, column: str) -> bool:

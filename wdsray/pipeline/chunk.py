@@ -13,8 +13,7 @@ from wdsray import arrow
 from wdsray.codecs.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.pipeline.additions import Addition
-from wdsray.pipeline.matching import is_number
-from wdsray.pipeline.rows import Column, Pieces
+from wdsray.pipeline.rows import Column, PieceRows
 from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.order import Facts, Order
 from wdsray.plan.picks import Ints, Mask
@@ -55,7 +54,7 @@ class Chunk(Addition, FilterStep):
         lengths = self._lengths(source.rows.whole(name))
         counts = np.maximum(np.ceil((lengths - self.overlap) / stride - _ROUNDING), 1)
         counts = np.where((lengths >= 0) & (counts <= _MOST_PIECES), counts, 0).astype(np.int64)
-        pieces = source.expand(Pieces(source.rows, counts, "chunk"))
+        pieces = source.expand(PieceRows(source.rows, counts, "chunk"))
 
         def start(rows: Ints) -> np.ndarray:
             return pieces.numbers[rows] * stride
@@ -84,7 +83,7 @@ class Chunk(Addition, FilterStep):
         """With -1 where there is none."""
         if values.null_count == len(values):
             return np.full(len(values), -1)
-        if not is_number(values.type):
+        if not arrow.is_number(values.type):
             raise WdsrayError(
                 f"chunk(): the column {self.column!r} must hold lengths, but it holds "
                 f"{examples(arrow.to_python(values.drop_null()[:6]))}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.order import Order
-from wdsray.plan.subset import Matches, Passes, Share, Subset
+from wdsray.plan.subset import Matches, Satisfies, Share, Subset
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class WhereStep(FilterStep):
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         if callable(self.test):
-            return Subset(parent, Passes(self.columns, self.test))
+            return Subset(parent, Satisfies(self.columns, self.test))
         return Subset(parent, Matches(self.columns[0], self.test))
 
 

@@ -21,7 +21,7 @@ from wdsray.pipeline.join import Join
 from wdsray.pipeline.key_pattern import KeyPattern
 from wdsray.pipeline.ordering import WindowStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
-from wdsray.pipeline.rows import Column, Pieces, Rows, Side
+from wdsray.pipeline.rows import Column, PieceRows, Rows, Side
 from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Mask, by_label, inverse
 from wdsray.ray_data import session, tasks
 from wdsray.storage.access import Shard
@@ -104,7 +104,7 @@ class IndexedSource:
             return tasks.run_here(label, work, jobs)
         return tasks.distribute(self.leaf.readers, label, work, jobs)
 
-    def expand(self, pieces: Pieces) -> Pieces:
+    def expand(self, pieces: PieceRows) -> PieceRows:
         self.rows = pieces
         return pieces
 
@@ -173,7 +173,7 @@ class IndexedSource:
 
     def _level(self, rows: Ints) -> tuple[Rows, Ints]:
         level = self.rows
-        while isinstance(level, Pieces) and rows.size and rows.flat[0] < level.first:
+        while isinstance(level, PieceRows) and rows.size and rows.flat[0] < level.first:
             level = level.parent
         return level, rows - level.first if level.first else rows
 

@@ -18,7 +18,7 @@ from wdsray.codecs.values import kind_of
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.pipeline import matching
 from wdsray.pipeline.additions import Addition
-from wdsray.pipeline.rows import Column, Pieces, Rows
+from wdsray.pipeline.rows import Column, PieceRows, Rows
 from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Facts, Order
@@ -110,7 +110,7 @@ class Join(Addition):
         places = matches
         if self.starts is not None:
             counts = np.append(np.diff(self.starts), 1)[matches()]  # One piece where it has no row.
-            pieces = source.expand(Pieces(source.rows, counts, self.match_column))
+            pieces = source.expand(PieceRows(source.rows, counts, self.match_column))
             firsts = np.append(self.starts[:-1], -1)[matches()]
             places = cache(lambda: firsts[pieces.owners] + pieces.numbers)
 
@@ -134,7 +134,7 @@ class Join(Addition):
             if (
                 typed
                 and values.null_count < len(values)
-                and matching.is_number(kind) != matching.is_number(values.type)
+                and arrow.is_number(kind) != arrow.is_number(values.type)
             ):
                 return np.full(len(rows), -1)
         return matching.find_rows(ours, self.keys)
@@ -143,7 +143,7 @@ class Join(Addition):
         """Some of `keys`, as the table had them."""
         columns = []
         for keys, kind in zip(self.keys, self.kinds, strict=True):
-            was_number = kind is not None and matching.is_number(kind)
+            was_number = kind is not None and arrow.is_number(kind)
             columns.append(keys.take(places).cast(kind if was_number else keys.type))
         return _combinations(columns)
 
@@ -260,7 +260,7 @@ def _digest(arrays: Sequence[pa.Array]) -> str:
     digest = hashlib.blake2b(digest_size=6)
     for array in arrays:
         for part in (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)):
-            if matching.is_number(part.type):
+            if arrow.is_number(part.type):
                 numbers = part.cast(pa.float64(), safe=False).fill_null(np.nan)
                 digest.update(numbers.to_numpy().astype("<f8").tobytes())
             else:

@@ -30,10 +30,6 @@ def as_text(values: pa.Array) -> pa.Array:
     return values.cast(_TEXT)
 
 
-def is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
-
-
 def combination_codes(columns: Sequence[pa.Array]) -> Ints:
     """Codes that are equal where all columns are, numbered by first appearance."""
     codes = columns[0].dictionary_encode().indices.to_numpy().astype(np.int64)
@@ -66,7 +62,7 @@ def _find(values: pa.Array, keys: pa.Array) -> Ints:
         return _index_in(values.cast(_TEXT), keys)
     coded = values.dictionary_encode()
     distinct = coded.dictionary
-    if is_number(distinct.type) or pa.types.is_boolean(distinct.type):
+    if arrow.is_number(distinct.type) or pa.types.is_boolean(distinct.type):
         # A spreadsheet writes 0.50 and TRUE, and pandas 7.0.
         plain = pc.replace_substring_regex(pc.utf8_lower(keys), r"\.0+$|(\.\d*[1-9])0+$", r"\1")
         keys = plain if len(plain.unique()) == len(keys) else keys

@@ -112,7 +112,7 @@ class Rows:
         return self._catalog.starts
 
 
-class Pieces(Rows):
+class PieceRows(Rows):
     """`counts[i]` rows for row i of `parent`, which gains the columns that lead `Expand` here.
 
     Attributes:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-import pyarrow as pa
 
-from wdsray.arrow import to_python
+from wdsray.arrow import to_floats, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Facts
 from wdsray.plan.picks import Floats, Ints
@@ -19,13 +18,11 @@ LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to rea
 def lengths_of(facts: Facts, column: str, ids: Ints, step: str) -> Floats:
     """The samples' lengths; NaN for those that were reported and are left out."""
     values = facts.values(column, ids)
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
-    if not any(kind(values.type) for kind in kinds):
+    if (lengths := to_floats(values)) is None:
         raise WdsrayError(
             f"{step} needs numbers, but {column!r} holds {examples(to_python(values[:6]))}. "
             "Name a column of lengths, such as 'wav.frames', or make one with with_column()"
         )
-    lengths = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if (known := lengths >= 0).all():
         return lengths
     if (unknown := ~known & ~facts.unreadable(column, ids)).any():

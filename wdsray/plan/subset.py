@@ -110,7 +110,7 @@ class Matches:
 
 
 @dataclass(frozen=True)
-class Passes:
+class Satisfies:
     """Keeps the samples that `test` chooses, given one array for each column."""
 
     columns: tuple[str, ...]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import pyarrow as pa
 
-from wdsray.arrow import decoded, to_python
+from wdsray.arrow import decoded, to_floats, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.groups import complain
 from wdsray.plan.order import Order
@@ -29,13 +28,11 @@ def mean_size(source: Order, column: str, name: str) -> float:
     picks, facts = source.at(1, np.arange(count)), source.facts
     ids = picks.ids[picks.counted]
     values = decoded(facts.values(column, ids))
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_null)
-    if not any(kind(values.type) for kind in kinds):
+    if (sizes := to_floats(values)) is None:
         raise WdsrayError(
             f"mix(weigh_by={column!r}) needs numbers, but source {name!r} holds "
             f"{examples(to_python(values[:6]))}. Name a column such as 'wav.duration'"
         )
-    sizes = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     known = np.isfinite(sizes) & (sizes >= 0)
     if (lacking := ~known & ~facts.unreadable(column, ids)).any():
         problem = f"of source {name!r} have no {column!r} from 0 up to weigh by"

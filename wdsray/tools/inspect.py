@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray import arrow
+from wdsray import arrow, checks
 from wdsray.codecs import metadata
 from wdsray.codecs.decoder import Decoder
 from wdsray.codecs.options import Video
@@ -66,6 +66,7 @@ def inspect(
         What `wdsray inspect --json` prints: the numbers of `shards` and `samples`, an entry for
         each of the `fields` and `columns`, and the `problems` that were met.
     """
+    checks.whole("top", top, 0)
     problems = Problems()
     planner = Planner(problems.watch(samples)._pipeline, columns)
     [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)

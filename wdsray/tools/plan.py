@@ -89,7 +89,7 @@ def plan(
         pure, share = int((largest == sizes).sum()), largest.sum() / len(ids)
         result["purity"] = {"columns": group, "share": share, "pure_batches": pure}
     if length:
-        lengths = _numbers(facts.values(length, ids))
+        lengths = arrow.to_floats(facts.values(length, ids))
         if lengths is None or not np.isfinite(lengths).all():
             raise WdsrayError(f"To measure padding, {length!r} must be a number in every sample")
         padded = np.maximum.reduceat(lengths, np.cumsum(sizes) - sizes) * sizes
@@ -98,7 +98,7 @@ def plan(
         result["padding"] = {"column": length, "share": waste.sum() / (padded.sum() or 1)}
     column = facts.values(drift, ids) if drift else pa.array(_positions(planner, ids))
     result["drift"] = {"column": drift, "value": drift_of(column, batch)}
-    if (numbers := _numbers(column)) is not None and np.isfinite(numbers).all():
+    if (numbers := arrow.to_floats(column)) is not None and np.isfinite(numbers).all():
         series["mean"] = np.bincount(batch, numbers) / sizes
         result["drift"] |= {"mean": numbers.mean(), "deviation": numbers.std()}
     shown = np.unique(np.linspace(0, len(sizes) - 1, _PLOTTED).round().astype(int))
@@ -114,7 +114,7 @@ def drift_of(column: pa.Array, batch: Ints) -> float | None:
     Batches count by their sizes. Values that are not numbers count as one-hot vectors, and gaps
     are left out. None if there is one batch only, or one value.
     """
-    numbers = _numbers(column)
+    numbers = arrow.to_floats(column)
     codes = encode(column)[0] if numbers is None else np.where(np.isfinite(numbers), 0, -1)
     batch, codes, known = batch[codes >= 0], codes[codes >= 0], codes >= 0
     sizes, total = np.bincount(batch), len(batch)
@@ -207,11 +207,6 @@ def _positions(planner: Planner, ids: Ints) -> Floats:
     for leaf, rows, places in planner.facts.by_leaf(ids):
         positions[places] = (leaf.stored(rows) + 0.5) / len(leaf.catalog)
     return positions
-
-
-def _numbers(column: pa.Array) -> Floats | None:
-    numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    return arrow.to_numpy(column).astype(float) if numeric else None
 
 
 def _pairs(batch: Ints, codes: Ints) -> tuple[Ints, Ints]:

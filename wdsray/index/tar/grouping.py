@@ -28,7 +28,7 @@ _REPEATED = SampleError(
 
 
 @dataclass
-class Grouping:
+class GroupedMembers:
     """Members as parallel arrays, in the order of the tar.
 
     Attributes:
@@ -69,7 +69,7 @@ class Grouping:
         return order[whole & (self.channel[order] != _UNSELECTED)]
 
 
-def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
+def group(tar: Listing, rule: KeyRule, limits: Limits) -> GroupedMembers:
     """Assign every file to a sample, numbered in order of first appearance."""
     if tar.open_ended and len(tar.names) > tar.parts[-1]:
         tar.faults[len(tar.names) - 1] = _PARTIAL  # its payload may hold the start of the damage
@@ -96,7 +96,7 @@ def group(tar: Listing, rule: KeyRule, limits: Limits) -> Grouping:
     return grouping
 
 
-def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
+def _assign(tar: Listing, rule: KeyRule) -> tuple[GroupedMembers, list[str | None]]:
     names, spellings = rule.split(tar.names)
     position, ignored = np.arange(len(names)), 0
     if "" in names:
@@ -118,7 +118,9 @@ def _assign(tar: Listing, rule: KeyRule) -> tuple[Grouping, list[str | None]]:
     distinct, spelling = _encode(spellings)
     fields, field = _encode([name.lower() for name in distinct])
     sample, channel = np.concatenate(samples), np.full(len(names), -1, np.int32)
-    grouping = Grouping(keys, fields, position, sample, field[spelling], channel, ignored, {}, {})
+    grouping = GroupedMembers(
+        keys, fields, position, sample, field[spelling], channel, ignored, {}, {}
+    )
     return grouping, labels
 
 
@@ -129,7 +131,7 @@ def _encode(values: list[str]) -> tuple[list[str], np.ndarray]:
     return list(seen), np.fromiter(codes, np.int64, len(codes))
 
 
-def _rank_channels(grouping: Grouping, labels: list[str | None], selected: list[str]) -> None:
+def _rank_channels(grouping: GroupedMembers, labels: list[str | None], selected: list[str]) -> None:
     """Rank each field's channels over the shard, and withhold samples that lack one."""
     stacks: dict[int, dict[int, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     members = list(zip(grouping.field.tolist(), grouping.sample.tolist(), labels, strict=True))
@@ -155,7 +157,7 @@ def _rank_channels(grouping: Grouping, labels: list[str | None], selected: list[
                 grouping.withhold(next(iter(stack.values())), error)
 
 
-def _withhold_repeats(grouping: Grouping) -> None:
+def _withhold_repeats(grouping: GroupedMembers) -> None:
     slots = np.stack([grouping.channel, grouping.field, grouping.sample])
     order = np.lexsort(slots)
     for member in order[1:][~np.diff(slots[:, order]).any(axis=0)]:
@@ -163,7 +165,7 @@ def _withhold_repeats(grouping: Grouping) -> None:
             grouping.withhold(member, _REPEATED)
 
 
-def _withhold_partial(grouping: Grouping, start: int) -> None:
+def _withhold_partial(grouping: GroupedMembers, start: int) -> None:
     """Withhold the samples that could have had members beyond the damage.
 
     Where each sample's members are adjacent, that is only the last sample. Where they are

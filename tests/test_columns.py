@@ -252,6 +252,16 @@ def test_numbers_stay_numbers_inside_a_computed_value(tmp_path):
         len(samples.with_column("n", lambda sample: [sample["txt"]]))
 
 
+def test_only_globals_that_the_function_reads_make_it_another(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(1), 1)).decode()
+    log, scope = tmp_path / "calls", {"factor": 2}
+    scope["note"] = logged(log, 1)
+    counted = samples.with_column("n", eval("lambda s: (note(s) + 1).size * factor", scope))
+    for change, value, calls in [({}, 2, "."), ({"size": 9}, 2, "."), ({"factor": 3}, 3, "..")]:
+        scope |= change
+        assert (column(counted, "n"), log.read_text()) == ([value], calls)
+
+
 class Tokenizer:
     """Notes its warnings as those of Hugging Face do."""
 

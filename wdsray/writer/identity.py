@@ -7,6 +7,7 @@ random class ids and sets in the order of their hashes.
 from __future__ import annotations
 
 import dataclasses
+import dis
 import hashlib
 import pickle
 import sys
@@ -17,6 +18,8 @@ from typing import Any
 import numpy as np
 
 from wdsray.generators import is_installed
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 # A job's digest is stored beside its shards, so ours count under the names that the first version
 # of that file saw. A field that a dataclass has gained since then counts only if it is set.
@@ -37,8 +40,12 @@ _FIRST_NAMES = {
 }
 
 
-def identify(value: Any) -> str:
-    """Changes with the user's code, and with the defaults, closures and globals that it uses."""
+def identify(value: Any, *, exact: bool = False) -> str:
+    """Changes with the user's code, and with the defaults, closures and globals that it uses.
+
+    Unless `exact`, a global also counts if the code uses its name only for an attribute. The stored
+    digests of write jobs were made that way.
+    """
     known: dict[int, tuple[Any, bytes]] = {}
 
     def digest(item: Any) -> bytes:
@@ -48,7 +55,7 @@ def identify(value: Any) -> str:
             return hashlib.sha256(item).digest()
         if id(item) not in known:
             known[id(item)] = item, b"cycle"
-            parts = [digest(part) for part in _parts(item)]
+            parts = [digest(part) for part in _parts(item, exact)]
             parts = sorted(parts) if isinstance(item, set | frozenset) else parts
             known[id(item)] = item, digest(_kind(item).encode() + b"".join(parts))
         return known[id(item)][1]
@@ -82,7 +89,7 @@ def _fields(item: Any) -> list[Any]:
     return [getattr(item, n) for n in first[2]] + [(f.name, getattr(item, f.name)) for f in gained]
 
 
-def _parts(item: Any) -> Any:
+def _parts(item: Any, exact: bool) -> Any:
     if type(item) in (list, tuple, set, frozenset):
         return item
     if type(item) is dict:
@@ -95,7 +102,7 @@ def _parts(item: Any) -> Any:
         held = [item.__qualname__, item.__defaults__, item.__kwdefaults__, item.__closure__]
         if is_installed(item.__globals__.get("__name__")):
             return [_address(item)[0], *held]
-        return [*held, item.__code__, list(_globals(item.__code__, item.__globals__))]
+        return [*held, item.__code__, list(_globals(item.__code__, item.__globals__, exact))]
     if isinstance(item, type):
         if is_installed(item.__module__):
             return _address(item)
@@ -123,11 +130,12 @@ def _pickled_part(part: Any) -> Any:
     return list(part) if isinstance(part, Iterator) else part
 
 
-def _globals(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
-    for name in code.co_names:
+def _globals(code: CodeType, scope: dict[str, Any], exact: bool) -> Iterator[Any]:
+    loads = (step for step in dis.get_instructions(code) if step.opname in _GLOBAL_LOADS)
+    for name in dict.fromkeys(step.argval for step in loads) if exact else code.co_names:
         yield (value := scope.get(name))
         if isinstance(value, ModuleType) and not is_installed(value.__name__):
             yield [vars(value).get(attribute) for attribute in code.co_names]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _globals(constant, scope)
+            yield from _globals(constant, scope, exact)

@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -260,6 +262,29 @@ def test_only_globals_that_the_function_reads_make_it_another(tmp_path):
     for change, value, calls in [({}, 2, "."), ({"size": 9}, 2, "."), ({"factor": 3}, 3, "..")]:
         scope |= change
         assert (column(counted, "n"), log.read_text()) == ([value], calls)
+
+
+def in_submodule(letter):
+    package = ModuleType("mine")
+    package.text = ModuleType("mine.text")
+    package.text.count = lambda text: text.count(letter)
+    return eval("lambda s: mine.text.count(s['txt'])", {"mine": package})
+
+
+def with_pattern(letter):
+    pattern = re.compile(letter)
+    return lambda sample: len(pattern.findall(sample["txt"]))
+
+
+def with_dict_keys(letter):
+    letters = {letter: 1}.keys()
+    return lambda sample: sum(one in letters for one in sample["txt"])
+
+
+@pytest.mark.parametrize("counter", [in_submodule, with_pattern, with_dict_keys])
+def test_an_edit_to_what_the_function_uses_is_never_served_from_the_cache(tmp_path, counter):
+    samples = wdsray.read(write_shards(tmp_path, numbered(1), 1)).decode()
+    assert [column(samples.with_column("n", counter(one)), "n") for one in "tx"] == [[2], [1]]
 
 
 class Tokenizer:

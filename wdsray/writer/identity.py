@@ -6,13 +6,14 @@ random class ids and sets in the order of their hashes.
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import dis
 import hashlib
 import pickle
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterator, MappingView
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,8 @@ _FIRST_NAMES = {
 def identify(value: Any, *, exact: bool = False) -> str:
     """Changes with the user's code, and with the defaults, closures and globals that it uses.
 
-    Unless `exact`, a global also counts if the code uses its name only for an attribute. The stored
-    digests of write jobs were made that way.
+    The stored digests of write jobs are not `exact`. They count a global whose name the code uses
+    only for an attribute. They miss what `_unreduced` finds, and modules within the user's modules.
     """
     known: dict[int, tuple[Any, bytes]] = {}
 
@@ -96,6 +97,8 @@ def _parts(item: Any, exact: bool) -> Any:
         return item.items()
     if isinstance(item, ModuleType):
         return [item.__name__]
+    if exact and (parts := _unreduced(item)) is not None:
+        return parts
     if isinstance(item, CodeType):
         return [item.co_code, item.co_consts, item.co_names]
     if isinstance(item, FunctionType):
@@ -124,6 +127,16 @@ def _parts(item: Any, exact: bool) -> Any:
         return [type(item)]  # A lock, a connection or the like.
 
 
+def _unreduced(item: Any) -> Any:
+    """The parts of values that have no `__reduce__`, such as regular expressions and ufuncs."""
+    if isinstance(item, MappingProxyType):
+        return item.items()
+    if isinstance(item, MappingView):
+        return item
+    reduce = copyreg.dispatch_table.get(type(item))
+    return reduce(item) if reduce else None
+
+
 def _pickled_part(part: Any) -> Any:
     if type(part) is dict and "deprecation_warnings" in part:
         return part | {"deprecation_warnings": {}}  # Hugging Face's tokenizers fill it as they go.
@@ -134,8 +147,14 @@ def _globals(code: CodeType, scope: dict[str, Any], exact: bool) -> Iterator[Any
     loads = (step for step in dis.get_instructions(code) if step.opname in _GLOBAL_LOADS)
     for name in dict.fromkeys(step.argval for step in loads) if exact else code.co_names:
         yield (value := scope.get(name))
-        if isinstance(value, ModuleType) and not is_installed(value.__name__):
-            yield [vars(value).get(attribute) for attribute in code.co_names]
+        modules = [value] if _is_users_module(value) else []
+        for module in modules:
+            yield (attributes := [vars(module).get(attribute) for attribute in code.co_names])
+            modules += [m for m in attributes if exact and _is_users_module(m) and m not in modules]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals(constant, scope, exact)
+
+
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, ModuleType) and not is_installed(value.__name__)

@@ -155,7 +155,8 @@ class Slice(AddColumns):
         return SampleError(
             f"chunk() has nothing to cut: {self.column!r} is {context.joined[_WHOLE]}, and {what} "
             "of that length",
-            "add decode(), or correct the column. To cut text or bytes, name them with fields=",
+            "add decode(), with video= for a video, or correct the column. To cut text or bytes, "
+            "name them with fields=",
         )
 
 

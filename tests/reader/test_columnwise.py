@@ -43,13 +43,13 @@ def samples(tmp_path_factory):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(steps=st.lists(st.sampled_from(STEPS), max_size=4))
-def test_plain_steps_give_the_same_samples(samples, steps):
+@given(st.lists(st.sampled_from(STEPS), max_size=4), st.sampled_from([list, wdsray.collate]))
+def test_plain_steps_give_the_same_samples(samples, steps, collate):
     def outcome(chain):
         try:
             for step in steps:
                 chain = step(chain)
-            return repr(list(chain.batch(4, collate=list).loader(tail="uneven", local=True)))
+            return repr(list(chain.batch(4, collate=collate).loader(tail="uneven", local=True)))
         except (ValueError, wdsray.WdsrayError) as error:
             return str(error)
 

@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import pickle
+import re
 import struct
 import zipfile
 import zlib
@@ -18,6 +19,11 @@ from wdsray.codecs.values import damaged, needs_pickle
 from wdsray.limits import Limits
 
 NPY_MAGIC = b"\x93NUMPY"
+# NumPy parses a header as Python source, which costs far more than copying a small array.
+_USUAL_HEADER = re.compile(
+    rb"\{'descr': '(\|[biu]1|[<>](?:[iuf][248]))', 'fortran_order': False, "
+    rb"'shape': \((\d{1,18},|\d{1,18}(?:, \d{1,18}){1,7}|)\), } {0,200}\n"
+)
 TEN_MAGIC = b"~TenBin~"
 TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
@@ -29,10 +35,16 @@ def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
         raise damaged("npy array", f"it starts with {data[:16]!r}")
     width = 2 if data[6:7] == b"\x01" else 4
     start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
+    if usual := _USUAL_HEADER.fullmatch(data, 8 + width, start):
+        return tuple(map(int, usual[2].replace(b",", b" ").split())), False, _dtype(usual[1]), start
     return (*_parse_npy_header(data[:start]), start)
 
 
-# NumPy parses the header as Python source, which costs more than copying a small array.
+@functools.cache
+def _dtype(code: bytes) -> np.dtype:
+    return np.dtype(code.decode())
+
+
 @functools.lru_cache(maxsize=256)
 def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     stream, npy = io.BytesIO(header), np.lib.format

@@ -20,7 +20,7 @@ from wdsray.transforms.cropping import Cropper, size_of
 from wdsray.transforms.crops import Transform
 from wdsray.transforms.fields import FieldName
 
-__all__ = ["Decoder", "Waveform"]
+__all__ = ["Decoder", "FieldDecoder", "Waveform"]
 
 FieldDecoder = Callable[..., Any]  # Of the bytes, the seed and perhaps the joined values.
 _AS_STORED = Audio()

@@ -22,12 +22,8 @@ _PAUSE_SECONDS = 0.02
 
 def suits_startup(pipeline: Pipeline) -> bool:
     """Whether reading runs none of the user's code. A crash in that must not end the trainer."""
-    for branch in pipeline.branches():
-        recipe = branch.leaf.recipe
-        collate = recipe.collate and getattr(recipe.collate, "func", recipe.collate)
-        own_collate = collate and not getattr(collate, "__module__", "").startswith("wdsray.")
-        if recipe.functions or own_collate or branch.find(BatchWithStep):
-            return False
+    if any(b.leaf.recipe.runs_user_code or b.find(BatchWithStep) for b in pipeline.branches()):
+        return False
     return pipeline.readers == Readers() and not any(pipeline.batch_maps())
 
 

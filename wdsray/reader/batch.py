@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from wdsray.reader import columnwise, seeds
 from wdsray.reader.fetch import Fetched
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import SourceSpec
-from wdsray.transforms.collate import collate, collate_onto
+from wdsray.transforms.collate import Columns, collate, columns_of
 from wdsray.transforms.fused import FusedImages, fuses
 from wdsray.transforms.packing import PackedCollate
 from wdsray.transforms.steps import ContentStep, Context, Filtered, Map, apply
@@ -55,11 +56,7 @@ class _Timed:
 
     @property
     def name(self) -> str:
-        if not isinstance(self.step, Map):
-            return self.step.text
-        function = self.step.function
-        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-        return self.step.text.replace("()", f"({name})")
+        return self.step.name if isinstance(self.step, Map) else self.step.text
 
 
 class BatchMaker:
@@ -81,35 +78,47 @@ class BatchMaker:
         first_batch: int,
         first_row: int,
     ) -> None:
-        self._sources, self._request, self._stored = sources, part.request, list[Any](part.samples)
+        self._sources, self._request, self._stored = sources, part.request, part.stored
         self._monitor, self._first_batch, self._first_row = monitor, first_batch, first_row
-        samples = part.request.samples
-        self._keys = samples["key"].to_pylist()
+        self._keys, samples = part.stored.keys, part.request.samples
         self._leaves, self._seeds = (samples[n].to_numpy().tolist() for n in ("leaf", "seed"))
         self._joined: dict[int, dict[str, list[Any]]] = {leaf: {} for leaf in set(self._leaves)}
         for (owner, name), column in part.request.joined.items():
             for leaf in self._joined.keys() if owner is None else self._joined.keys() & {owner}:
                 self._joined[leaf][name] = arrow.to_python(column)
+
+    @cached_property
+    def _samples(self) -> list[Any]:
+        samples, sources = self._stored.samples, self._sources
         if any(sources[leaf].source is not None for leaf in self._joined):
-            for sample, leaf in zip(self._stored, self._leaves, strict=True):
+            for sample, leaf in zip(samples, self._leaves, strict=True):
                 if not isinstance(sample, ShardError):
                     sample["__source__"] = sources[leaf].source
+        return samples
 
     def __iter__(self) -> Iterator[BatchResult]:
         for batch, bounds in enumerate(pairwise(self._request.bounds), self._first_batch):
             yield self._make(batch, range(*bounds))
 
     def _make(self, batch: int, rows: range) -> BatchResult:
-        planned = dict(Counter(self._leaves[rows.start : rows.stop]))
+        leaves, source = (
+            self._leaves[rows.start : rows.stop],
+            self._sources[self._leaves[rows.start]],
+        )
+        planned = dict(Counter(leaves)) if len(self._joined) > 1 else {leaves[0]: len(leaves)}
         result, stacks = BatchResult(planned=planned, seed=self._seeds[rows.start]), list[Any]()
         self._monitor.enter(batch)
         with result.timing("decode()"):
-            made, pixels = self._together(rows, list(planned), stacks)
-        samples = self._each(batch, rows, made, pixels, result)
+            columns = self._columnwise(rows, *planned)
+            pixels = {} if columns else self._fused(rows, planned, stacks)
+        samples: Columns | list[Any]
+        if columns and not isinstance(source.recipe.collate, PackedCollate):
+            samples, result.keys = columns, self._keys[rows.start : rows.stop]
+        else:
+            samples = self._each(batch, rows, columns and columns.samples(), pixels, result)
         self._monitor.enter(batch)
-        if samples:
+        if result.keys:
             with result.timing("collate"):
-                source = self._sources[self._leaves[rows.start]]
                 result.batch = _collate(source, samples, stacks, result)
         return result
 
@@ -117,28 +126,31 @@ class BatchMaker:
         """A sample's joined values."""
         return {name: column[row] for name, column in self._joined[self._leaves[row]].items()}
 
-    def _together(
-        self, rows: range, leaves: list[int], stacks: list[np.ndarray]
-    ) -> tuple[list[Any] | None, dict[int, Any]]:
-        """What is quicker for all at once: the finished samples, or else some rows' pixels."""
-        if not self._monitor.fuse:
-            return None, {}
+    def _columnwise(self, rows: range, leaf: int, *other_leaves: int) -> Columns | None:
+        """The finished samples, if the steps can run on all at once."""
+        source = self._sources[leaf]
+        if other_leaves or not self._monitor.fuse or not columnwise.is_plain(source.recipe.steps):
+            return None
+        if not (fields := self._stored.columns(rows)):
+            return None
+        if source.source is not None:
+            fields["__source__"] = [source.source] * len(rows)
+        joined = {name: of[rows.start : rows.stop] for name, of in self._joined[leaf].items()}
+        return columnwise.apply_to_all(source.recipe.steps, fields, joined)
+
+    def _fused(
+        self, rows: range, leaves: Iterable[int], stacks: list[np.ndarray]
+    ) -> dict[int, Any]:
+        """The pixels of the rows that have a fused crop, which are rows of the new `stacks`."""
         steps = {leaf: self._sources[leaf].recipe.steps for leaf in leaves}
-        if fused := {leaf for leaf in leaves if fuses(steps[leaf])}:
-            images, pixels = FusedImages(), {}
-            for row in rows:
-                leaf, sample = self._leaves[row], self._stored[row]
-                if leaf in fused and not isinstance(sample, ShardError):
-                    pixels[row] = images.add(
-                        steps[leaf], sample, self._seeds[row], self._values(row)
-                    )
-            stacks += images.run()
-            return None, pixels
-        if len(leaves) > 1 or not columnwise.is_plain(steps[leaves[0]]):
-            return None, {}
-        part = slice(rows.start, rows.stop)
-        joined = {name: column[part] for name, column in self._joined[leaves[0]].items()}
-        return columnwise.apply_to_all(steps[leaves[0]], self._stored[part], joined), {}
+        fused = {leaf for leaf in steps if self._monitor.fuse and fuses(steps[leaf])}
+        images, pixels = FusedImages(), {}
+        for row in rows if fused else ():
+            leaf, sample = self._leaves[row], self._samples[row]
+            if leaf in fused and not isinstance(sample, ShardError):
+                pixels[row] = images.add(steps[leaf], sample, self._seeds[row], self._values(row))
+        stacks += images.run()
+        return pixels
 
     def _each(
         self,
@@ -150,26 +162,23 @@ class BatchMaker:
     ) -> list[Any]:
         """The good samples. The others are noted in `result`."""
         packer = self._sources[self._leaves[rows.start]].recipe.collate
-        if made is not None and not isinstance(packer, PackedCollate):
-            result.keys = self._keys[rows.start : rows.stop]
-            return made
         timed: dict[int, list[Any]] = {
             leaf: list(map(_Timed, self._sources[leaf].recipe.steps)) for leaf in result.planned
         }
         monitor, samples = self._monitor, []
         for row in rows:
-            leaf, sample, values = self._leaves[row], self._stored[row], self._values(row)
+            leaf, values = self._leaves[row], self._values(row)
             try:
-                if error := monitor.bad_rows.get(self._first_row + row):
+                if made:
+                    sample = made[row - rows.start]
+                elif error := monitor.bad_rows.get(self._first_row + row):
                     raise error
-                if isinstance(sample, ShardError):
+                elif isinstance(sample := self._samples[row], ShardError):
                     raise sample
-                monitor.enter(batch, self._first_row + row)
-                if made is None:
+                else:
+                    monitor.enter(batch, self._first_row + row)
                     own, seed = self._sources[leaf].generators, self._seeds[row]
                     sample = apply(timed[leaf], sample, seed, values, pixels.get(row), own)
-                else:
-                    sample = made[row - rows.start]
                 if isinstance(packer, PackedCollate):
                     sample = packer.cut(sample, values)
                 samples.append(sample)
@@ -184,9 +193,16 @@ class BatchMaker:
 
 
 def _collate(
-    source: SourceSpec, samples: list[Any], stacks: list[np.ndarray], result: BatchResult
+    source: SourceSpec, samples: Columns | list[Any], stacks: list[np.ndarray], result: BatchResult
 ) -> Any:
-    if source.recipe.collate is None:
+    function = source.recipe.collate
+    if isinstance(samples, Columns):
+        if function is collate and (
+            samples.form is tuple or samples.values.keys() >= {*source.expected}
+        ):
+            return samples.stacked()
+        samples = samples.samples()
+    if function is None:
         return samples
     if type(samples[0]) is dict:
         for name in source.expected:
@@ -195,10 +211,11 @@ def _collate(
                     if type(sample) is dict:
                         sample.setdefault(name, None)
     try:
-        if source.recipe.collate is collate:  # Another function may expect the two to be apart.
-            return collate_onto(samples, stacks)
-        seed_all(seeds.for_collate(result.seed), source.generators)
-        return source.recipe.collate(samples)
+        if function is collate:  # Another function may expect the two to be apart.
+            return columns_of(samples).stacked(stacks)
+        if source.recipe.has_user_collate:
+            seed_all(seeds.for_collate(result.seed), source.generators)
+        return function(samples)
     except Exception as error:
         stage = f"collate, on the batch that begins with key {result.keys[0]!r},"
         raise wrap_error(error, stage, skippable=False) from None

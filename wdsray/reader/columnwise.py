@@ -7,12 +7,14 @@ a batch that is in any way uneven is left to `apply`, sample by sample.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from wdsray.codecs.values import kind_of
+from wdsray.codecs.decoder import FieldDecoder
+from wdsray.codecs.values import kind_of, label, text
+from wdsray.transforms.collate import Columns
 from wdsray.transforms.fields import PLACE
 from wdsray.transforms.steps import (
     AddColumns,
@@ -37,11 +39,13 @@ class _Uneven(Exception):
 class _Column:
     """Values that no step looks into."""
 
-    values: Sequence[Any]
+    values: list[Any]
 
-    def __post_init__(self) -> None:
-        if not _SPECIAL.isdisjoint(map(type, self.values)):
-            raise _Uneven
+
+def _checked(values: list[Any]) -> _Column:
+    if not _SPECIAL.isdisjoint(map(type, values)):
+        raise _Uneven
+    return _Column(values)
 
 
 def is_plain(steps: Sequence[ContentStep]) -> bool:
@@ -52,14 +56,15 @@ def is_plain(steps: Sequence[ContentStep]) -> bool:
 
 
 def apply_to_all(
-    steps: Sequence[ContentStep], samples: list[Any], joined: Mapping[str, Sequence[Any]]
-) -> list[Any] | None:
+    steps: Sequence[ContentStep],
+    fields: Mapping[str, list[Any]],
+    joined: Mapping[str, list[Any]],
+) -> Columns | None:
     """What `apply` would make of each sample, or None. The steps must be `is_plain`."""
+    stored: dict[bytes, list[bytes]] = {}  # The stand-in's bytes name these columns.
+    stand_in: Any = {}
     try:
-        [names] = set(map(tuple, samples))
-        stored: dict[bytes, Sequence[bytes]] = {}  # The stand-in's bytes name these columns.
-        stand_in: Any = {}
-        for name, values in zip(names, zip(*map(dict.values, samples), strict=True), strict=True):
+        for name, values in fields.items():
             if name in PLACE:
                 stand_in[name] = _Column(values)
             elif (kinds := set(map(type, values))) == {bytes}:
@@ -69,7 +74,7 @@ def apply_to_all(
                 stand_in[name] = None
             else:
                 return None
-        context = Context(0, {name: _Column(values) for name, values in joined.items()}, {})
+        context = Context(0, {name: _checked(values) for name, values in joined.items()}, {})
         for step in steps:
             if isinstance(step, Decode):
                 context.transformed = _decoded(step, stand_in, context, stored)
@@ -77,26 +82,39 @@ def apply_to_all(
     except Exception:
         return None
 
-    def column(value: Any) -> Sequence[Any]:
+    def column(value: Any) -> list[Any]:
         if value is None:
-            return [None] * len(samples)
-        return stored[value] if type(value) is bytes else value.values
+            return [None] * len(fields["__key__"])
+        return list(stored[value] if type(value) is bytes else value.values)
 
-    if type(stand_in) is tuple:
-        return list(zip(*map(column, stand_in), strict=True))
-    rows = zip(*map(column, stand_in.values()), strict=True)
-    return list(map(dict, map(zip, repeat(stand_in), rows)))
+    return Columns(type(stand_in), {name: column(value) for name, value in _items(stand_in)})
+
+
+def _items(stand_in: Any) -> Iterable[tuple[Any, Any]]:
+    return enumerate(stand_in) if type(stand_in) is tuple else stand_in.items()
 
 
 def _decoded(
-    step: Decode, stand_in: Any, context: Context, stored: Mapping[bytes, Sequence[bytes]]
+    step: Decode, stand_in: Any, context: Context, stored: Mapping[bytes, list[bytes]]
 ) -> dict[Any, _Column]:
-    items = enumerate(stand_in) if type(stand_in) is tuple else stand_in.items()
-    fields = [(n, context.stored_as.get(n) or str(n), v) for n, v in items if type(v) is bytes]
+    fields = [
+        (name, context.stored_as.get(name) or str(name), token)
+        for name, token in _items(stand_in)
+        if type(token) is bytes
+    ]
     if any(kind_of(field) not in _PARSED for _, field, _ in fields):
         raise _Uneven
     return {
-        name: _Column(list(map(decode, stored[token], repeat(0))))
+        name: _parsed(decode, stored[token])
         for name, field, token in fields
         if (decode := step.decoder.for_field(field, name))
     }
+
+
+def _parsed(decode: FieldDecoder, files: list[bytes]) -> _Column:
+    """Sound text and labels need no Python call for each."""
+    if decode is text:
+        return _Column(list(map(bytes.decode, files)))
+    if decode is label and b"".join(files).isdigit():
+        return _Column(list(map(int, files)))
+    return _checked(list(map(decode, files, repeat(0))))

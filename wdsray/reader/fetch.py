@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from wdsray.plan.picks import by_label
 from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec
-from wdsray.transforms.steps import Channels
+from wdsray.reader.stored import StoredSamples
 
 # Takes the arguments of `wdsray.storage.fetch.fetch`.
 Fetch = Callable[..., list[bytes | ShardError]]
@@ -28,10 +27,10 @@ _PART_BYTES, _PART_SAMPLES = 12 << 20, 8192
 
 @dataclass
 class Fetched:
-    """The samples of a request as they lie in the shards, or the error in place of each."""
+    """A request with its samples, and the bytes that were read for them."""
 
     request: ReadRequest
-    samples: list[dict[str, Any] | ShardError]
+    stored: StoredSamples
     nbytes: int
 
 
@@ -96,26 +95,17 @@ def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) ->
         data[chosen] = fetch(source.storage, request.shards, shard[owner[chosen]], *wanted, reach)
         nbytes += int(wanted[1].sum())
 
-    fields, payloads = np.array(names, object)[codes].tolist(), data.tolist()
-    urls = np.array([one.name for one in request.shards], object)[shard].tolist()
-    keys, samples = request.samples["key"].to_pylist(), list[Any]()
-    for key, url, (start, stop) in zip(keys, urls, pairwise(bounds.tolist()), strict=True):
-        sample = {"__key__": key, "__url__": url}
-        for member in range(start, stop):
-            sample[fields[member]] = payloads[member]
-        samples.append(sample)
-    for member in np.flatnonzero(channels.to_numpy() >= 0).tolist():
-        sample, name = samples[owner[member]], fields[member]
-        if payloads[member] is not None:
-            if not isinstance(sample[name], Channels):
-                sample[name] = Channels()
-            sample[name].append(payloads[member])
-    if ShardError in set(map(type, payloads)):
-        for member, payload in enumerate(payloads):
-            if isinstance(payload, ShardError):
-                samples[owner[member]] = payload
+    stacked = np.flatnonzero(channels.to_numpy() >= 0)
+    samples = StoredSamples(
+        keys=request.samples["key"].to_pylist(),
+        urls=np.array([one.name for one in request.shards], object)[shard].tolist(),
+        bounds=bounds.tolist(),
+        fields=np.array(names, object)[codes].tolist(),
+        payloads=data.tolist(),
+        channels=list(zip(stacked.tolist(), owner[stacked].tolist(), strict=True)),
+    )
     for side in request.attached:
         extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetch)
-        side.merge(extra.samples, into=samples)
+        samples.attached.append((side, extra.stored))
         nbytes += extra.nbytes
     return Fetched(request, samples, nbytes)

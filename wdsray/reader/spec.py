@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from wdsray import generators
-from wdsray.errors import wrap_error
+from wdsray.errors import name_of, wrap_error
 from wdsray.reader import seeds
 from wdsray.storage.access import Storage
 from wdsray.transforms.recipe import Recipe
@@ -50,7 +50,7 @@ class BatchMap:
 
     @property
     def name(self) -> str:
-        return f"map_batches({getattr(self.function, '__name__', type(self.function).__name__)})"
+        return f"map_batches({name_of(self.function)})"
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,26 @@ Padding = float | Mapping[Any, float]
 
 # Booleans come first, because bool is a subclass of int.
 _NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float))
+
+
+class Columns(NamedTuple):
+    """Samples of one `form` (dict, tuple or None for any other), by field name or position."""
+
+    form: type | None
+    values: dict[Any, list[Any]]
+
+    def stacked(self, stacks: Sequence[np.ndarray] = ()) -> Any:
+        """What `collate` gives. A column that is the rows of one of `stacks` is not copied."""
+        unused = list(stacks)
+        batch = {name: stacked(name, column, unused) for name, column in self.values.items()}
+        if self.form is dict:
+            return batch
+        return tuple(batch.values()) if self.form is tuple else batch[0]
+
+    def samples(self) -> list[Any]:
+        """The dicts or tuples again."""
+        rows = zip(*self.values.values(), strict=True)
+        return list(map(dict, map(zip, repeat(self.values), rows)) if self.form is dict else rows)
 
 
 def collate(samples: list[Any]) -> Any:
@@ -37,14 +57,7 @@ def collate(samples: list[Any]) -> Any:
     Returns:
         A dict of columns from dicts, a tuple of columns from tuples, or else one column.
     """
-    return collate_onto(samples, ())
-
-
-def collate_onto(samples: list[Any], stacks: Sequence[np.ndarray]) -> Any:
-    """Like `collate`, but a column that is the rows of one of `stacks` is not copied."""
-    (form, columns), unused = columns_of(samples), list(stacks)
-    batch = {name: stacked(name, column, unused) for name, column in columns.items()}
-    return batch if form is dict else tuple(batch.values()) if form is tuple else batch[0]
+    return columns_of(samples).stacked()
 
 
 def pad(samples: list[Any], *, value: Padding = 0) -> Any:
@@ -108,25 +121,24 @@ def _without_place(function: Callable[[list[Any]], Any], samples: list[Any]) -> 
     return function(list(map(bare, samples)))
 
 
-def columns_of(samples: list[Any]) -> tuple[type | None, dict[Any, list[Any]]]:
-    """The samples' form, and their values by field name or position."""
+def columns_of(samples: list[Any]) -> Columns:
     types = set(map(type, samples))
     if all(issubclass(kind, Mapping) for kind in types):
         if types == {dict} and len(set(map(len, samples))) == 1:
             try:
-                return dict, {name: [sample[name] for sample in samples] for name in samples[0]}
+                return Columns(dict, {name: [one[name] for one in samples] for name in samples[0]})
             except KeyError:
                 pass
         names = dict.fromkeys(chain.from_iterable(samples))
-        return dict, {name: [sample.get(name) for sample in samples] for name in names}
+        return Columns(dict, {name: [sample.get(name) for sample in samples] for name in names})
     if all(issubclass(kind, tuple) for kind in types):
         if len(widths := set(map(len, samples))) > 1:
             raise WdsrayError(
                 f"One batch holds tuples of lengths {examples(sorted(widths))}. "
                 "Make every sample a tuple of the same length, or use dicts."
             )
-        return tuple, dict(enumerate(map(list, zip(*samples, strict=True))))
-    return None, {0: list(samples)}
+        return Columns(tuple, dict(enumerate(map(list, zip(*samples, strict=True)))))
+    return Columns(None, {0: list(samples)})
 
 
 def stacked(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Number
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +16,10 @@ from wdsray.transforms.collate import Padding, as_arrays, columns_of, filler, st
 from wdsray.transforms.fields import own_fields
 
 _ADDED = ("position_ids", "segment_ids", "cu_seqlens")
+_PLANNED = itemgetter("__row__", "__start__", "__stop__", "__length__")
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """A sample with its `sequences`, cut to the `size` items that go in a `row`."""
 
     sample: Any
@@ -37,10 +39,10 @@ class PackedCollate:
 
     def cut(self, sample: Any, planned: Mapping[str, Any]) -> Segment:
         """The planned part of a sample. Raises SampleError unless it has the planned length."""
-        row, start, stop, length = (planned[f"__{n}__"] for n in ("row", "start", "stop", "length"))
-        form, fields = columns_of([sample])
+        row, start, stop, length = _PLANNED(planned)
+        named, fields = _fields(sample)
         sequences = {}
-        for name, [field] in fields.items():
+        for name, field in fields.items():
             if (array := _sequence(field, length)) is None:
                 continue
             if len(array) != length:
@@ -48,11 +50,11 @@ class PackedCollate:
                     f"it has {len(array):,} items, but {self.column!r} says {length:,}",
                     "batch_packed() plans with that column, so compute it from these arrays with "
                     "with_column(). If this field is not to be packed, leave it out with select()",
-                    field=str(name) if form else None,
+                    field=str(name) if named else None,
                 )
             sequences[name] = array[start:stop]
         if not sequences:
-            held = {name: type(fields[name][0]).__name__ for name in own_fields(fields)}
+            held = {name: type(fields[name]).__name__ for name in own_fields(fields)}
             raise SampleError(
                 f"batch_packed() finds no 1-D array among {examples(held.items(), 8)}",
                 "decode() the stored tokens, or tokenize in map(), before the batch step",
@@ -63,8 +65,7 @@ class PackedCollate:
         form, columns = columns_of([segment.sample for segment in segments])
         if taken := [name for name in _ADDED if name in columns]:
             raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
-        sizes = np.array([segment.size for segment in segments])
-        layout = _layout(np.array([segment.row for segment in segments]), sizes, self)
+        layout = _layout(segments, self)
         # An empty list says nothing of its field's kind, so empty samples count only if all are.
         filled = [segment for segment in segments if segment.size] or segments[:1]
         used, packed = layout["segment_ids"] > 0, {n for s in filled for n in s.sequences}
@@ -89,8 +90,19 @@ class PackedCollate:
         return rows
 
 
+def _fields(sample: Any) -> tuple[bool, Mapping[Any, Any]]:
+    """Whether a sample has fields, and those by name or position; or else itself as one."""
+    if type(sample) is dict or isinstance(sample, Mapping):
+        return True, sample
+    return (True, dict(enumerate(sample))) if isinstance(sample, tuple) else (False, {0: sample})
+
+
 def _sequence(field: Any, length: int) -> np.ndarray | None:
     """A field as a 1-D array, if it is one or is a list of numbers."""
+    if type(field) is str:
+        return None
+    if type(field) is np.ndarray:
+        return field if field.ndim == 1 else None
     if isinstance(field, list):
         if not all(issubclass(kind, Number | np.bool_) for kind in set(map(type, field))):
             return None
@@ -99,16 +111,16 @@ def _sequence(field: Any, length: int) -> np.ndarray | None:
     return arrays[0] if arrays and arrays[0].ndim == 1 else None
 
 
-def _layout(rows: np.ndarray, sizes: np.ndarray, shape: PackedCollate) -> dict[str, np.ndarray]:
+def _layout(segments: list[Segment], shape: PackedCollate) -> dict[str, np.ndarray]:
     """The added fields. The padding at a row's end is a segment of its own, with id 0."""
-    padding = shape.length - np.bincount(rows, sizes, shape.rows).astype(np.int64)
-    row_ends = np.searchsorted(rows, np.arange(shape.rows), side="right")
-    ids = np.insert(1 + np.arange(len(rows)) - np.searchsorted(rows, rows), row_ends, 0)
-    sizes = np.insert(sizes, row_ends, padding)
-    bounds = np.append(0, np.cumsum(sizes))
-    positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], sizes)
+    rows: list[list[int]] = [[] for _ in range(shape.rows)]
+    for segment in segments:
+        rows[segment.row].append(segment.size)
+    sizes = [size for row in rows for size in (*row, shape.length - sum(row))]
+    ids = np.array([number for row in rows for number in (*range(1, len(row) + 1), 0)], np.int64)
+    counting = np.arange(shape.length, dtype=np.int64)
     return {
-        "position_ids": positions.reshape(shape.rows, -1),
-        "segment_ids": np.repeat(ids, sizes).reshape(shape.rows, -1),
-        "cu_seqlens": np.unique(bounds).astype(np.int32),
+        "position_ids": np.concatenate([counting[:size] for size in sizes]).reshape(shape.rows, -1),
+        "segment_ids": ids.repeat(sizes).reshape(shape.rows, -1),
+        "cu_seqlens": np.array([0, *accumulate(filter(None, sizes))], np.int32),
     }

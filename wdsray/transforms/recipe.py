@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from wdsray.codecs.decoder import Decoder
 from wdsray.errors import SampleError, examples
+from wdsray.transforms.collate import collate, pad
 from wdsray.transforms.fields import PLACE
+from wdsray.transforms.packing import PackedCollate
 from wdsray.transforms.steps import (
     AddColumns,
     ContentStep,
@@ -49,6 +51,15 @@ class Recipe:
         codecs = (step.decoder.codecs for step in self.steps if isinstance(step, Decode))
         maps = [step.function for step in self.steps if isinstance(step, Map)]
         return maps + [codec for named in codecs for codec in named.values()]
+
+    @cached_property
+    def has_user_collate(self) -> bool:
+        inner = self.collate.func if isinstance(self.collate, partial) else self.collate
+        return not (inner in (None, collate, pad) or isinstance(inner, PackedCollate))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.has_user_collate or bool(self.functions)
 
     @property
     def draws(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from wdsray.codecs.decoder import Decoder, Waveform
 from wdsray.codecs.lazy import LazyBytes
 from wdsray.codecs.values import kind_of
-from wdsray.errors import SampleError, WdsrayError, wrap_error
+from wdsray.errors import SampleError, WdsrayError, name_of, wrap_error
 from wdsray.generators import seed_all
 from wdsray.reader.seeds import for_codecs
 from wdsray.transforms.cropping import Boxed
@@ -186,6 +186,10 @@ class Map:
     function: Callable[[Any], Any]
     text = "map()"
 
+    @property
+    def name(self) -> str:
+        return self.text.replace("()", f"({name_of(self.function)})")
+
     def __call__(self, sample: Any, context: Context) -> Any:
         is_dict = isinstance(sample, dict)
         place = {name: sample[name] for name in PLACE if name in sample} if is_dict else {}
@@ -210,8 +214,7 @@ class Map:
         try:
             return self.function(sample)
         except Exception as error:
-            name = getattr(self.function, "__name__", type(self.function).__name__)
-            raise wrap_error(error, self.text.replace("()", f"({name})")) from None
+            raise wrap_error(error, self.name) from None
 
 
 class Filtered(Exception):

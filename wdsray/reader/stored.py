@@ -1,0 +1,76 @@
+"""Fetched samples as they lie in the shards, seen as dicts or as columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from wdsray.errors import ShardError
+from wdsray.reader.request import Attached
+from wdsray.transforms.steps import Channels
+
+
+@dataclass
+class StoredSamples:
+    """The members of all samples, end to end.
+
+    Attributes:
+        keys: Each sample's key.
+        urls: The name of its shard.
+        bounds: Where each sample's members begin, and where the last one's end.
+        fields: Each member's field.
+        payloads: Its bytes, its shard's error, or None if no step needs it.
+        channels: The members that are one channel of their field, each with its sample's row.
+        attached: More fields, from other shards.
+    """
+
+    keys: list[str]
+    urls: list[str]
+    bounds: list[int]
+    fields: list[str]
+    payloads: list[Any]
+    channels: list[tuple[int, int]]
+    attached: list[tuple[Attached, StoredSamples]] = field(default_factory=list)
+
+    @cached_property
+    def samples(self) -> list[Any]:
+        """A dict for each sample, or the error in its place."""
+        fields, payloads, samples = self.fields, self.payloads, list[Any]()
+        for key, url, span in zip(self.keys, self.urls, pairwise(self.bounds), strict=True):
+            sample = {"__key__": key, "__url__": url}
+            for member in range(*span):
+                sample[fields[member]] = payloads[member]
+            samples.append(sample)
+        for member, row in self.channels:
+            sample, name = samples[row], fields[member]
+            if payloads[member] is not None:
+                if not isinstance(sample[name], Channels):
+                    sample[name] = Channels()
+                sample[name].append(payloads[member])
+        if ShardError in set(map(type, payloads)):
+            for row, span in enumerate(pairwise(self.bounds)):
+                errors = (one for one in payloads[slice(*span)] if isinstance(one, ShardError))
+                samples[row] = next(errors, samples[row])
+        for side, extra in self.attached:
+            side.merge(extra.samples, into=samples)
+        return samples
+
+    def columns(self, rows: range) -> dict[str, list[Any]] | None:
+        """Those samples by field, if they have the same fields and each of them is one member."""
+        bounds = self.bounds[rows.start : rows.stop + 1]
+        first, last, names = bounds[0], bounds[-1], self.fields[bounds[0] : bounds[1]]
+        alike = bool(names) and bounds == list(range(first, last + 1, len(names)))
+        if self.channels or not alike or self.fields[first:last] != names * len(rows):
+            return None
+        part = slice(rows.start, rows.stop)
+        columns = {"__key__": self.keys[part], "__url__": self.urls[part]}
+        for place, name in enumerate(names, first):
+            columns[name] = self.payloads[place : last : len(names)]
+        for side, extra in self.attached:
+            if own := range(*side.rows.searchsorted([rows.start, rows.stop])):
+                if len(own) < len(rows) or not (more := extra.columns(own)):
+                    return None
+                columns |= more | {"__url__": columns["__url__"]}
+        return columns

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+import fsspec
 import psutil
 import pyarrow.fs as pafs
 import pytest
@@ -219,3 +220,9 @@ def test_a_forked_child_reads_or_is_told_how(s3, gcs, azure, kind):
     found = in_forked_child(lambda: get(storage, shards, FAR_APART))
     assert "multiprocessing_context" in found if kind == "azure" else found == expected(FAR_APART)
     assert get(storage, shards, FAR_APART) == expected(FAR_APART)
+
+
+def test_a_forked_child_reads_through_an_asynchronous_fsspec_client(s3):
+    storage = Storage(fsspec.filesystem("http"), cache_bytes=0, retries=0, outage_timeout=0)
+    shards = [storage.stat(s3.url(f"{n}.tar")) for n in range(3)]
+    assert in_forked_child(lambda: get(storage, shards, FAR_APART)) == expected(FAR_APART)

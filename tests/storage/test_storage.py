@@ -80,6 +80,17 @@ def test_files_are_written_whole_or_not_at_all(writable):
     assert storage.names(folder) == set()
 
 
+@pytest.mark.parametrize("odd", ["run[1]", "a b+é", "50%25", "a#b", "x=1&y", "{a}", "a*"])
+def test_odd_names_are_written_listed_read_and_deleted(writable, odd):
+    storage, folder = writable
+    url = join(folder, f"{odd}/{odd}.tar")
+    storage.write_file(url, DATA[0])
+    assert storage.names(folder) == {odd} and storage.names(join(folder, odd)) == {f"{odd}.tar"}
+    assert get(storage, [storage.stat(url)], [(0, 5, 5)]) == [DATA[0][5:10]]
+    storage.delete(url)
+    assert storage.stat(url) is None
+
+
 def test_a_rewrite_straight_after_reading_is_seen(writable):
     storage, folder = writable
     url = join(folder, "a.tar")

@@ -3,7 +3,9 @@
 import os
 import random
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.support.mocks import REPO, Cdn, Hub
 from tests.support.servers import SECRET, FileServer, http_server, serving
@@ -96,6 +98,20 @@ def test_a_token_comes_from_the_login_file_or_headers_and_its_lack_is_named(
     assert SECRET not in str(hub.cdn.received)
 
 
+def test_the_hub_is_written_through_fsspec(hub, monkeypatch):
+    class Repository(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("hf://"))
+
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (Repository(), url))
+    storage, url = uncached(), f"hf://{REPO}/new.tar"
+    storage.write_file(url, b"new")
+    assert Repository().cat_file(url) == b"new"
+    storage.delete(url)
+    assert not Repository().exists(url) and not hub.requests
+
+
 def test_headers_reach_only_the_hosts_that_were_named(hub):
     url = both_forms(hub)[1]
     storage = uncached(headers=bind_headers({"X-Api-Key": "hunter2"}, url))
@@ -135,6 +151,20 @@ def test_a_short_and_undated_206_is_read_and_a_rewrite_still_seen(shards):
         assert get(storage, listed, [(0, 7, 3500)]) == [DATA[0][7:3507]]
         (shards / "0.tar").write_bytes(DATA[1])
         assert "changed" in str(get(storage, listed, [(0, 7, 3500)])[0])
+
+
+def test_the_body_of_a_refused_range_is_not_taken_for_data(shards, monkeypatch):
+    with http_server(shards) as server:
+        storage, answer = uncached(), server.answer
+        listed = storage.list(server.url("0.tar"))
+
+        def refuse(method, path, headers, body):
+            return (
+                (416, {}, b"No ranges") if method == "GET" else answer(method, path, headers, body)
+            )
+
+        monkeypatch.setattr(server, "answer", refuse)
+        assert isinstance(get(storage, listed, [(0, 7, 5)])[0], DataError)
 
 
 def test_reading_ahead_grows_with_small_members_and_passes_over_large_ones(shards):

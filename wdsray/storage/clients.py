@@ -14,6 +14,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+import fsspec
 import obstore.store
 import pyarrow.fs as pafs
 from obstore.exceptions import GenericError
@@ -56,18 +57,11 @@ def connect(root: Parts, endpoint: str, policy: RetryPolicy, forked: bool) -> St
         settings = _settings(options, policy)
         url = f"{root.scheme}://{root.path}"
         return AzureStore(lambda: obstore.store.from_url(url, **settings), origin(as_adlfs), policy)
-    return through_fsspec(str(root), policy)
-
-
-def through_fsspec(url: str, policy: RetryPolicy) -> Store:
-    import fsspec
-
-    scheme = url.partition(":")[0]
     try:
-        fsspec.get_filesystem_class(scheme)
+        fsspec.get_filesystem_class(root.scheme)
     except (ValueError, ImportError) as error:
-        raise WdsrayError(f"Cannot open {scheme}:// URLs: {error}") from None
-    return FsspecStore(fsspec.url_to_fs(url)[0], policy)
+        raise WdsrayError(f"Cannot open {root.scheme}:// URLs: {error}") from None
+    return FsspecStore(fsspec.url_to_fs(str(root))[0], policy)
 
 
 def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool) -> Store:

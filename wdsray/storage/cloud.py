@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 from obstore.exceptions import BaseError, GenericError
@@ -30,9 +30,8 @@ class CloudStore(Store):
         return Info(meta["size"], str(seconds * 10**9), seconds)
 
     def stat(self, url: str) -> Info | None:
-        with suppress(FileNotFoundError), self._client() as client:
+        with self._client() as client:
             return self.info(client.head(_key(url))) if _key(url) else None
-        return None
 
     def entries(self, folder: str) -> dict[str, Info | None]:
         with self._client() as client:
@@ -61,10 +60,9 @@ class CloudStore(Store):
                 raise HttpError(403, "UNAUTHENTICATED") from None
             raise (changed(shard) if error.status == 416 else error) from None
 
-    def read_file(self, url: str) -> bytes | None:
-        with suppress(FileNotFoundError), self._client() as client:
+    def read_file(self, url: str) -> bytes:
+        with self._client() as client:
             return bytes(client.get(_key(url)).bytes())
-        return None
 
     def upload(self, url: str, file: IO[bytes]) -> None:
         file.seek(0)
@@ -72,7 +70,7 @@ class CloudStore(Store):
             client.put(_key(url), file, chunk_size=8 << 20, max_concurrency=4)
 
     def delete(self, url: str) -> None:
-        with suppress(FileNotFoundError), self._client() as client:
+        with self._client() as client:
             client.delete(_key(url))
 
     @contextmanager
@@ -107,7 +105,7 @@ class GcsStore(ArrowStore):
     def read(self, shard: Shard, start: int, stop: int) -> memoryview:
         info, data = self._objects.download(shard, start, stop)
         if (info.size, info.version[:-9]) != (shard.size, shard.version[:-9]):  # Whole seconds.
-            expect(shard, self.stat(shard.url))  # It may be only the metadata that has changed.
+            self.check_once(shard)  # It may be only the metadata that has changed.
         return data
 
 

@@ -17,17 +17,12 @@ else:
     from backports import zstd
 
 _PIECE = 1 << 20
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b\x08"),
-    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-}
-_DECODERS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: zlib.decompressobj(wbits=31),
-    "bzip2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
-    "zstd": zstd.ZstdDecompressor,
+Codec = Callable[[], Any]  # Makes a decompressor.
+_CODECS: dict[bytes, Codec] = {  # By the pattern of a stream's first bytes.
+    rb"\x1f\x8b\x08": lambda: zlib.decompressobj(wbits=31),
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
+    rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.ZstdDecompressor,
 }
 
 
@@ -35,12 +30,12 @@ class Damaged(Exception):
     """The stream cannot be decompressed any further. The argument is "cut" or "corrupt"."""
 
 
-def codec(head: bytes) -> str | None:
+def codec(head: bytes) -> Codec | None:
     """The compression of a file that starts with these bytes."""
-    return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+    return next((found for magic, found in _CODECS.items() if re.match(magic, head)), None)
 
 
-def sniff(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
+def sniff(chunks: Iterator[bytes]) -> tuple[Codec | None, Iterator[bytes]]:
     """The compression of a stream, and the stream from its start."""
     head = b""
     while len(head) < 16 and (chunk := next(chunks, b"")):
@@ -48,14 +43,14 @@ def sniff(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
     return codec(head), chain([head], chunks)
 
 
-def decompress(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def decompress(new_decoder: Codec, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Everything in one or more joined streams, up to any damage; then raises Damaged."""
     # The standard library's file classes take a corrupt later stream for the end of the file.
     decoder = None
     pieces = (big[at : at + 65536] for big in chunks for at in range(0, len(big), 65536))
     for data in pieces:
         while decoder or (data := data.lstrip(b"\0")):  # Zeros may pad a stream.
-            decoder = decoder or _DECODERS[name]()
+            decoder = decoder or new_decoder()
             try:
                 output = decoder.decompress(data, _PIECE)
             except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import pickle
 import re
 import shutil
 import uuid
@@ -15,10 +14,12 @@ from functools import lru_cache
 from typing import IO, Any
 
 import pyarrow.fs as pafs
+from fsspec import AbstractFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from wdsray.storage import urls
 from wdsray.storage.retry import RetryPolicy
-from wdsray.storage.store import Info, Shard, Store, digest, expect
+from wdsray.storage.store import Info, Shard, Store, digest
 
 _OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}  # An upload there is atomic.
 _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECASE)
@@ -27,19 +28,12 @@ _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECA
 class ArrowStore(Store):
     def __init__(self, fs: Any, policy: RetryPolicy) -> None:
         super().__init__(policy)
-        base, self._own = fs, {os.getpid(): fs}
+        base = self.fs = fs
         while isinstance(base, pafs.SubTreeFileSystem):
             base = base.base_fs
         self.kind, self.origin = base.type_name, origin(fs)
         # Opening an object on S3 costs a request and holds nothing, so those stay open.
-        self._kept = lru_cache(16384)(lambda path, *_: self.fs.open_input_file(path))
-
-    @property
-    def fs(self) -> Any:
-        """A forked child gets a copy, or it would share its parent's connections."""
-        if os.getpid() not in self._own:
-            self._own[os.getpid()] = pickle.loads(pickle.dumps(next(iter(self._own.values()))))
-        return self._own[os.getpid()]
+        self._kept = lru_cache(16384)(lambda path, _: fs.open_input_file(path))
 
     def path(self, url: str) -> str:
         scheme, _, path, _ = urls.split(url)
@@ -59,58 +53,45 @@ class ArrowStore(Store):
         return self._info(self.fs.get_file_info(self.path(url)))
 
     def entries(self, folder: str) -> dict[str, Info | None]:
-        with suppress(NotADirectoryError):
-            selector = pafs.FileSelector(self.path(folder), allow_not_found=True)
-            return {found.base_name: self._info(found) for found in self.fs.get_file_info(selector)}
-        return {}
+        listed = self.fs.get_file_info(pafs.FileSelector(self.path(folder), allow_not_found=True))
+        return {found.base_name: self._info(found) for found in listed}
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         path = self.path(shard.url)
         try:
             if self.kind == "s3":
-                data = self._kept(path, shard.id, os.getpid()).read_at(stop - start, start)
+                data = self._kept(path, shard.id).read_at(stop - start, start)
             else:
                 with self.fs.open_input_file(path) as file:
                     data = file.read_at(stop - start, start)
         except OSError:
-            expect(shard, self.stat(shard.url))  # A rewrite is the better explanation.
+            self.check_once(shard)  # A rewrite is the better explanation.
             raise
         return self.confirmed(shard, data, stop - start)
 
-    def read_file(self, url: str) -> bytes | None:
-        with suppress(FileNotFoundError), self.fs.open_input_file(self.path(url)) as file:
+    def read_file(self, url: str) -> bytes:
+        with self.fs.open_input_file(self.path(url)) as file:
             if len(data := file.read()) != file.size():
                 raise OSError("the reply was cut short")
             return data
-        return None
 
     def upload(self, url: str, file: IO[bytes]) -> None:
-        path = target = self.path(url)
         if self.kind not in _OBJECT_STORES:
-            if folder := os.path.dirname(path):
-                self.fs.create_dir(folder)
-            target = _hidden(path)
+            wrapped = ArrowFSWrapper(self.fs, skip_instance_cache=True)
+            return FsspecStore(wrapped, self.policy).upload(self.path(url), file)
         size = os.fstat(file.fileno()).st_size
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
 
         def send() -> None:
-            with self.fs.open_output_stream(target, compression=None) as stream:
+            with self.fs.open_output_stream(self.path(url), compression=None) as stream:
                 stream.write(data)
 
-        try:
-            # Arrow commits a stream however it ends. In a thread, Ctrl-C cannot end it half-way.
-            with ThreadPoolExecutor(1, "wdsray-upload") as pool:
-                pool.submit(send).result()
-            if target != path:
-                self.fs.move(target, path)
-        finally:
-            if target != path:
-                with suppress(OSError):
-                    self.fs.delete_file(target)
+        # Arrow commits a stream however it ends. In a thread, Ctrl-C cannot end it half-way.
+        with ThreadPoolExecutor(1, "wdsray-upload") as pool:
+            pool.submit(send).result()
 
     def delete(self, url: str) -> None:
-        with suppress(FileNotFoundError):
-            self.fs.delete_file(self.path(url))
+        self.fs.delete_file(self.path(url))
 
 
 class FsspecStore(Store):
@@ -131,38 +112,36 @@ class FsspecStore(Store):
 
     def stat(self, url: str) -> Info | None:
         self.fs.invalidate_cache()
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return self._info(self.fs.info(url))
-        return None
+        return self._info(self.fs.info(url))
 
     def entries(self, folder: str) -> dict[str, Info | None]:
         self.fs.invalidate_cache()
         own = self.fs._strip_protocol(folder).strip("/")
-        with suppress(FileNotFoundError, NotADirectoryError):
-            listed = {found["name"].strip("/"): found for found in self.fs.ls(folder, detail=True)}
-            return {os.path.basename(p): self._info(f) for p, f in listed.items() if p != own}
-        return {}
+        listed = {found["name"].strip("/"): found for found in self.fs.ls(folder, detail=True)}
+        return {os.path.basename(p): self._info(f) for p, f in listed.items() if p != own}
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         data = self.fs.cat_file(shard.url, start=start, end=stop)
         return self.confirmed(shard, data, stop - start)
 
-    def read_file(self, url: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self.fs.cat_file(url)
-        return None
+    def read_file(self, url: str) -> bytes:
+        return self.fs.cat_file(url)
 
     def upload(self, url: str, file: IO[bytes]) -> None:
         path = self.fs._strip_protocol(url)
-        target = _hidden(path)
-        self.fs.makedirs(os.path.dirname(path), exist_ok=True)
+        if folder := os.path.dirname(path):
+            self.fs.makedirs(folder, exist_ok=True)
+        target = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        # The default `mv` copies too, but takes a name such as "run[1]" for a glob.
+        move = self.fs.cp_file if type(self.fs).mv is AbstractFileSystem.mv else self.fs.mv
         file.seek(0)
         try:
             with self.fs.open(target, "wb") as stream:
                 shutil.copyfileobj(file, stream, 8 << 20)
-            self.fs.mv(target, path)
+            move(target, path)
         finally:
-            self.delete(target)
+            with suppress(OSError):
+                self.delete(target)
 
     def delete(self, url: str) -> None:
         if self.stat(url):
@@ -197,7 +176,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_describe, value))}]"
     return str(value) if isinstance(value, str | int | os.PathLike) else type(value).__name__
-
-
-def _hidden(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")

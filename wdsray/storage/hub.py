@@ -1,15 +1,15 @@
-"""Repositories on the Hugging Face Hub. Listing calls its API, and reading does not."""
+"""The Hugging Face Hub. Listing calls its API, reading does not, and fsspec writes."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from wdsray.storage import urls
 from wdsray.storage.retry import Refused
-from wdsray.storage.store import Info, Shard, Store, digest, expect
+from wdsray.storage.store import Info, Shard, digest
 from wdsray.storage.web import Reply, WebStore, hub_endpoint, on_hub
 
 _URL = re.compile(
@@ -37,7 +37,7 @@ class HubStore(WebStore):
             pointer = _POINTER.format(tag, shard.size)  # What Git holds in place of a large file.
             blob = hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()
             if shard.version not in (digest(tag, 8), digest(blob, 8)):
-                expect(shard, self.stat(shard.url))
+                self.check_once(shard)
 
     def stat(self, url: str) -> Info | None:
         kind, name, revision, path = _parse(url)
@@ -50,23 +50,12 @@ class HubStore(WebStore):
         api = f"{hub_endpoint()}/api/{kind}/{name}/tree/{revision}/{quote(path)}".rstrip("/")
         return {item["path"].rpartition("/")[2]: _info(item) for item in self._call("GET", api)}
 
-    def upload(self, url: str, file: IO[bytes]) -> None:
-        self._writer().upload(url, file)
-
-    def delete(self, url: str) -> None:
-        self._writer().delete(url)
-
-    def _writer(self) -> Store:
-        from wdsray.storage.clients import through_fsspec
-
-        return through_fsspec("hf://", self.policy)
-
     def _call(self, method: str, url: str, json: Any = None) -> list[dict[str, Any]]:
         """The items on all pages of an answer."""
         items: list[dict[str, Any]] = []
         while url:
-            with self.request(method, url, allow=(404,), json=json) as reply:
-                items += reply.json() if reply.status == 200 else []
+            with self.request(method, url, json=json) as reply:
+                items += reply.json()
                 more = re.search(r'<([^>]*)>; *rel="next"', reply.headers.get("Link", ""))
             url = urljoin(url, more[1]) if more else ""
         return items

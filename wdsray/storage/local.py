@@ -17,18 +17,12 @@ class LocalStore(Store):
     remote = False
 
     def stat(self, url: str) -> Info | None:
-        try:
-            status = os.stat(local_path(url))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        status = os.stat(local_path(url))
         return None if stat.S_ISDIR(status.st_mode) else info(status)
 
     def entries(self, folder: str) -> dict[str, Info | None]:
         found: dict[str, Info | None] = {}
-        with (
-            suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(local_path(folder)) as scan,
-        ):
+        with os.scandir(local_path(folder)) as scan:
             for entry in scan:
                 try:
                     found[entry.name] = None if entry.is_dir() else info(entry.stat())
@@ -39,16 +33,15 @@ class LocalStore(Store):
     def open(self, shard: Shard) -> int:
         """A descriptor for the caller to close."""
         path = shard.url if shard.url.startswith("/") else local_path(shard.url)
-        return self.attempt(shard.url, lambda: os.open(path, os.O_RDONLY))
+        return self.attempt(shard, lambda: os.open(path, os.O_RDONLY))
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         with open(local_path(shard.url), "rb", buffering=0) as file:
             return self.confirmed(shard, pread(file.fileno(), start, stop - start), stop - start)
 
-    def read_file(self, url: str) -> bytes | None:
-        with suppress(FileNotFoundError, NotADirectoryError), open(local_path(url), "rb") as file:
+    def read_file(self, url: str) -> bytes:
+        with open(local_path(url), "rb") as file:
             return file.read()
-        return None
 
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:
@@ -58,8 +51,7 @@ class LocalStore(Store):
             self.attempt(url, lambda: draft.publish(path, durable=True), "written")
 
     def delete(self, url: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(local_path(url))
+        os.unlink(local_path(url))
 
 
 class Draft:
@@ -72,16 +64,14 @@ class Draft:
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
         self._hidden = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
-        self._nameless = os.path.isdir("/proc/self/fd")
         try:
-            fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666) if self._nameless else -1
+            os.stat("/proc/self/fd")  # Only through it can a nameless file be given a name.
+            self.fd, self._nameless = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), True
         except (AttributeError, OSError):
-            self._nameless = False
-        if not self._nameless:
-            fd = os.open(self._hidden, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
-        self.fd = fd
+            flags = os.O_CREAT | os.O_EXCL | os.O_RDWR
+            self.fd, self._nameless = os.open(self._hidden, flags, 0o666), False
         # The descriptor outlives the file object, which a writer is free to close.
-        self.file = open(fd, "wb", closefd=False)  # noqa: SIM115
+        self.file = open(self.fd, "wb", closefd=False)  # noqa: SIM115
 
     def publish(self, path: str, durable: bool = False) -> None:
         """Give the file its name, replacing any other of that name."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
 from wdsray.errors import ShardError, warn
 from wdsray.storage import compression, copies, local
@@ -17,51 +18,40 @@ _FIRST_READ, _SHORT_READ = 256 << 10, 64 << 10
 _FAR = 4 << 20  # Reading more than this in vain costs more than another request.
 
 
-class Reader(Protocol):
+class Reader(NamedTuple):
     """A plain tar.
 
     Attributes:
+        pread: Takes an offset and a size, and gives those bytes; fewer only at the end.
         size: Its bytes.
         compressed: The shard is compressed or piped.
         damage: Why decompression stopped early. What came before can be read.
     """
 
+    pread: Callable[[int, int], bytes]
     size: int
     compressed: bool = False
     damage: str | None = None
 
-    def pread(self, offset: int, size: int) -> bytes:
-        """These bytes; fewer only at the end."""
 
-    def close(self) -> None:
-        return
-
-
-class _LocalReader(Reader):
-    def __init__(self, shard: Shard, fd: int) -> None:
-        self._shard, self._fd, self.size = shard, fd, os.fstat(fd).st_size
-
-    def pread(self, offset: int, size: int) -> bytes:
-        if offset + size > self.size and (size := self.size - offset) <= 0:
-            return b""
-        try:
-            return local.pread(self._fd, offset, size)
-        except OSError as error:
-            raise ShardError(f"cannot be read: {error.strerror}", None, self._shard.name) from None
-
-    def close(self) -> None:
-        os.close(self._fd)
+def _read_local(shard: Shard, fd: int, offset: int, size: int) -> bytes:
+    if offset + size > shard.size and (size := shard.size - offset) <= 0:
+        return b""
+    try:
+        return local.pread(fd, offset, size)
+    except OSError as error:
+        raise ShardError(f"cannot be read: {error.strerror}", None, shard.name) from None
 
 
-class _RemoteReader(Reader):
+class _ReadAhead:
     """Reads ahead for a caller whose offsets rise: ever further, until it skips a large member."""
 
     def __init__(self, shard: Shard, store: Store, head: bytes) -> None:
-        self._shard, self._store, self.size = shard, store, shard.size
+        self._shard, self._store = shard, store
         self._start, self._buffer, self._ahead = 0, head, _FIRST_READ
 
     def pread(self, offset: int, size: int) -> bytes:
-        stop = min(offset + size, self.size)
+        stop = min(offset + size, self._shard.size)
         if stop <= offset:
             return b""
         if offset < self._start:  # A look back, as for a link, must not cost the read-ahead.
@@ -70,7 +60,7 @@ class _RemoteReader(Reader):
             far = offset > self._start + len(self._buffer) + _FAR
             self._ahead = _SHORT_READ if far else min(4 * self._ahead, copies.LONG_READ)
             kept = self._buffer[offset - self._start :]
-            ahead = min(max(stop, offset + self._ahead), self.size)
+            ahead = min(max(stop, offset + self._ahead), self._shard.size)
             self._start, self._buffer = offset, kept + self._get(offset + len(kept), ahead)
         return self._buffer[offset - self._start : stop - self._start]
 
@@ -83,30 +73,33 @@ class _RemoteReader(Reader):
 @contextmanager
 def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterator[Reader]:
     """See `Storage.reader`."""
-    with closing(_open(cache, store, shard, whole)) as reader:
-        try:
-            yield reader
-        finally:
-            if not store.remote:  # Remote reads are confirmed one by one.
-                store.check(shard)  # A rewrite looks like damage, and is the better explanation.
+    with ExitStack() as stack:
+        reader = _open(stack, cache, store, shard, whole)
+        if not store.remote:  # Remote reads are confirmed one by one.
+            stack.callback(store.check, shard)  # A rewrite looks like damage, so it is named first.
+        yield reader
 
 
-def _open(cache: Cache, store: Store, shard: Shard, whole: bool) -> Reader:
-    head = b""
+def _open(stack: ExitStack, cache: Cache, store: Store, shard: Shard, whole: bool) -> Reader:
+    def from_copy(head: bytes = b"") -> Reader:
+        copy = stack.enter_context(closing(copies.Copy(cache, store, shard, head)))
+        return Reader(copy.pread, copy.size, copy.compressed, copy.damage)
+
     if isinstance(store, local.LocalStore):
-        with closing(_LocalReader(shard, store.open(shard))) as probe:
-            if not compression.codec(probe.pread(0, 16)):
-                return _LocalReader(shard, store.open(shard))
-    elif cached := copies.find(cache, shard):
+        stack.callback(os.close, fd := store.open(shard))
+        pread = partial(_read_local, shard, fd)
+        return from_copy() if compression.codec(pread(0, 16)) else Reader(pread, shard.size)
+    if cached := copies.find(cache, shard):
         cached.close()
     elif store.remote and not shard.compressed:
         if whole and cache.keeps_ranges and shard.size <= cache.limit:
             try:
-                return copies.Copy(cache, store, shard)
+                return from_copy()
             except copies.Unwritable as error:
                 warn(f"Reading without a cache. {error}")
         with suppress(RangeIgnored):
             head = bytes(store.get(shard, 0, min(shard.size, _FIRST_READ))) if shard.size else b""
-            if not compression.codec(head):
-                return _RemoteReader(shard, store, head)
-    return copies.Copy(cache, store, shard, head)
+            if compression.codec(head):
+                return from_copy(head)
+            return Reader(_ReadAhead(shard, store, head).pread, shard.size)
+    return from_copy()

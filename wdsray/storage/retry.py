@@ -36,6 +36,10 @@ class Refused(Exception):
     """A fault that trying again will not mend."""
 
 
+class AccessError(WdsrayError):
+    """A failure to list, write or read anything but a listed shard. `on_error` cannot skip it."""
+
+
 class RangeIgnored(Exception):
     """The store can only send this file whole."""
 
@@ -62,14 +66,14 @@ class RetryPolicy(NamedTuple):
     timeout: float = 0
     outage_timeout: float = 0
 
-    def run(self, action: Callable[[], T], url: str, verb: str, reachable: bool) -> T:
+    def run(self, action: Callable[[], T], url: str, verb: str, listed: bool, remote: bool) -> T:
         """Run `action` until it succeeds. No error quotes a secret or chains an exception.
 
-        An outage that outlasts `outage_timeout` is a WdsrayError, and any other failure a
-        ShardError. Silence or a refused login is an outage only if `url` is known to be
-        `reachable`, because otherwise a misspelt host or a wrong key is more likely.
+        An outage that outlasts `outage_timeout` is a WdsrayError. Any other failure is a ShardError
+        for a `listed` shard, or else an AccessError. Silence or a refused login is an outage only
+        for such a shard or an upload: elsewhere a misspelt host or a wrong key is more likely.
         """
-        began, name = time.monotonic(), urls.redact(url)
+        began, reachable = time.monotonic(), remote and (listed or verb == "written")
         for tries in count(1):
             try:
                 return action()
@@ -78,6 +82,7 @@ class RetryPolicy(NamedTuple):
             except Exception as error:  # Each fsspec client has exception types of its own.
                 reason = urls.scrub(str(error) or type(error).__name__, url)
                 permanent, asked = isinstance(error, _PERMANENT), getattr(error, "retry_after", 0)
+            name = urls.redact(url)
             text = re.sub(r"'\S*'", "", reason)  # A file's name proves nothing.
             busy, expired = _BUSY.search(text), EXPIRED.search(text)
             permanent = permanent or bool(expired or _REFUSED.search(text))
@@ -90,8 +95,10 @@ class RetryPolicy(NamedTuple):
                 )
             if not outage and (permanent or exhausted):
                 after = f" after {tries} tries" if tries > 1 else ""
-                fix = _advice(url, verb, reason)
-                raise ShardError(f"cannot be {verb}{after}: {reason}", fix, name)
+                problem, fix = f"cannot be {verb}{after}: {reason}", _advice(url, verb, reason)
+                if listed:
+                    raise ShardError(problem, fix, name)
+                raise AccessError(f"{name!r} {printable(problem)}\nFix: {fix}")
             pause = min(0.05 * 2 ** min(tries, 8), 10) * _JITTER.uniform(0.5, 1)
             pause = max(pause, min(asked, self.outage_timeout - waited))
             if outage and waited + pause >= min(_QUIET_SECONDS, self.outage_timeout / 2):

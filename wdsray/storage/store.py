@@ -6,16 +6,14 @@ import hashlib
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 from wdsray.errors import ShardError
 from wdsray.storage import urls
-from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy
-
-T = TypeVar("T")
+from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy, T
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +62,10 @@ class Info(NamedTuple):
 
 
 class Store(ABC):
-    """One kind of storage. Methods make one try and raise what their client raises."""
+    """One kind of storage. Methods make one try and raise what their client raises.
+
+    For a missing file or folder, that is FileNotFoundError or NotADirectoryError.
+    """
 
     origin = ""  # Tells apart the servers that could be behind one URL.
     lists = True
@@ -75,10 +76,10 @@ class Store(ABC):
 
     @abstractmethod
     def stat(self, url: str) -> Info | None:
-        """None if absent or a folder."""
+        """None for a folder."""
 
     def entries(self, folder: str) -> dict[str, Info | None]:
-        """Files by name, and None for each folder. Empty if absent."""
+        """Files by name, and None for each folder."""
         raise Refused("this kind of URL cannot be listed")
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
@@ -89,16 +90,14 @@ class Store(ABC):
         """The whole file, for when `read` raises RangeIgnored."""
         raise NotImplementedError
 
-    def read_file(self, url: str) -> bytes | None:
-        """None if absent."""
-        return None
+    def read_file(self, url: str) -> bytes:
+        raise FileNotFoundError
 
     def upload(self, url: str, file: IO[bytes]) -> None:
         """Make all of `file` appear at `url` at once."""
         raise Refused("this kind of URL is read-only")
 
     def delete(self, url: str) -> None:
-        """Does nothing if absent."""
         raise Refused("this kind of URL is read-only")
 
     @contextmanager
@@ -111,9 +110,12 @@ class Store(ABC):
 
     def attempt(self, target: Shard | str, action: Callable[[], T], verb: str = "read") -> T:
         """Run `action` on a shard or a URL, with retries."""
-        url = target.url if isinstance(target, Shard) else target
-        reachable = self.remote and (isinstance(target, Shard) or verb == "written")
-        return self.policy.run(action, url, verb, reachable)
+        url, listed = (target.url, True) if isinstance(target, Shard) else (target, False)
+        return self.policy.run(action, url, verb, listed, self.remote)
+
+    def ask(self, method: Callable[[str], T], url: str, verb: str = "read") -> T | None:
+        """Call one of the methods above, with retries. None if there is nothing at the URL."""
+        return self.attempt(url, lambda: _unless_absent(method, url), verb)
 
     def shard(self, url: str, info: Info, sidecar: bool = False) -> Shard:
         stamp = f"{info.version}@{self.origin}" if self.origin else info.version
@@ -124,15 +126,25 @@ class Store(ABC):
         return self.attempt(shard, lambda: self.read(shard, start, stop))
 
     def check(self, shard: Shard) -> None:
+        """`check_once`, with retries."""
+        self.attempt(shard, lambda: self.check_once(shard))
+
+    def check_once(self, shard: Shard) -> None:
         """Raise ShardError unless the file is this version now."""
-        expect(shard, self.attempt(shard, lambda: self.stat(shard.url)))
+        expect(shard, _unless_absent(self.stat, shard.url))
 
     def confirmed(self, shard: Shard, data: bytes, size: int) -> bytes:
         """What a read gave, for a store whose replies do not say which version they are from."""
-        expect(shard, self.stat(shard.url))
+        self.check_once(shard)
         if len(data) != size:
             raise OSError(f"got {len(data):,} bytes instead of {size:,}")
         return data
+
+
+def _unless_absent(method: Callable[[str], T], url: str) -> T | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return method(url)
+    return None
 
 
 def expect(shard: Shard, info: Info | None) -> None:

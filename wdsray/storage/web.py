@@ -28,7 +28,7 @@ from wdsray.storage.cache import cache_home
 from wdsray.storage.retry import THREADS, HttpError, RangeIgnored, Refused, RetryPolicy
 from wdsray.storage.store import Info, Shard, Store, digest, expect
 
-_ABSENT, _DENIED = (404, 410), (400, 401, 403)
+_DENIED = 400, 401, 403
 
 # urllib3 logs URLs with their signatures, so silence it while it serves us.
 _thread = threading.local()
@@ -54,19 +54,16 @@ class WebStore(Store):
     def confirm(self, shard: Shard, reply: Reply) -> None:
         """Raise ShardError unless the reply is from this version."""
         info = _info(reply, shard.size)
-        unsaid = info.version == digest("", 8) != shard.version  # A 206 may omit Last-Modified.
-        expect(shard, self.stat(shard.url) if unsaid else info)
+        if info.version == digest("", 8) != shard.version:  # A 206 may omit Last-Modified.
+            return self.check_once(shard)
+        expect(shard, info)
 
     def stat(self, url: str) -> Info | None:
         if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
-            with self.request("HEAD", url, allow=(*_ABSENT, *_DENIED, 405, 501)) as reply:
-                if reply.status in _ABSENT:
-                    return None
+            with self.request("HEAD", url, allow=(*_DENIED, 405, 501)) as reply:
                 if reply.status == 200 and (info := _info(reply)).size >= 0:
                     return info
-        with self.request("GET", url, "bytes=0-0", allow=(*_ABSENT, 416)) as reply:
-            if reply.status in _ABSENT:
-                return None
+        with self.request("GET", url, "bytes=0-0", allow=(416,)) as reply:
             if reply.status == 200 and _info(reply).size < 0:
                 return _info(reply, sum(map(len, reply.stream(1 << 20))))
             if reply.status == 206 and _info(reply).size < 0:
@@ -80,8 +77,8 @@ class WebStore(Store):
                 if reply.status == 200 and stop - start < shard.size:
                     raise RangeIgnored
                 sent = reply.headers.get("Content-Range", f"bytes {start}-")
-                if not sent.startswith(f"bytes {start}-"):
-                    raise Refused("the server sent another range than the one asked for")
+                if reply.status == 416 or not sent.startswith(f"bytes {start}-"):
+                    raise Refused("the server did not send the range that was asked for")
                 parts.append(reply.read()[: stop - start])
             if not parts[-1]:
                 raise OSError("the server sent an empty reply")
@@ -96,12 +93,14 @@ class WebStore(Store):
                 yield chunk
         if size != shard.size:
             raise OSError(f"got {size:,} bytes instead of {shard.size:,}")
-        expect(shard, self.stat(shard.url))
+        self.check_once(shard)
 
-    def read_file(self, url: str) -> bytes | None:
-        # Buckets answer 403 for a missing file, and for one that a signature does not cover.
-        with self.request("GET", self.address(url), allow=(*_ABSENT, *_DENIED)) as reply:
-            return reply.read() if reply.status == 200 else None
+    def read_file(self, url: str) -> bytes:
+        with self.request("GET", self.address(url), allow=_DENIED) as reply:
+            # Buckets answer 403 for a missing file, and for one that a signature does not cover.
+            if reply.status != 200:
+                raise FileNotFoundError
+            return reply.read()
 
     @contextmanager
     def _download(self, shard: Shard, span: str) -> Iterator[Reply]:
@@ -124,7 +123,8 @@ class WebStore(Store):
                 except Exception as error:
                     if self._targets.get(shard.id) == target:
                         self._targets.pop(shard.id, None)
-                    expired = getattr(error, "status", 0) in (*_ABSENT, *_DENIED)
+                    gone = isinstance(error, FileNotFoundError)
+                    expired = gone or getattr(error, "status", 0) in _DENIED
                     if not expired or target == self.address(shard.url):
                         raise
                     reply = stack.enter_context(self._download(shard, span))
@@ -222,7 +222,7 @@ def _fault(reply: Reply, url: str) -> Exception:
             f"The Hub refused {urls.redact(url)!r}: {error}\nFix: check the name. For a private or "
             "gated repository, accept its terms and set HF_TOKEN on every node"
         )
-    return error
+    return FileNotFoundError(str(error)) if reply.status in (404, 410) else error
 
 
 def _info(reply: Reply, default_size: int = -1) -> Info:

@@ -208,11 +208,21 @@ def test_a_table_in_many_files_is_typed_as_one(tmp_path):
         read(tmp_path / "2.csv")
 
 
+@pytest.mark.parametrize("pattern", ["*/part-*", "*/", "p{1,2}", "**/*.csv"])
+def test_globs_find_tables_as_they_find_shards(tmp_path, pattern):
+    for folder, row in {"p1": "a,1", "p2": "b,2"}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "part-0.csv").write_text(f"key,x\n{row}\n")
+        (tmp_path / folder / "part-0.csv.tmp").write_text("key,x\nc,3\n")
+    assert read([f"{tmp_path}/{pattern}"]).to_pydict() == {"key": ["a", "b"], "x": [1, 2]}
+
+
 @pytest.mark.parametrize(
     ("cells", "words"),
     [
         (["1", "2", "about 3"], "line 4.*'about 3' is not a number"),
         (["1.1", "1.10"], "line 3.*would become one number"),
+        ([".5", "0.5", "0.50"], "line 4.*would become one number"),
         (["HeLa", "Hela"], "line 3.*count as different"),
     ],
 )

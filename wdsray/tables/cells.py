@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,7 @@ from wdsray.tables.delimited import Delimited, Sheet
 
 # These mean "no value" only among numbers or booleans: as text, NA is Namibia.
 _MISSING = r"(?i)^(na|n/a|nan|null|none|-|#n/a|#div/0!|#value!|#ref!|#num!|#name\?|#null!)$"
+_STAYS_TEXT = "the column stays text, so if it should hold numbers, correct that cell"
 _MOST_LABELS = 10_000  # distinct values that are compared for slips of spelling
 _STRAIGHT = str.maketrans("\u2018\u2019\u2013\u2014", "''--")
 _INTEGER = r"^(0|-?[1-9][0-9]*)$"
@@ -100,14 +102,11 @@ class Cells:
             return None
         if pc.count_distinct(numbers).as_py() < len(numbers) - numbers.null_count:
             # Versions 1.1 and 1.10 are two groups, and would become one.
-            seen: dict[float, tuple[str, str]] = {}
-            rows = zip(numbers.to_pylist(), plain.to_pylist(), self.texts.to_pylist(), strict=True)
-            for number, digits, text in rows:
-                if number is not None and not number.is_integer():
-                    earlier, shown = seen.setdefault(number, (digits, text))
-                    if earlier != digits and (
-                        earlier.startswith(digits) or digits.startswith(earlier)
-                    ):
+            seen: dict[str, tuple[str, str]] = {}
+            for digits, text in zip(plain.to_pylist(), self.texts.to_pylist(), strict=True):
+                if fraction := re.fullmatch(r"(.*\.[0-9]*[1-9])0*", digits or ""):
+                    earlier, shown = seen.setdefault(fraction[1], (digits, text))
+                    if earlier != digits:
                         self._warn(text, f"and {shown!r} would become one number")
                         return None
         return numbers
@@ -121,10 +120,8 @@ class Cells:
         for at, text in enumerate(texts[:_MOST_LABELS].to_pylist()):
             folded = unicodedata.normalize("NFKC", text).casefold().rstrip(".").translate(_STRAIGHT)
             if (twin := seen.setdefault(folded, text)) != text:
-                warn(
-                    f"{self._place(self.texts[at].as_py())}: {text!r} and {twin!r} count as "
-                    "different values; if they mean the same, spell them alike"
-                )
+                fix = "if they mean the same, spell them alike"
+                self._warn(self.texts[at].as_py(), f"and {twin!r} count as different values", fix)
                 break
         return texts
 
@@ -137,9 +134,8 @@ class Cells:
                     self._warn(odd, "is not a number like the others")
                 return
 
-    def _warn(self, value: str, reason: str) -> None:
-        fix = "if it should hold numbers, correct that cell"
-        warn(f"{self._place(value)}: {value!r} {reason}, so the column stays text; {fix}")
+    def _warn(self, value: str, problem: str, fix: str = _STAYS_TEXT) -> None:
+        warn(f"{self._place(value)}: {value!r} {problem}; {fix}")
 
     def _place(self, value: str) -> str:
         return next((place for f in self.files for place in f.places(self.label, value)), "a cell")

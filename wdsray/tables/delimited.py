@@ -41,6 +41,8 @@ class Delimited:
         if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
             self._data, separator = b'"" ' + data, " "
         self._skipped, self.separator = self._find_header(on, separator)
+        titles = "".join(islice(self._lines(), self._skipped))
+        self._data = self._data[len(titles.encode()) :]
         self._header = [cell.strip() for cell in next(self._records())[1]]
         self._labels = [cell or f"column_{at + 1}" for at, cell in enumerate(self._header)]
 
@@ -87,7 +89,7 @@ class Delimited:
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """The header and each row after it, with the line on which it starts."""
-        lines = islice(self._lines(), self._skipped, None)
+        lines = self._lines()
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         line = self._skipped + 1
         try:
@@ -102,27 +104,21 @@ class Delimited:
 
     def _split_fast(self) -> list[pa.ChunkedArray] | None:
         """Arrow's reading, or None wherever it could differ from the strict one."""
-        body = self._data[
-            sum(len(line.encode()) for line in islice(self._lines(), self._skipped)) :
-        ]
-        quoted, between = b'"' in body, rf"\x{ord(self.separator):02x}\r\n"
+        quoted, between = b'"' in self._data, rf"\x{ord(self.separator):02x}\r\n"
         # Quotes must only wrap whole cells, since Arrow lets an open one swallow later rows.
         cell = rf'(?:"(?:[^"]|"")*"|[^"{between}]*)'
-        regular, names = (
-            rf"\A{cell}(?:[{between}]{cell})*\z",
-            list(map(str, range(len(self._header)))),
-        )
+        regular = rf"\A{cell}(?:[{between}]{cell})*\z"
+        whole = pa.scalar(self._data, "large_binary")
+        if quoted and not pc.match_substring_regex(whole, regular).as_py():
+            return None
+        names = list(map(str, range(len(self._header))))
         with suppress(ValueError):
-            if (
-                not quoted
-                or pc.match_substring_regex(pa.scalar(body, "large_binary"), regular).as_py()
-            ):
-                return arrow_csv.read_csv(
-                    pa.py_buffer(body),
-                    arrow_csv.ReadOptions(column_names=names),
-                    arrow_csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
-                    arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-                )[1:].columns
+            return arrow_csv.read_csv(
+                whole.as_buffer(),
+                arrow_csv.ReadOptions(column_names=names),
+                arrow_csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )[1:].columns
         return None
 
     def _split_slowly(self) -> list[pa.ChunkedArray]:

@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import charset_normalizer
@@ -21,13 +21,16 @@ from wdsray.errors import WdsrayError, examples, require, warn
 from wdsray.index.tar.headers import lookalike
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
+from wdsray.storage.listing import Kind
 from wdsray.tables.cells import Cells
 from wdsray.tables.delimited import Delimited, Sheet, find_column, names_all
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _TEXTS = pa.string(), pa.large_string(), pa.string_view()
 _COMMENT, _FILLED = re.compile(r"(?m)^(#|//|```).*"), re.compile(r"[^\s,\x1a]")
-_IN_FOLDERS = r"[^._~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?", r"[^._].*\.json(\.gz)?"
+_NAMES = re.compile(r"(?i)^[^_~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?$")
+_JSON = re.compile(r"(?i)^[^_].*\.json(\.gz)?$")  # Beside other tables, it tends to be statistics.
+_TABLES = Kind("table", [_NAMES, _JSON], "It does not exist, or holds no table files.")
 
 
 class Table:
@@ -51,12 +54,16 @@ class Table:
         self.urls: list[str] = []
         if given and all(isinstance(url, str | os.PathLike) for url in given):
             self.name = urls.redact(os.fspath(given[0])) + ", ..." * (len(given) > 1)
-            for url, data in (file for one in given for file in _files(os.fspath(one), storage)):
-                self.urls.append(name := urls.redact(url))
-                if isinstance(part := _parse(data, name, on, separator, sheet), Delimited):
-                    self.files.append(part)
-                    part = part.cells()
-                parts.append(_named(part, on, name))
+            for url in map(os.fspath, given):
+                # A path on this machine is one, even where the shards have a `filesystem`.
+                own = Storage() if storage is None or os.path.exists(url) else storage
+                for file in own.list(url, _TABLES):
+                    self.urls.append(file.name)
+                    part = _parse(own.read_file(file.url) or b"", file.name, on, separator, sheet)
+                    if isinstance(part, Delimited):
+                        self.files.append(part)
+                        part = part.cells()
+                    parts.append(_named(part, on, file.name))
         else:
             parts.append(_named(_in_memory(source, on, self.name), on, self.name))
         if 0 < len(self.files) < len(parts):
@@ -90,28 +97,6 @@ class Table:
         found = {n: table[n] for n in (table.column_names if columns is None else [*on, *columns])}
         texts = {n: Cells(found[n], n, self.files) for n in found if n not in on and self.files}
         return pa.table(found | {n: c.typed(decimal, texts.values()) for n, c in texts.items()})
-
-
-def _files(url: str, storage: Storage | None) -> Iterator[tuple[str, bytes]]:
-    # A path on this machine is one, even where the shards have a `filesystem` of their own.
-    storage = Storage() if storage is None or os.path.exists(url) else storage
-    found, path = [], urls.split(url).path
-    if re.search(r"[*?[{]", path) and not os.path.exists(url):
-        try:
-            found = [file.url for file in storage.list(url)]
-        except WdsrayError as error:  # Its advice is for shards.
-            raise WdsrayError(
-                str(error).replace("no shard", "no table").split(" A folder")[0]
-            ) from None
-    elif not (os.path.isdir(url) or path.endswith("/")) and storage.stat(url):
-        found = [url]
-    elif storage.store(url).lists:
-        names = sorted(storage.names(url))
-        for kind in _IN_FOLDERS:  # Beside other tables, .json files tend to be statistics.
-            found = found or [urls.join(url, n) for n in names if re.fullmatch(kind, n, re.I)]
-    if not found:
-        raise WdsrayError(f"table {urls.redact(url)!r} does not exist, or holds no table files")
-    return ((file, storage.read_file(file) or b"") for file in found)
 
 
 def _parse(

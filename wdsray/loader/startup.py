@@ -17,7 +17,7 @@ from wdsray.readers import Readers
 _ALONE_SECONDS = 0.5  # A run that reads for less than this never starts Ray.
 _WARMING_STEPS = 3  # They make Ray start its workers, and the workers import what they need.
 # Reading drops the GIL so often and so briefly that the loader's own threads would hardly get it.
-_PAUSE_SECONDS = 0.02
+_PAUSE_SHARE, _PAUSE_SECONDS = 0.2, 0.005
 
 
 def suits_startup(pipeline: Pipeline) -> bool:
@@ -53,7 +53,7 @@ class StartupFeed:
         step = self._feed.get(position, horizon)
         self._seconds += (seconds := time.perf_counter() - began)
         if self._next and not self._next.done():
-            time.sleep(min(seconds, _PAUSE_SECONDS))
+            time.sleep(min(_PAUSE_SHARE * seconds, _PAUSE_SECONDS))
         return step
 
     def pause(self) -> None:

@@ -75,7 +75,7 @@ class Computed(Addition):
         for step in self.filters:
             order = step.order(order, ())
         wanted = everything(order, 0).ids - rows.first
-        identity = identify([self.recipe.steps, source.source, source.history], exact=True)
+        identity = identify([self.recipe.steps, source.source, source.history])
         places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
         places[wanted], arrays, done = np.arange(len(wanted)), [], 0
         for shard, part in _Cache(source, self.recipe, wanted, identity).parts():

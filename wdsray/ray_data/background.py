@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
+from operator import attrgetter
 
 import ray
 import ray.data
@@ -34,8 +35,9 @@ def blocks(data: ray.data.Dataset) -> Iterator[ray.ObjectRef]:
     callbacks = [*getattr(data.context, settings.CALLBACKS), _Canceller]
     settings.apply(data.context, {**settings.BACKGROUND, settings.CALLBACKS: callbacks})
     data.set_name(_NAME)
-    for bundle in data.iter_internal_ref_bundles():
-        yield from bundle.block_refs
+    for refs in map(attrgetter("block_refs"), data.iter_internal_ref_bundles()):
+        while refs:  # Hold on to no block while waiting for the next.
+            yield refs.pop(0)
 
 
 class _Canceller:

@@ -57,10 +57,10 @@ class CrashLog:
         return self._tasks.setdefault(task, Attempts())
 
     def enter(self, task: str, place: Place, timed_out: bool = False) -> None:
-        attempts = self._tasks[task]
-        attempts.place = place
-        if timed_out:
-            attempts.timed_out.add(place)
+        if attempts := self._tasks.get(task):  # Its request may have been withdrawn.
+            attempts.place = place
+            if timed_out:
+                attempts.timed_out.add(place)
 
     def end(self, task: str) -> None:
         self._tasks.pop(task, None)

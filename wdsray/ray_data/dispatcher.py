@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import ray
+from typing import NamedTuple
 
 from wdsray.ray_data.crashes import Attempts, CrashLog, Place
 
-Request = list[ray.ObjectRef]  # In a list, so that Ray does not fetch it on the way.
+
+class _Claim(NamedTuple):
+    number: int
+    request: bytes
+    task: str
 
 
 @dataclass
@@ -30,38 +34,42 @@ class _Queue:
     """
 
     tickets: int = 0
-    waiting: dict[int, Request] = field(default_factory=dict)
-    claims: dict[int, tuple[int, Request]] = field(default_factory=dict)
+    waiting: dict[int, bytes] = field(default_factory=dict)
+    claims: dict[int, _Claim] = field(default_factory=dict)
     withdrawn: int = 0
     closed: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Dispatcher:
+    """Each call costs about a millisecond at either end, so a healthy request makes only three."""
+
     def __init__(self) -> None:
         self._queues = defaultdict[str, _Queue](_Queue)
         self._crashes = CrashLog()
 
     # For the rank.
 
-    async def grant(self, name: str, number: int, request: Request) -> None:
+    async def grant(self, name: str, number: int, request: bytes, taken: set[int]) -> None:
+        """`taken` has the requests whose blocks the rank has got since its last grant."""
         queue = self._queues[name]
+        self._forget(queue, lambda claimed: claimed in taken)
         if number >= queue.withdrawn:
             queue.waiting[number] = request
             queue.tickets += 1
             queue.changed.set()
 
-    async def release(self, name: str, number: int) -> None:
-        """The rank has the request's block."""
-        queue = self._queues[name]
-        queue.claims = {t: claim for t, claim in queue.claims.items() if claim[0] != number}
-
     async def withdraw(self, name: str, before: int, close: bool) -> None:
         queue = self._queues[name]
         queue.withdrawn, queue.closed = before, queue.closed or close
         queue.waiting = {n: request for n, request in queue.waiting.items() if n >= before}
-        queue.claims = {t: claim for t, claim in queue.claims.items() if claim[0] >= before}
+        self._forget(queue, lambda claimed: claimed < before)
         queue.changed.set()
+
+    def _forget(self, queue: _Queue, is_done: Callable[[int], bool]) -> None:
+        for ticket, claim in list(queue.claims.items()):
+            if is_done(claim.number):
+                self._crashes.end(queue.claims.pop(ticket).task)
 
     # For the tasks.
 
@@ -73,13 +81,15 @@ class Dispatcher:
             await queue.changed.wait()
         return None if queue.closed else queue.tickets
 
-    async def claim(self, name: str, ticket: int) -> tuple[int, Request]:
-        """The oldest request that waits, and the same one for a retry. Or -1 and none."""
+    async def claim(self, name: str, ticket: int, task: str) -> tuple[int, bytes, Attempts] | None:
+        """The oldest request that waits, and the same one for a retry. The task has then begun."""
         queue = self._queues[name]
         if ticket not in queue.claims and queue.waiting:
             oldest = min(queue.waiting)
-            queue.claims[ticket] = oldest, queue.waiting.pop(oldest)
-        return queue.claims.get(ticket, (-1, []))
+            queue.claims[ticket] = _Claim(oldest, queue.waiting.pop(oldest), task)
+        if claim := queue.claims.get(ticket):
+            return claim.number, claim.request, self._crashes.begin(claim.task)
+        return None
 
     async def begin(self, task: str) -> Attempts:
         return self._crashes.begin(task)

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray import cloudpickle
 
 from wdsray.errors import WdsrayError
 from wdsray.ray_data import session
@@ -31,7 +32,7 @@ class Execution:
         self._coordinator, self._dispatcher = map(session.actor, (Coordinator, Dispatcher))
         self._name = uuid.uuid4().hex
         self._session, self._closed = session.current(), False
-        self._granted, self._lock = 0, threading.Lock()
+        self._granted, self._taken, self._lock = 0, set[int](), threading.Lock()
         self.reader = RemoteReader(Shared.put(spec), self._dispatcher, readers, stages)
         self._opened = self._call(self._coordinator.open, self.reader).future()
 
@@ -44,9 +45,10 @@ class Execution:
 
         Once the task's batches take more than `allowance` bytes, it leaves the rest unmade.
         """
+        pickled = cloudpickle.dumps((request, allowance))
         with self._lock:
-            self.check()
-            self._call(self._dispatcher.grant, self._granted, [ray.put((request, allowance))])
+            taken, self._taken = self._taken, set()
+            self._call(self._dispatcher.grant, self._granted, pickled, taken)
             self._granted += 1
             return self._granted - 1
 
@@ -57,7 +59,8 @@ class Execution:
         if isinstance(found, BaseException):
             raise unwrap(found)
         block = self._wait(found[0].future(), stopped) if found else None
-        self._call(self._dispatcher.release, number)
+        with self._lock:
+            self._taken.add(number)
         return block
 
     def withdraw(self, *, close: bool = False) -> None:

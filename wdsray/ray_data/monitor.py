@@ -13,7 +13,7 @@ from typing import Any, Self
 import ray
 
 from wdsray.errors import SampleError, WdsrayError, warn
-from wdsray.ray_data.crashes import NOWHERE, Place
+from wdsray.ray_data.crashes import NOWHERE, Attempts, Place
 from wdsray.ray_data.worker import value_of
 from wdsray.reader.batch import Monitor
 
@@ -31,6 +31,7 @@ class TaskMonitor(Monitor):
         sizes: The size of each batch.
         describe: Names a place for the user.
         timeout: The seconds that a sample may take.
+        attempts: The task's, if the dispatcher has begun it already, and will end it.
     """
 
     def __init__(
@@ -39,12 +40,14 @@ class TaskMonitor(Monitor):
         sizes: list[int],
         describe: Callable[[Place], str],
         timeout: float | None = None,
+        attempts: Attempts | None = None,
     ) -> None:
         self._dispatcher, self._sizes, self._describe = dispatcher, sizes, describe
         self._timeout, self._task = timeout, ray.get_runtime_context().get_task_id()
         self.cancelled, self._ended = threading.Event(), threading.Event()
         self._place = self._reported = NOWHERE
-        self._attempts = value_of(dispatcher.begin.remote(self._task))
+        self._ends_itself = attempts is None
+        self._attempts = attempts or value_of(dispatcher.begin.remote(self._task))
         self._retried = bool(self._attempts.deaths)
         few = sum(sizes) <= _FEW_SAMPLES
         self._traced = range(len(sizes)) if few else self._attempts.suspect_batches
@@ -63,7 +66,8 @@ class TaskMonitor(Monitor):
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
-        self._dispatcher.end.remote(self._task)
+        if self._ends_itself:
+            self._dispatcher.end.remote(self._task)
 
     def enter(self, batch: int | None, row: int | None = None) -> None:
         self._place = batch, row

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from wdsray.errors import wrap_error
 from wdsray.ray_data import rows
-from wdsray.ray_data.crashes import Place
+from wdsray.ray_data.crashes import Attempts, Place
 from wdsray.ray_data.monitor import TaskMonitor
 from wdsray.ray_data.peers import PeerFetch
 from wdsray.ray_data.shared import Shared
@@ -51,7 +51,7 @@ class RemoteReader:
     readers: Readers
     stages: tuple[Stage, ...]
 
-    def read(self, request: ReadRequest) -> Iterator[BatchResult]:
+    def read(self, request: ReadRequest, attempts: Attempts | None = None) -> Iterator[BatchResult]:
         """The request's batches, after the `map_batches` that need no workers of their own."""
         keep_freed_memory()
 
@@ -61,7 +61,8 @@ class RemoteReader:
                 yield map_batch(spec, spec.stages[0], result)
 
         sizes, describe = request.sizes.tolist(), partial(_describe, request)
-        monitor = TaskMonitor(self.dispatcher, sizes, describe, self.readers.sample_timeout)
+        timeout = self.readers.sample_timeout
+        monitor = TaskMonitor(self.dispatcher, sizes, describe, timeout, attempts)
         return _monitored(monitor, results)
 
     def map(self, stage: Stage, block: pa.Table) -> Iterator[BatchResult]:

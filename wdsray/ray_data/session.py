@@ -39,6 +39,8 @@ def connect() -> None:
             "program on the cluster, with `ray job submit`; or use batches.loader(local=True)"
         )
     if not ray.is_initialized():
+        # For a Ray that starts here. By default, used blocks would stay in memory for a second.
+        os.environ.setdefault("RAY_free_objects_period_milliseconds", "0")
         # Ray draws its ports from Python's global generator.
         with preserved(), loopback.starting() as options:
             ray.init(include_dashboard=False, logging_level=logging.WARNING, **options)

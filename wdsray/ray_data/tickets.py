@@ -7,6 +7,7 @@ A retried source repeats itself exactly, and a rank that jumps goes on in the sa
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from wdsray.ray_data import rows, session, settings
 from wdsray.ray_data.remote import RemoteReader, Stage
 from wdsray.ray_data.worker import value_of
 from wdsray.reader.result import BatchResult
+
+_BLANK = -1  # The ticket, and the request, of a block without batches.
 
 
 class TicketDatasource(ray.data.Datasource):
@@ -36,6 +39,7 @@ class TicketDatasource(ray.data.Datasource):
         return [ray.data.ReadTask(self._tickets, unknown)]
 
     def _tickets(self) -> Iterator[pa.Table]:
+        yield pa.table({"ticket": [_BLANK]})  # Ray Data holds on to an execution's first block.
         sent = 0
         while granted := ray.get(self._dispatcher.tickets.remote(self._name, sent)):
             yield from (pa.table({"ticket": [ticket]}) for ticket in range(sent, granted))
@@ -70,14 +74,18 @@ def dataset(name: str, reader: RemoteReader) -> ray.data.Dataset:
 
 def read_batches(ticket: pa.Table, name: str, reader: RemoteReader) -> pa.Table:
     """As many of the request's batches as fit its allowance, and at least one."""
-    packer = rows.Packer()
-    number, claimed = value_of(reader.dispatcher.claim.remote(name, ticket["ticket"][0].as_py()))
-    for granted in claimed:
-        request, allowance = value_of(granted)
-        for result in reader.read(request):
-            packer.add(result)
-            if packer.nbytes > allowance:
-                break
+    packer, task = rows.Packer(), ray.get_runtime_context().get_task_id()
+    number = ticket["ticket"][0].as_py()
+    if number == _BLANK or not (
+        claim := value_of(reader.dispatcher.claim.remote(name, number, task))
+    ):
+        return packer.row(request=_BLANK, peak_bytes=0)
+    number, pickled, attempts = claim
+    request, allowance = pickle.loads(pickled)
+    for result in reader.read(request, attempts):
+        packer.add(result)
+        if packer.nbytes > allowance:
+            break
     return packer.row(request=number, peak_bytes=packer.nbytes)
 
 

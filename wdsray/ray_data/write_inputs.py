@@ -36,7 +36,6 @@ from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.readers import Readers
 from wdsray.writer.entries import POSITION, Encoded, with_encoding
-from wdsray.writer.identity import identify
 from wdsray.writer.inputs import Stretch, WriteInput
 from wdsray.writer.output import Output
 from wdsray.writer.shards import ShardPlan, store
@@ -83,7 +82,7 @@ def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
     return WriteInput(
         lambda start, stop: _stream(encoded(start, stop), readers),
         length,
-        identify([*identity, *planner.facts.provenance]),
+        [*identity, *planner.facts.provenance],
         [shard.url for catalog in catalogs for shard in catalog.shards],
         partial(_store, readers),
         _most_waiting(),

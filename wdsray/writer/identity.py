@@ -41,11 +41,11 @@ _FIRST_NAMES = {
 }
 
 
-def identify(value: Any, *, exact: bool = False) -> str:
+def identify(value: Any, *, exact: bool = True) -> str:
     """Changes with the user's code, and with the defaults, closures and globals that it uses.
 
-    The stored digests of write jobs are not `exact`. They count a global whose name the code uses
-    only for an attribute. They miss what `_unreduced` finds, and modules within the user's modules.
+    The first release's digests were not `exact`. They count a global whose name the code uses only
+    for an attribute. They miss what `_unreduced` finds, and modules within the user's modules.
     """
     known: dict[int, tuple[Any, bytes]] = {}
 

@@ -23,7 +23,7 @@ class WriteInput:
         stretch: Gives the samples from one position up to another, and None now and then while
             it waits for them.
         length: The number of positions. None if there are none, and all must be read each time.
-        identity: Changes with anything but the options that would change the shards.
+        identity: All but the options that would change the shards, or a digest of that.
         inputs: The files and folders that it may read.
         store: Writes shards, where the samples' bytes are.
         most_waiting: The bytes that may wait for `store`, so that it gets several shards at once.
@@ -32,7 +32,7 @@ class WriteInput:
 
     stretch: Callable[[int, int], Stretch]
     length: int | None
-    identity: str
+    identity: str | list[Any]
     inputs: Iterable[str] = ()
     store: Callable[[Output, Sequence[ShardPlan]], None] = store
     most_waiting: float = 0

@@ -22,11 +22,20 @@ from wdsray.writer.shards import Bounds, ShardPlan, cut
 _WAVE_SECONDS = 2
 
 
+def _digest(source: WriteInput, bounds: Bounds, exact: bool) -> str:
+    """Jobs are stored under the exact one. The first release stored the other."""
+    identity = source.identity
+    identity = identity if isinstance(identity, str) else identify(identity, exact=exact)
+    return identify([identity, bounds.samples, bounds.nbytes])
+
+
 class WriteJob:
     """Raises, before anything is changed, if the output holds an input or another job's shards."""
 
     def __init__(self, source: WriteInput, output: Output, bounds: Bounds, overwrite: bool) -> None:
-        job = identify([source.identity, bounds.samples, bounds.nbytes])
+        job = _digest(source, bounds, exact=True)
+        if not overwrite and output.owner() == (first := _digest(source, bounds, exact=False)):
+            job = first
         self._claim = claim = Claim(output, job, overwrite, repeatable=source.length is not None)
         self._source, self._bounds = source, bounds
         self._output = output = claim.output

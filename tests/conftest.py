@@ -21,6 +21,10 @@ os.environ.update(
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
     # Ray tells every program on the shared cluster this, on standard output.
     RAY_DEDUP_LOGS_SKIP_REGEX="worker processes have been started",
+    # Reports for the dashboard would keep dozens of idle workers busy.
+    RAY_enable_metrics_collection="0",
+    RAY_task_events_report_interval_ms="0",
+    RAY_health_check_period_ms="500",
     # A worker takes seconds to import what it needs, so keep those that have.
     RAY_idle_worker_killing_time_threshold_ms="900000",
 )

@@ -1,10 +1,11 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import importlib
 import os
 import re
 import runpy
+import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import skimage.data
 
 import wdsray
+from tests.support import command_line, trainers
 from tests.support.datasets import screen, write_shards
 from wdsray.codecs.encoder import encode
 
@@ -46,22 +48,33 @@ def workplace(tmp_path, monkeypatch):
 )
 def test_a_pages_examples_run_in_order(page, workplace, cluster):
     names = {"__name__": "__main__", "wdsray": wdsray, "samples": wdsray.read("screen")}
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), names)
+    with trainers.in_this_process():
+        for block in blocks(page, "python"):
+            exec(compile(block, str(page), "exec"), names)
 
 
-def shell(script):
-    """Run commands of the README in the current folder, and give what they printed."""
-    Path("examples").symlink_to(ROOT / "examples")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = {**os.environ, "PATH": path, "XDG_CACHE_HOME": os.getcwd()}
-    done = subprocess.run(["sh", "-ec", script], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_readme_takes_a_plate_screen_to_a_training_run(tmp_path, monkeypatch, cluster):
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys, cluster):
+    """Runs commands of the README in this process, and gives what the examples printed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(importlib.import_module("launch"), "CACHE", tmp_path)
+
+    def run(script):
+        for program, *arguments in map(shlex.split, script.splitlines()):
+            if program == "wdsray":
+                command_line.text(*arguments)
+            else:
+                assert program == "python"
+                monkeypatch.setattr(sys, "argv", arguments)
+                runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_readme_takes_a_plate_screen_to_a_training_run(tmp_path, shell):
     runpy.run_path(str(ROOT / "examples" / "toy_data.py"))["plates"](tmp_path, count=8)
     printed = shell(blocks(PAGES[0], "sh")[1])
     [accuracy] = re.findall(r"held-out plates: (\S+)%", printed)
@@ -69,15 +82,15 @@ def test_the_readme_takes_a_plate_screen_to_a_training_run(tmp_path, monkeypatch
     assert len(list(tmp_path.glob("**/checkpoint_*/loader.json"))) == 1
 
 
-def test_the_readme_takes_scikit_images_samples_to_a_training_run(tmp_path, monkeypatch, cluster):
-    monkeypatch.chdir(tmp_path)
+def test_the_readme_takes_scikit_images_samples_to_a_training_run(shell):
     formats = (".png", ".jpg", ".tif", ".gif")
     files = sorted(p for p in Path(skimage.data.__file__).parent.iterdir() if p.suffix in formats)
     assert any(file.suffix == ".gif" for file in files)
     shutil.copytree(files[0].parent, "images")
     rows = [f"{file.name},{'ab'[n % 2]},p{n // 4}" for n, file in enumerate(files)]
     Path("labels.csv").write_text("\n".join(["file,label,plate", *rows]))
-    assert "Accuracy on held-out" in shell(blocks(PAGES[0], "sh")[2])
+    with trainers.in_this_process():  # test_jobs.py runs this example on real workers.
+        assert "Accuracy on held-out" in shell(blocks(PAGES[0], "sh")[2])
     assert "<svg" in Path("plan.html").read_text()
 
 

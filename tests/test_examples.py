@@ -15,6 +15,7 @@ import ray.data
 import tifffile
 from PIL import Image
 
+from tests.support import trainers
 from tests.support.datasets import SHARED, image_bytes, needs_shared, screen, write_shards
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -34,7 +35,8 @@ def run(examples, monkeypatch, capsys):
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        with trainers.in_this_process():
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
     return run

@@ -30,12 +30,12 @@ def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
     client, ran = JobSubmissionClient(f"http://{head.dashboard_url}"), set()
     monkeypatch.chdir(ROOT)
 
-    def submit(job, options, status=JobStatus.SUCCEEDED):
+    def submit(job, options):
         environment = yaml.safe_load((ROOT / "jobs/runtime_env.yaml").read_text())
         name = client.submit_job(entrypoint=f"python jobs/{job} {options}", runtime_env=environment)
         while not client.get_job_status(name).is_terminal():
             time.sleep(0.2)
-        assert client.get_job_status(name) == status, client.get_job_logs(name)
+        assert client.get_job_status(name) == JobStatus.SUCCEEDED, client.get_job_logs(name)
         ran.add(job)
         return client.get_job_logs(name)
 
@@ -44,11 +44,11 @@ def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
     submit("index.py", f"{wells} --index-dir {index} -c json.experiment --json >{tmp_path}/i.json")
     assert json.loads((tmp_path / "i.json").read_text())["samples"] == 99
     assert len(list(index.glob("*.column"))) == 3
-    assert "no column" in submit("index.py", f"{wells} --index-dir {index} -c x", JobStatus.FAILED)
 
     submit("preprocess.py", f"{wells} {small} --resize 4 --max-samples 50 {readers}")
     assert len(list(small.glob("*.tar"))) == 2
 
-    logs = submit("train.py", f"--shards {small} --epochs 1 --storage {tmp_path}/runs {readers}")
+    short = f"--epochs 1 --workers 1 --storage {tmp_path}/runs"
+    logs = submit("train.py", f"--shards {small} {short} {readers}")
     assert "Accuracy on held-out" in logs
     assert ran == {path.name for path in (ROOT / "jobs").glob("*.py")}

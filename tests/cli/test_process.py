@@ -21,7 +21,7 @@ import ray
 
 def batches():
     samples = wdsray.read({shards!r})
-    list(samples.take(1))
+    samples.batch(5).loader(format="numpy")
 
     @ray.remote
     def home():

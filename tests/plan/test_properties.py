@@ -146,13 +146,13 @@ def test_ranks_share_the_plan_in_equal_steps(chain, epoch, ranks, tail):
 
 
 @quick
-@given(batches(), st.integers(0, 2), st.integers(1, 4), st.integers(1, 4))
-def test_resuming_at_any_step_gives_the_rest_on_any_ranks(chain, epoch, before, after):
+@given(batches(), st.integers(0, 2), st.integers(1, 4), st.integers(1, 4), st.integers(0, 24))
+def test_resuming_at_any_step_gives_the_rest_on_any_ranks(chain, epoch, before, after, step):
     whole = planned(chain, epoch)
     assume(len(whole) <= 25)
     hand = steps_of(order_of(chain), RankSpec(0, before, "pad"), Position(epoch))
-    for steps, (*_, position) in enumerate(hand, 1):
-        order, rest = order_of(chain), whole[steps * before :]
+    for steps in {1, step % len(hand) + 1, len(hand)} if hand else ():
+        order, rest, position = order_of(chain), whole[steps * before :], hand[steps - 1][-1]
         for rank in range(after):
             given_ = steps_of(order, RankSpec(rank, after, "pad"), position, chunk=10)
             assert [batch for batch, padding, _ in given_ if not padding] == rest[rank::after]

@@ -41,6 +41,15 @@ def test_a_sample_that_crashes_or_hangs_is_named_and_follows_on_error(folder, ca
     assert "key 's00005' has been in the reader for" in capfd.readouterr().err
 
 
+def exiting(sample):
+    return os.abort() if sample["__key__"] == "s00002" else sample
+
+
+def test_a_write_names_the_sample_that_aborts_its_worker(folder, tmp_path):
+    with pytest.raises(wdsray.SampleError, match=r"(?s)s00002.*killed its worker"):
+        wdsray.write(wdsray.read(folder).map(exiting), tmp_path)
+
+
 def test_one_death_at_each_place_blames_nobody():
     log = CrashLog()
     for place in [(0, 3), (0, 4), (1, None), (1, 9)]:

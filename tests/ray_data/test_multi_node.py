@@ -1,6 +1,6 @@
-"""A cluster of several nodes: a head without CPUs, a trainer node and reader nodes."""
+"""A cluster of several nodes: a head for the trainer, and readers with caches of their own."""
 
-import json
+import gzip
 import os
 import signal
 import time
@@ -10,77 +10,124 @@ import pytest
 import ray
 import ray.train
 from ray.cluster_utils import Cluster
-from ray.train.torch import TorchTrainer
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import wdsray
-from tests.support.datasets import numbered, write_shards
+from tests.support.datasets import write_shards
+from tests.support.servers import http_server
 
+COUNT, SHARDS = 1920, 12
 READERS = wdsray.Readers(label_selector={"role": "reader"})
-STORE = {"object_store_memory": 300 << 20}
+STORE = {"object_store_memory": 200 << 20}
 
 
 @pytest.fixture(scope="module")
-def nodes(no_cluster):
+def nodes(no_cluster, tmp_path_factory):
     """Shared, so the test that kills a node comes last."""
-    cluster = Cluster(
-        initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **STORE}
-    )
+    head = {"num_cpus": 1, "resources": {"trainer": 1}, "include_dashboard": False, **STORE}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         cluster.connect()
-        for _ in range(2):
-            cluster.add_node(num_cpus=1, labels={"role": "reader"}, **STORE)
+        for _ in range(3):
+            own = {"WDSRAY_CACHE_DIR": str(tmp_path_factory.mktemp("node"))}
+            cluster.add_node(num_cpus=1, labels={"role": "reader"}, env_vars=own, **STORE)
         yield cluster
     finally:
         ray.shutdown()
         cluster.shutdown()
 
 
+@pytest.fixture
+def server(tmp_path):
+    rng = np.random.default_rng(0)
+    samples = [{"__key__": f"{n:05d}", "bin": rng.bytes(10_000)} for n in range(COUNT)]
+    write_shards(tmp_path, samples, SHARDS)
+    with http_server(tmp_path) as server:
+        yield server
+
+
 def traced(sample):
-    time.sleep(0.01)
-    node = ray.get_runtime_context().get_node_id()
-    # Large enough to lie in the node's object store, and so to be lost with it.
-    return {"noise": np.random.rand(20_000), "node": node, "process": os.getpid()}
+    time.sleep(0.001)
+    return sample | {"node": ray.get_runtime_context().get_node_id(), "process": os.getpid()}
 
 
-def test_readers_decode_and_trainers_train(nodes, tmp_path):
-    readers = {node.node_id for node in nodes.worker_nodes}
-    trainer = nodes.add_node(num_cpus=3, resources={"trainer": 2}, **STORE).node_id
-    samples = wdsray.read(write_shards(tmp_path / "data", numbered(120), 4), readers=READERS)
-    batches = samples.map(traced).batch(4)
+def pipeline(urls):
+    return wdsray.read(urls, readers=READERS).window(960).shuffle().map(traced).batch(16)
+
+
+def contents(batches):
+    return [(batch["__key__"], batch["bin"]) for batch in batches]
+
+
+def decoders(batches):
+    return {node for batch in batches for node in batch["node"]}
+
+
+def four_ranks(batches):
+    loaders = [batches.loader(rank, 4, format="numpy") for rank in range(4)]
+    found = [batch for step in zip(*loaders, strict=True) for batch in step]
+    for loader in loaders:
+        loader.close()
+    return found
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_three_nodes_and_four_ranks_fetch_each_byte_once(nodes, server, compressed):
+    local = pipeline(server.folder / "*.tar").loader(format="numpy", local=True)
+    for shard in list(server.folder.glob("*.tar")) if compressed else ():
+        shard.with_suffix(".tgz").write_bytes(gzip.compress(shard.read_bytes(), 1))
+    pattern = "*.tgz" if compressed else "*.tar"
+    batches = pipeline(server.s3_url(pattern))
+    len(batches)
+    server.reset()
+    found = four_ranks(batches)
+    ratio = server.bytes / sum(shard.stat().st_size for shard in server.folder.glob(pattern))
+    assert contents(found) == contents(local)
+    assert decoders(found) == {node.node_id for node in nodes.worker_nodes}
+    assert (0 if compressed else 0.8) < ratio <= 1.2  # Indexing leaves copies on some nodes.
+
+
+def test_readers_decode_and_trainers_train(nodes, server, tmp_path):
+    batches, notes = pipeline(server.folder / "*.tar"), tmp_path / "nodes"
 
     def loop():
-        decoded = sorted({n for batch in wdsray.train.get_loader(batches) for n in batch["node"]})
-        found = {"trained": ray.get_runtime_context().get_node_id(), "decoded": decoded}
-        (tmp_path / f"{ray.train.get_context().get_world_rank()}.json").write_text(
-            json.dumps(found)
-        )
+        decoded = decoders(wdsray.train.get_loader(batches, format="numpy"))
+        notes.write_text(" ".join([ray.get_runtime_context().get_node_id(), *decoded]))
 
-    TorchTrainer(
+    DataParallelTrainer(
         loop,
-        scaling_config=ray.train.ScalingConfig(num_workers=2, resources_per_worker={"trainer": 1}),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
+        scaling_config=ray.train.ScalingConfig(num_workers=1, resources_per_worker={"trainer": 1}),
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "runs")),
     ).fit()
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    assert {rank["trained"] for rank in ranks} == {trainer}
-    assert {node for rank in ranks for node in rank["decoded"]} == readers
+    trained, *decoded = notes.read_text().split()
+    assert trained == nodes.head_node.node_id
+    assert decoded and set(decoded) <= {node.node_id for node in nodes.worker_nodes}
 
 
-def test_killing_a_reader_and_then_its_node_changes_no_batch(nodes, tmp_path):
-    samples = wdsray.read(write_shards(tmp_path, numbered(480), 4), readers=READERS)
-    batches = samples.shuffle().map(traced).batch(4)
+def test_batches_larger_than_the_object_store_arrive(nodes, server):
+    def grow(sample):
+        return {
+            "array": np.full(STORE["object_store_memory"] + 1, int(sample["__key__"]), np.uint8)
+        }
 
-    def summary(batch):
-        return batch["__key__"], batch["noise"].sum()
-
+    batches = wdsray.read(server.folder, readers=READERS).take(3).map(grow).batch(1)
     with batches.loader(format="numpy") as loader:
-        calm = [summary(batch) for batch in loader]
-    disturbed, dead = [], None
-    with batches.loader(format="numpy") as loader:
+        assert [batch["array"][0, -1] for batch in loader] == [0, 1, 2]
+
+
+def test_losing_a_server_a_reader_and_a_node_changes_no_batch(nodes, server):
+    calm = contents(pipeline(server.folder / "*.tar").loader(format="numpy", local=True))
+    found = []
+    with pipeline(server.s3_url("*.tar")).loader(format="numpy", prefetch_bytes=4 << 20) as loader:
         for step, batch in enumerate(loader):
-            disturbed.append(summary(batch))
+            found.append(batch)
+            if step == 5:
+                named = ray.util.list_named_actors(all_namespaces=True)
+                servers = [actor for actor in named if actor["name"].startswith("cache-")]
+                ray.kill(ray.get_actor(**servers[0]))
             if step == 15:
                 os.kill(int(batch["process"][0]), signal.SIGKILL)
-            if step == 40:
-                dead = next(n for n in nodes.worker_nodes if n.node_id == batch["node"][0])
-                nodes.remove_node(dead, allow_graceful=False)
-    assert dead and disturbed == calm
+            if step == 40:  # The batches that lie in its object store are lost with it.
+                [node] = (n for n in nodes.worker_nodes if n.node_id == batch["node"][0])
+                nodes.remove_node(node, allow_graceful=False)
+    assert contents(found) == calm

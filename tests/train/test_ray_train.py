@@ -40,7 +40,7 @@ def fit(loop, folder, workers=2, cpus=0.25, failures=0, **options):
     return TorchTrainer(loop, scaling_config=scaling, run_config=run, **options).fit()
 
 
-def train(batches, folder, checkpoints=True, before_step=lambda info: None):
+def train(batches, folder, checkpoints=True, local=False, before_step=lambda info: None):
     """Train a whole and a sharded model from the last checkpoint, and save every third step."""
     rank = ray.train.get_context().get_world_rank()
     torch.manual_seed(0)
@@ -54,7 +54,7 @@ def train(batches, folder, checkpoints=True, before_step=lambda info: None):
         weights = [*model.parameters(), *(part.full_tensor() for part in sharded.parameters())]
         torch.save([steps, torch.cat([w.flatten() for w in weights])], folder / f"{name}-{rank}")
 
-    loader = wdsray.train.get_loader(batches, local=not checkpoints)
+    loader = wdsray.train.get_loader(batches, local=local)
     restored = wdsray.train.restore(loader, **things, steps=0)
     steps = restored["steps"]
     folder.mkdir(exist_ok=True)
@@ -85,7 +85,8 @@ def same_weights(ours, theirs):
 @pytest.fixture(scope="module")
 def runs(batches, tmp_path_factory):
     """One Ray Train run, since starting one takes half a minute. Its workers read a Dataset, train
-    calmly, and train again until rank 1 dies. `left` is the run's storage at that moment."""
+    calmly, and train again until rank 1 dies. `left` is the run's storage at that moment. Only
+    the restarted workers read on Ray, so equal weights also show that it gives the same batches."""
     folder = tmp_path_factory.mktemp("runs")
 
     def die(info):
@@ -99,8 +100,8 @@ def runs(batches, tmp_path_factory):
         shard, rank = ray.train.get_dataset_shard("train"), ray.train.get_context().get_world_rank()
         keys = [batch["__key__"] for batch in wdsray.train.iter_batches(shard)]
         (folder / f"stock-{rank}.json").write_text(json.dumps(keys))
-        train(batches, folder / "calm", checkpoints=False)
-        train(batches, folder / "killed", before_step=die)
+        train(batches, folder / "calm", checkpoints=False, local=True)
+        train(batches, folder / "killed", local=True, before_step=die)
 
     fit(loop, folder, failures=1, datasets={"train": batches.take(12).to_ray()})
     return folder
@@ -131,9 +132,24 @@ def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(batches, runs)
     assert same_weights(killed / "last-0", calm / "last-0")
 
 
+def make_mistakes(batches, folder):
+    """Note the error of each. The workers must leave no CPU for reading."""
+    rank, loader = ray.train.get_context().get_world_rank(), wdsray.train.get_loader(batches)
+    attempts = {
+        "overlap": lambda: wdsray.train.get_loader(batches.take(5 + rank)),
+        "value": lambda: wdsray.train.report({}, loader, where=folder),
+        "hang": lambda: rank or next(iter(loader)),
+    }
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except (wdsray.WdsrayError, TypeError) as error:
+            (folder / f"{name}-{rank}").write_text(str(error))
+
+
 @pytest.fixture(scope="module")
 def left(batches, runs):
-    """Three workers look at the checkpoint with another pipeline, and then finish the run."""
+    """Three workers look at the checkpoint with another pipeline, finish the run, and err."""
 
     def loop():
         rank = ray.train.get_context().get_world_rank()
@@ -142,9 +158,10 @@ def left(batches, runs):
         assert wdsray.train.restore(loader, adapt=True) is True
         steps = [batch["__key__"] for batch in loader if not loader.info.padding]
         (runs / "left" / f"adapted-{rank}.json").write_text(json.dumps(steps))
-        train(batches, runs / "left")
+        train(batches, runs / "left", local=True)
+        make_mistakes(batches, runs / "left")
 
-    fit(loop, runs / "left", workers=3)
+    fit(loop, runs / "left", workers=3, cpus=0.5)
     return runs / "left"
 
 
@@ -167,25 +184,9 @@ def test_the_stock_dataset_route_cuts_no_batch(batches, runs):
     assert sorted(hands[0] + hands[1]) == sorted(planned(batches)[:12])
 
 
-def test_set_ups_that_would_hang_or_overlap_are_errors(batches, tmp_path):
-    def loop():
-        rank = ray.train.get_context().get_world_rank()
-        attempts = {
-            "overlap": lambda: wdsray.train.get_loader(batches.take(5 + rank)),
-            "value": lambda: wdsray.train.report({}, batches.loader(local=True), where=tmp_path),
-            "hang": lambda: next(iter(wdsray.train.get_loader(batches))),
-        }
-        for name, attempt in attempts.items():
-            try:
-                attempt()
-            except (wdsray.WdsrayError, TypeError) as error:
-                (tmp_path / f"{name}-{rank}").write_text(str(error))
-
-    len(batches)
-    fit(loop, tmp_path, cpus=1)
-    assert "rank 1 has take(6) where rank 0 has take(5)" in (tmp_path / "overlap-1").read_text()
-    for rank in range(2):
-        assert "could not be restored safely" in (tmp_path / f"value-{rank}").read_text()
-        assert "resources_per_worker={'CPU': 0.5}" in (tmp_path / f"hang-{rank}").read_text()
+def test_set_ups_that_would_hang_or_overlap_are_errors(batches, left):
+    assert "rank 1 has take(6) where rank 0 has take(5)" in (left / "overlap-1").read_text()
+    assert "could not be restored safely" in (left / "value-2").read_text()
+    assert "resources_per_worker={'CPU': 0.5}" in (left / "hang-0").read_text()
     with pytest.raises(wdsray.WdsrayError, match="only inside a Ray Train worker"):
         wdsray.train.get_loader(batches)

@@ -1,17 +1,22 @@
 """`wdsray.write` where shards are there already: resuming, refusing and replacing."""
 
 import os
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from wdsray.writer import job
+from wdsray.writer.identity import identify
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -55,10 +60,10 @@ def test_a_killed_job_does_only_the_rest_and_gives_the_same_bytes(tmp_path, monk
     (tmp_path / "job.py").write_text(JOB)
     command = [sys.executable, tmp_path / "job.py", source]
     (tmp_path / "hold").touch()
-    with subprocess.Popen([*command, tmp_path / "out", tmp_path]) as job:
-        while job.poll() is None and not (tmp_path / "out/part-000001.tar.idx").exists():
+    with subprocess.Popen([*command, tmp_path / "out", tmp_path]) as process:
+        while process.poll() is None and not (tmp_path / "out/part-000001.tar.idx").exists():
             time.sleep(0.05)
-        job.kill()
+        process.kill()
     (tmp_path / "hold").unlink()
     time.sleep(1)  # Until Ray has ended the dead driver's tasks.
     done = [str(path.with_suffix("")) for path in (tmp_path / "out").glob("*.idx")]
@@ -153,3 +158,23 @@ def test_the_input_is_never_overwritten(tmp_path, shards, source):
     with pytest.raises(wdsray.WdsrayError, match="its own input"):
         wdsray.write(source(tmp_path / "link"), f"{shards}/part-%03d.tar", overwrite=True)
     assert contents(shards) == before
+
+
+def tidying(pattern):
+    return lambda sample: sample | {"txt": pattern.sub(b"", sample["txt"])}
+
+
+def test_another_regular_expression_is_another_job(shards, tmp_path):
+    def write(pattern):
+        return wdsray.write(wdsray.read(shards).map(tidying(re.compile(pattern))), tmp_path / "out")
+
+    with mock.patch.object(
+        job, "identify", lambda value, exact=False: identify(value, exact=False)
+    ):
+        write(b"a")  # As the first release did, whose digests missed the pattern.
+    before = stamps(tmp_path / "out")
+    assert write(b"a") and stamps(tmp_path / "out") == before
+    shutil.rmtree(tmp_path / "out")
+    write(b"a")
+    with pytest.raises(wdsray.WdsrayError, match="not written from this input"):
+        write(b"b")

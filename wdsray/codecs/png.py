@@ -20,7 +20,9 @@ _PLAIN = bytes([16, 0, 0, 0, 0])  # 16 bits, grey, and not interlaced.
 
 def decode(data: bytes, limits: Limits) -> np.ndarray | None:
     """uint16 (H, W); None for any other file, and for one that is damaged or odd."""
-    if not data.startswith(_START) or data[24:29] != _PLAIN or not (native := extension()):
+    if not data.startswith(_START) or data[24:29] != _PLAIN:
+        return None
+    if not ((native := extension()) and (imagecodecs := _libdeflate())):
         return None
     width, height = struct.unpack_from(">II", data, 16)
     sound = zlib.crc32(data[12:29]).to_bytes(4) == data[29:33]
@@ -30,7 +32,7 @@ def decode(data: bytes, limits: Limits) -> np.ndarray | None:
     names = {name for name, _, _ in chunks[1:] if not containers.is_png_metadata(name)}
     if names != {b"IDAT"} or not data.startswith(_END, chunks[-1][2]):
         return None
-    view, imagecodecs = memoryview(data), import_module("imagecodecs")
+    view = memoryview(data)
     stream = b"".join(view[start + 8 : end - 4] for name, start, end in chunks if name == b"IDAT")
     try:
         rows = imagecodecs.deflate_decode(stream, out=np.empty(height * (1 + 2 * width), np.uint8))
@@ -42,10 +44,18 @@ def decode(data: bytes, limits: Limits) -> np.ndarray | None:
 
 @cache
 def extension() -> ModuleType | None:
-    """`_png`, if it is built and imagecodecs has libdeflate, which is faster than zlib."""
+    """`_png`, if it is built."""
     try:
-        native = import_module("wdsray.codecs._png")
+        return import_module("wdsray.codecs._png")
+    except ImportError:
+        return None
+
+
+@cache
+def _libdeflate() -> ModuleType | None:
+    """imagecodecs, if it is installed and has libdeflate, which is faster than zlib."""
+    try:
         imagecodecs = import_module("imagecodecs")
     except ImportError:
         return None
-    return native if imagecodecs.DEFLATE.available else None
+    return imagecodecs if imagecodecs.DEFLATE.available else None

@@ -58,7 +58,7 @@ class Storage:
     headers: Headers = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        fs, size = self.filesystem, self.cache_bytes
+        fs = self.filesystem
         if isinstance(fs, type) or not (
             fs is None or hasattr(fs, "get_file_info") or hasattr(fs, "cat_file")
         ):
@@ -67,10 +67,10 @@ class Storage:
             object.__setattr__(self, "filesystem", None)
         if not isinstance(self.allow_pipe, bool):
             raise TypeError(f"allow_pipe={self.allow_pipe!r}: give True or False")
-        if size is not None:
-            size = int(size) if isinstance(size, float) and size % 1 == 0 else size  # As 5e9.
-            object.__setattr__(self, "cache_bytes", checks.whole("cache_bytes", size, 0))
-        checks.whole("retries", self.retries, 0)
+        for name in ("retries", *(() if self.cache_bytes is None else ("cache_bytes",))):
+            count = getattr(self, name)
+            count = int(count) if isinstance(count, float) and count % 1 == 0 else count  # As 5e9.
+            object.__setattr__(self, name, checks.whole(name, count, 0))
         checks.amount("timeout", self.timeout)
         if self.outage_timeout != math.inf:
             checks.amount("outage_timeout", self.outage_timeout, zero=True)

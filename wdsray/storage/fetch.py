@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import repeat
+from itertools import pairwise, repeat, starmap
+from typing import Any
 
 import numpy as np
 
@@ -52,47 +53,36 @@ def fetch(
     first[1:] = (which[1:] != which[:-1]) | (starts[1:] - stops[:-1] > _GAP)
     first[1:] |= large[1:] | large[:-1] | (starts[1:] // _SPAN != starts[:-1] // _SPAN)
     heads = np.flatnonzero(first)
-    block_starts = starts[heads]
-    block_sizes = np.maximum.reduceat(stops, heads) - block_starts
-    edges = [0, *(np.flatnonzero(np.diff(which[heads])) + 1).tolist(), len(heads)]
-    member_edges = [*heads[edges[:-1]].tolist(), len(which)]
+    block_of, at = np.cumsum(first) - 1, starts[heads]
+    block_starts, block_sizes = at.tolist(), (np.maximum.reduceat(stops, heads) - at).tolist()
+    lows, highs = (starts - at[block_of]).tolist(), (stops - at[block_of]).tolist()
+    edges = [0, *(np.flatnonzero(np.diff(which)) + 1).tolist(), len(which)]
 
-    cache = storage.cache()
-    blocks: list[bytes] = []
-    block_at, block_size = block_starts.tolist(), block_sizes.tolist()
-    failed: list[tuple[slice, ShardError]] = []
+    cache, blocks_of = storage.cache(), block_of.tolist()
+    found: list[Any] = [None] * len(which)
     remote: list[tuple[slice, RangeRead]] = []
-    for n, number in enumerate(which[member_edges[:-1]].tolist()):
-        shard, members = shards[number], slice(member_edges[n], member_edges[n + 1])
-        store, own = storage.store(shard.url), slice(edges[n], edges[n + 1])
-        if not store.remote:
-            try:
-                blocks += _read_local(cache, store, shard, block_at[own], block_size[own])
-                continue
-            except ShardError as error:
-                failed.append((members, error))
-        else:
+    for members in starmap(slice, pairwise(edges)):
+        shard, numbers = shards[which[members.start]], blocks_of[members]
+        if (store := storage.store(shard.url)).remote:
             around = None if reach is None else np.asarray(reach, np.int64)[order[members]]
             read = RangeRead(cache, store, shard, starts[members], stops[members], around)
             remote.append((members, read))
-        blocks += repeat(b"", own.stop - own.start)
-
-    block_of = np.empty_like(order)
-    block_of[order] = np.cumsum(first) - 1
-    lows = offsets - block_starts[block_of]
-    cuts = zip(block_of.tolist(), lows.tolist(), (lows + sizes).tolist(), strict=True)
-    results: list[bytes | ShardError] = [blocks[block][low:high] for block, low, high in cuts]
+            continue
+        base, own = numbers[0], slice(numbers[0], numbers[-1] + 1)
+        try:
+            blocks = _read_local(cache, store, shard, block_starts[own], block_sizes[own])
+            # Cut now, while the blocks are in the processor's cache.
+            cuts = zip(numbers, lows[members], highs[members], strict=True)
+            found[members] = [blocks[number - base][low:high] for number, low, high in cuts]
+        except ShardError as error:
+            found[members] = [error] * len(numbers)
 
     read_all([read for _, read in remote])
     for members, read in remote:
-        if read.error:
-            failed.append((members, read.error))
-        for place, data in zip(order[members].tolist(), read.data, strict=True):
-            results[place] = data
-    for members, failure in failed:
-        for place in order[members].tolist():
-            results[place] = failure
-    return results
+        found[members] = [read.error] * len(read.data) if read.error else read.data
+    results = np.empty(len(order), object)
+    results[order] = found
+    return results.tolist()
 
 
 def _by_place(which: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -48,8 +48,9 @@ def clock(server, monkeypatch):
             server.status = None
 
     monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(clock.pauses)))
-    monkeypatch.setattr(retry._cancelled.get(), "wait", wait)
-    return clock
+    token = retry.cancellation.set(SimpleNamespace(wait=wait, set=lambda: None))
+    yield clock
+    retry.cancellation.reset(token)
 
 
 @pytest.mark.parametrize("status", OUTAGES)

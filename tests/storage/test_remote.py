@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -162,3 +164,20 @@ def test_compressed_and_piped_shards_are_decompressed_once(folder, tmp_path):
     assert runs.read_text() == "\n"
     with pytest.raises(wdsray.WdsrayError, match="cache_bytes"):
         index(pipeline(tmp_path / "0.tgz", cache_dir=tmp_path / "small", cache_bytes=1000))
+
+
+@pytest.mark.filterwarnings("ignore:Storage is failing")
+def test_ctrl_c_in_an_outage_ends_a_local_loaders_requests(folder, tmp_path, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    with http_server(folder) as server:
+        batches = pipeline(server.url("part-000.tar"), cache_dir=tmp_path, cache_bytes=0)
+        loader = batches.loader(format="numpy", local=True)
+        server.status, main = 503, threading.main_thread().ident
+        threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(loader))
+        time.sleep(0.2)
+        server.reset()
+        time.sleep(0.8)
+        assert server.requests == 0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec
 from wdsray.reader.stored import StoredSamples
+from wdsray.storage.retry import cancellation
 
 # Takes the arguments of `wdsray.storage.fetch.fetch`.
 Fetch = Callable[..., list[bytes | ShardError]]
@@ -40,12 +43,26 @@ def fetched(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -
     if all(source.storage.is_local(shard.url) for source in sources for shard in request.shards):
         yield from (_fetch(sources, part, fetch) for part in parts)
         return
-    with ThreadPoolExecutor(1) as pool:
-        ahead = pool.submit(_fetch, sources, next(parts), fetch)
-        for part in parts:
-            current, ahead = ahead, pool.submit(_fetch, sources, part, fetch)
-            yield current.result()
-        yield ahead.result()
+    cancelled = threading.Event()
+
+    def fetch_ahead(part: ReadRequest) -> Fetched:
+        cancellation.set(cancelled)
+        return _fetch(sources, part, fetch)
+
+    futures = (_fetchers(os.getpid()).submit(fetch_ahead, part) for part in parts)
+    try:
+        ahead = next(futures, None)
+        while ahead:
+            current, ahead = ahead.result(), next(futures, None)
+            yield current
+    finally:
+        cancelled.set()
+
+
+@cache
+def _fetchers(process: int) -> ThreadPoolExecutor:
+    """Lasting threads. Each new one would fill another of glibc's arenas with fetched bytes."""
+    return ThreadPoolExecutor(64, "wdsray-fetch")
 
 
 def _bounds(request: ReadRequest, leaf: int, decoder: Decoder) -> dict[str, list[Any]]:

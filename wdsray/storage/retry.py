@@ -21,7 +21,8 @@ U = TypeVar("U")
 THREADS = 16  # Requests in flight for one call.
 _QUIET_SECONDS = 5
 _JITTER = random.SystemRandom()  # The global generator belongs to the user's augmentations.
-_cancelled = ContextVar("cancelled", default=threading.Event())  # noqa: B039
+# Set in a thread that works for another, which ends its retries with this event.
+cancellation = ContextVar[threading.Event]("cancellation")
 
 # Arrow reports every fault as a plain OSError, so its text is all that tells them apart.
 _BUSY = re.compile(r"HTTP status (408|425|429|5(?!01)..)|SLOW_DOWN|UNAVAILABLE|_EXHAUSTED")
@@ -104,7 +105,7 @@ class RetryPolicy(NamedTuple):
             if outage and waited + pause >= min(_QUIET_SECONDS, self.outage_timeout / 2):
                 cause = (busy or expired or ["no answer"])[0]  # The same text is shown once.
                 warn(f"Storage is failing ({cause}). Waiting up to {self.outage_timeout:,g} s.")
-            if _cancelled.get().wait(pause):
+            if cancellation.get(threading.Event()).wait(pause):
                 break
         raise CancelledError
 
@@ -120,13 +121,15 @@ def concurrently(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Map over threads, none of which outlives the call. An error or Ctrl-C ends their retries."""
     if len(items) < 2:
         return list(map(function, items))
-    cancelled = threading.Event()
-    pool = ThreadPoolExecutor(THREADS, "wdsray-storage", _cancelled.set, (cancelled,))
+    cancelled = cancellation.get(threading.Event())
+    pool = ThreadPoolExecutor(THREADS, "wdsray-storage", cancellation.set, (cancelled,))
     try:
         futures = [pool.submit(function, item) for item in items]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
         return [future.result() for future in futures]
-    finally:
+    except BaseException:
         cancelled.set()
+        raise
+    finally:
         pool.shutdown(cancel_futures=True)

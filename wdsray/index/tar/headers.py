@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import tarfile
 from array import array
@@ -10,6 +11,10 @@ from zlib import adler32
 BLOCK = 512
 # Name, size, the size's last byte, checksum, type, and the first byte of the ustar prefix.
 HEADER = struct.Struct("100s24x11sB12x8sB188xB")
+# One to three pax records of times. Each starts with its own length.
+TIMES = re.compile(
+    b"(?:%b){1,3}" % b"|".join(b"%d [acm]time=[.0-9]{%d}\n" % (n, n - 10) for n in range(11, 31))
+)
 
 _LOOKALIKES = {
     b"version https://git-lfs": ("a Git LFS pointer", "run `git lfs pull` to fetch the real file"),

@@ -15,7 +15,7 @@ from wdsray.limits import Limits
 Pread = Callable[[int, int], bytes]
 
 REPLACE = "copy or write the shard again, or pass on_error='warn' to use its whole samples"
-_FILE, _HARD_LINK, _SYMLINK, _SPARSE, _CONTINUED = b"012SM"
+_FILE, _HARD_LINK, _SYMLINK, _SPARSE, _CONTINUED, _PAX = b"012SMx"
 _EXTENSIONS, _FOLDERS, _DEVICES, _LABELS = b"xXgLK", b"5", b"346", b"DVN"
 _TERMINATORS = (0, 0x20)
 _LONG_READ = 256 << 10
@@ -132,6 +132,10 @@ class _Walk:
                 size = int(octal, 8) if size_end in _TERMINATORS else -1
             except ValueError:
                 size = -1
+            if kind == _PAX and self.holds_only_times(position + BLOCK, size):
+                position = self.promised = position + 2 * BLOCK
+                extended = True
+                continue
             if kind != _FILE or prefix or pending or size < 0:
                 position, size = self.other(position, header, kind, size)
                 extended = extended or kind in _EXTENSIONS
@@ -154,6 +158,12 @@ class _Walk:
                 data += more
             self.buffer, self.base, at = data, position, 0
         return self.buffer[at : at + count]
+
+    def holds_only_times(self, start: int, size: int) -> bool:
+        """Whether a pax header says nothing that matters, like webdataset's before each file."""
+        at = start - self.base
+        times = headers.TIMES.fullmatch(self.buffer, at, at + size)
+        return times is not None and times.end() - at == size <= self.limits.header_bytes
 
     def ends_in_zeros(self, gap: Gap) -> bool:
         """Whether the last block's worth of the payload before the gap is all zeros."""

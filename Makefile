@@ -22,7 +22,7 @@ demo: .venv/core
 	$(BIN)/python examples/train_screen.py
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/dev
 	$(BIN)/ruff check .

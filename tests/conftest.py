@@ -60,5 +60,10 @@ def no_cluster():
     ray.shutdown()
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
 def pytest_collection_modifyitems(items):
+    """One process runs all the tests that use Ray, so that only one Ray is up at a time."""
+    for item in items:
+        if {"cluster", "no_cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("ray"))
     items.sort(key=lambda item: "no_cluster" in item.fixturenames)

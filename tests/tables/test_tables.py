@@ -198,6 +198,13 @@ def test_json_keeps_dates_as_written_and_a_sheet_is_chosen_by_name():
         read(book)
 
 
+def test_a_workbook_and_a_csv_file_may_differ_in_their_decimal_marks(tmp_path):
+    (tmp_path / "0.xlsx").write_bytes(workbook(p1=pd.DataFrame({"key": ["a"], "x": [1.234]})))
+    (tmp_path / "1.csv").write_text("key;x\nb;1.234\n")
+    with pytest.raises(WdsrayError, match="files of several formats"):
+        Table(tmp_path, ["key"])
+
+
 def test_a_table_in_many_files_is_typed_as_one(tmp_path):
     files = {"0.csv": "key,x\na,7\n", "1.csv": "Key;x\nb;007\n", "0_stats.json": "{}", "0.tar": ""}
     for name, text in files.items():

@@ -66,7 +66,7 @@ class Table:
                     parts.append(_named(part, on, file.name))
         else:
             parts.append(_named(_in_memory(source, on, self.name), on, self.name))
-        if 0 < len(self.files) < len(parts):
+        if 0 < len(self.files) < len(parts) or len(set(map(type, self.files))) > 1:
             raise WdsrayError(f"table {self.name!r} has files of several formats; use a glob")
         if len(layouts := {frozenset(part.column_names) for part in parts}) > 1:
             rare = sorted(frozenset.union(*layouts) - frozenset.intersection(*layouts))

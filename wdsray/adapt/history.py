@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 from wdsray.adapt.build import Plan, Start
 from wdsray.adapt.names import renamed, renamings
 from wdsray.adapt.outline import Outline
-from wdsray.adapt.replay import Ledgers, Replay, Stage, ledgers_after, opening_ledger
+from wdsray.adapt.replay import Ledgers, Phase, Replay, ledgers_after, opening_ledger
 from wdsray.adapt.survey import Survey
 from wdsray.plan.order import ENDLESS, Order, Step
 from wdsray.plan.picks import Floats, Ints, Picks
@@ -25,21 +25,21 @@ class History:
         lines: Every step of its pipeline, for reports.
         outline: Its plan.
         start: Where it took that up.
-        stages: The plans before, as far back as a pass in progress was begun.
+        phases: The plans before, as far back as a pass in progress was begun.
     """
 
     lines: list[str]
     outline: Outline
     start: Start
-    stages: tuple[Stage, ...] = ()
+    phases: tuple[Phase, ...] = ()
 
     @cached_property
     def text(self) -> str:
-        """Compressed JSON. The stages differ little, so each adds only a little."""
-        stages = [
-            [s.outline.to_json(), asdict(s.start), s.epoch, s.batch, s.probe] for s in self.stages
+        """Compressed JSON. The phases differ little, so each adds only a little."""
+        phases = [
+            [s.outline.to_json(), asdict(s.start), s.epoch, s.batch, s.probe] for s in self.phases
         ]
-        parts = [stages, self.outline.to_json(), asdict(self.start), self.lines]
+        parts = [phases, self.outline.to_json(), asdict(self.start), self.lines]
         packed = lzma.compress(json.dumps(parts, separators=(",", ":")).encode(), preset=4)
         return base64.b64encode(packed).decode()
 
@@ -47,10 +47,10 @@ class History:
     def from_text(cls, text: str) -> History:
         """Raises ValueError if the text is damaged."""
         try:
-            stages, outline, start, lines = json.loads(lzma.decompress(base64.b64decode(text)))
+            phases, outline, start, lines = json.loads(lzma.decompress(base64.b64decode(text)))
         except (ValueError, lzma.LZMAError):
             raise ValueError("'history'") from None
-        earlier = (Stage(Outline.from_json(o), Start(**s), *stop) for o, s, *stop in stages)
+        earlier = (Phase(Outline.from_json(o), Start(**s), *stop) for o, s, *stop in phases)
         return cls(lines, Outline.from_json(outline), Start(**start), tuple(earlier))
 
 
@@ -60,11 +60,11 @@ class Continued(Step):
     Args:
         history: One whose outline is the survey's.
         survey: The opened pipeline.
-        ledgers: What the history's stages left, if that is at hand.
+        ledgers: What the history's phases left, if that is at hand.
     """
 
     def __init__(self, history: History, survey: Survey, ledgers: Ledgers | None = None) -> None:
-        earlier = cache(lambda: ledgers or ledgers_after(history.stages, survey))
+        earlier = cache(lambda: ledgers or ledgers_after(history.phases, survey))
         supplies, opening = survey.supplies, partial(opening_ledger, history.start, earlier)
         plan = Plan(
             history.outline,
@@ -100,9 +100,9 @@ def change(
     Also returns the reads in which a sample that was cut must come again whole.
     """
     start = history.start if epoch >= history.start.epoch else Start()
-    earlier = cache(lambda: ledgers_after(history.stages, survey))
-    replay = Replay(Stage(history.outline, start, epoch, batch, probe), survey, earlier)
-    stages = (*(history.stages if earlier.cache_info().currsize else ()), replay.stage)
+    earlier = cache(lambda: ledgers_after(history.phases, survey))
+    replay = Replay(Phase(history.outline, start, epoch, batch, probe), survey, earlier)
+    phases = (*(history.phases if earlier.cache_info().currsize else ()), replay.phase)
 
     progress = replay.progress
     passes = start.passes | {n: c.order.first + c.epoch for n, c in progress.cursors.items()}
@@ -117,5 +117,5 @@ def change(
             cut |= {name} if owed.cuts else set()
     began = renamed(progress.began, names)
     start = Start(start.changes + 1, epoch, passes, left, began, progress.done, names)
-    order = Continued(History(survey.lines, survey.outline, start, stages), survey, replay.ledgers)
+    order = Continued(History(survey.lines, survey.outline, start, phases), survey, replay.ledgers)
     return order, sorted(cut - order.in_pieces)

@@ -21,7 +21,7 @@ Ledgers = Mapping[str, Ledger]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Phase:
     """A stretch of a run under one plan.
 
     Attributes:
@@ -30,7 +30,7 @@ class Stage:
         epoch: The loader's epoch when the run left it.
         batch: The batches that the plan had given in that epoch.
         probe: The digest of that epoch's first batches. It is dropped if it could not be checked,
-            since checking it later might need stages that have been forgotten.
+            since checking it later might need phases that have been forgotten.
     """
 
     outline: Outline
@@ -41,36 +41,36 @@ class Stage:
 
 
 class Replay:
-    """One stage, planned again.
+    """One phase, planned again.
 
     Args:
-        stage: The stage.
+        phase: The phase.
         survey: Today's pipeline, for the columns.
-        earlier: Gives the ledgers that the stage before left. It is called only if they matter.
+        earlier: Gives the ledgers that the phase before left. It is called only if they matter.
 
     Attributes:
-        stage: The stage, as it is to be kept.
+        phase: The phase, as it is to be kept.
         progress: Where the plan stood when the run left it.
-        ledgers: By the name of the read, also for those that had been dropped before this stage.
+        ledgers: By the name of the read, also for those that had been dropped before this phase.
     """
 
-    def __init__(self, stage: Stage, survey: Survey, earlier: Callable[[], Ledgers]) -> None:
-        start, shards = stage.start, stage.outline.shards_by_read()
-        facts, opening = PastFacts(stage.outline, survey), partial(opening_ledger, start, earlier)
+    def __init__(self, phase: Phase, survey: Survey, earlier: Callable[[], Ledgers]) -> None:
+        start, shards = phase.start, phase.outline.shards_by_read()
+        facts, opening = PastFacts(phase.outline, survey), partial(opening_ledger, start, earlier)
         plan = Plan(
-            stage.outline,
+            phase.outline,
             start,
             lambda name, number: (Stored(facts, number, 0), lambda rows: rows),
             lambda name: opening(name).owed(name, shards[name]),
         )
-        epoch = stage.epoch - start.epoch
-        self.stage = stage = stage if facts.whole else replace(stage, probe="")
-        if stage.probe and probe(_AsItWas(plan.order, facts), epoch) != stage.probe:
+        epoch = phase.epoch - start.epoch
+        self.phase = phase = phase if facts.whole else replace(phase, probe="")
+        if phase.probe and probe(_AsItWas(plan.order, facts), epoch) != phase.probe:
             raise CannotAdapt(
                 "its own batches no longer come out as they did, so a column or a where() "
                 "function has changed"
             )
-        self.progress = Progress(plan, epoch, stage.batch)
+        self.progress = Progress(plan, epoch, phase.batch)
         self.ledgers = {name: opening(name) for name in start.left if name not in shards}
         for name, cursor in self.progress.cursors.items():
             begun_before = isinstance(cursor.order, Remainder) and not cursor.epoch
@@ -80,14 +80,14 @@ class Replay:
 
 
 def opening_ledger(start: Start, earlier: Callable[[], Ledgers], name: str) -> Ledger:
-    """A read's ledger at the start of a stage."""
+    """A read's ledger at the start of a phase."""
     return earlier()[start.renamed.get(name, name)] if name in start.left else BLANK
 
 
-def ledgers_after(stages: Sequence[Stage], survey: Survey) -> Ledgers:
+def ledgers_after(phases: Sequence[Phase], survey: Survey) -> Ledgers:
     ledgers: Ledgers = {}
-    for stage in stages:
-        ledgers = Replay(stage, survey, dict(ledgers).copy).ledgers
+    for phase in phases:
+        ledgers = Replay(phase, survey, dict(ledgers).copy).ledgers
     return ledgers
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.measure import Figures
 
-_TIMED_SECONDS, _SETTLING_SECONDS = 9, 15
+_TIMED_SECONDS, _SETTLING_SECONDS = 9, 25
 
 
 def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
@@ -30,8 +30,8 @@ def _rate(ends: list[float]) -> float:
 def epochs(side: str, count: int, *options: Any) -> Figures:
     """The first epoch from a cold start and with no index, then further ones back to back.
 
-    A short first epoch can end while Ray is still starting, so `settled rate` is timed like
-    `rate` but from the first epoch that begins 15 s or more after the start.
+    A short first epoch can end before Ray has taken over, which on two cores takes some 18 s. So
+    `settled rate` is timed like `rate`, but from the first epoch that begins after 25 s.
 
     The side imports its own libraries on the clock, so this module must not import wdsray.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterable
 from importlib import import_module
@@ -12,7 +13,7 @@ import numpy as np
 from benchmarks import data
 from benchmarks.measure import Figures
 
-_TIMED_SECONDS, _SETTLING_SECONDS = 9, 25
+_TIMED_SECONDS, _SETTLING_SECONDS = 9, 45
 
 
 def check(batches: Iterable[Any], count: int, times: int = 1) -> None:
@@ -30,8 +31,9 @@ def _rate(ends: list[float]) -> float:
 def epochs(side: str, count: int, *options: Any) -> Figures:
     """The first epoch from a cold start and with no index, then further ones back to back.
 
-    A short first epoch can end before Ray has taken over, which on two cores takes some 18 s. So
-    `settled rate` is timed like `rate`, but from the first epoch that begins after 25 s.
+    The first epoch can end before Ray has taken over, which on two cores takes 18 to 35 s. So
+    `settled rate` is timed like `rate`, but from the first epoch that begins after 45 s. For a side
+    without Ray, the two are the same.
 
     The side imports its own libraries on the clock, so this module must not import wdsray.
     """
@@ -47,7 +49,12 @@ def epochs(side: str, count: int, *options: Any) -> Figures:
     delivered[0] += [labels.tolist() for labels in batches]
     times = [time.perf_counter()]
     ends = [times[0]]
-    while not (settled := _rate([end for end in ends if end - began >= _SETTLING_SECONDS])):
+
+    def settled_rate() -> float:
+        since = began + (_SETTLING_SECONDS if "ray" in sys.modules else 0)
+        return _rate([end for end in ends if end >= since])
+
+    while not settled_rate():
         delivered.append([])
         for labels in epoch():
             delivered[-1].append(labels.tolist())
@@ -57,7 +64,7 @@ def epochs(side: str, count: int, *options: Any) -> Figures:
         check(labels, count)
     return {
         "rate": count * _rate(ends),
-        "settled rate": count * settled,
+        "settled rate": count * settled_rate(),
         "longest wait": max(np.diff(times).tolist()),
         "first batch": first_batch,
         "first epoch": times[0] - began,

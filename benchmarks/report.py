@@ -111,6 +111,10 @@ def ratios(results: Results) -> str:
     return "\n".join(["| ratio | median (range) |", "| --- | --- |", *rows])
 
 
+def _steady_rate(measured: dict[str, list[float]]) -> float:
+    return median(measured.get(SETTLED) or measured["batched rate"])
+
+
 def chart(runs: list[Results], path: Path) -> None:
     """A panel for each workload, whose bars all come from the first of `runs` that has it."""
     from matplotlib.figure import Figure
@@ -118,7 +122,7 @@ def chart(runs: list[Results], path: Path) -> None:
     panels: dict[str, dict[str, float]] = {}
     for group, results in product(_PANELS, runs):
         if names := [name for name in results if name.startswith(f"{group}: ")]:
-            panels.setdefault(group, {name: median(results[name]["rate"]) for name in names})
+            panels.setdefault(group, {name: _steady_rate(results[name]) for name in names})
     heights = [len(panel) for panel in panels.values()]
     figure = Figure(figsize=(8, 0.28 * sum(heights) + 0.45 * len(heights)), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]

@@ -67,3 +67,9 @@ def pytest_collection_modifyitems(items):
         if {"cluster", "no_cluster"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("ray"))
     items.sort(key=lambda item: "no_cluster" in item.fixturenames)
+
+
+def pytest_runtest_setup(item):
+    """The tests that use Ray take longest, so the other process gets the time that they leave."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("xdist_group"):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)

@@ -48,7 +48,8 @@ def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
     submit("preprocess.py", f"{wells} {small} --resize 4 --max-samples 50 {readers}")
     assert len(list(small.glob("*.tar"))) == 2
 
-    short = f"--epochs 1 --workers 1 --storage {tmp_path}/runs"
+    short = f"--epochs 2 --workers 2 --storage {tmp_path}/runs"
     logs = submit("train.py", f"--shards {small} {short} {readers}")
     assert "Accuracy on held-out" in logs
+    assert len(list(tmp_path.glob("runs/*/checkpoint_*/loader.json"))) == 1
     assert ran == {path.name for path in (ROOT / "jobs").glob("*.py")}

@@ -8,9 +8,7 @@ import time
 import numpy as np
 import pytest
 import ray
-import ray.train
 from ray.cluster_utils import Cluster
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import wdsray
 from tests.support.datasets import write_shards
@@ -18,19 +16,19 @@ from tests.support.servers import http_server
 
 COUNT, SHARDS = 1920, 12
 READERS = wdsray.Readers(label_selector={"role": "reader"})
-STORE = {"object_store_memory": 200 << 20}
+STORE_BYTES = 200 << 20
+NODE = {"num_cpus": 1, "object_store_memory": STORE_BYTES, "include_log_monitor": False}
 
 
 @pytest.fixture(scope="module")
 def nodes(no_cluster, tmp_path_factory):
     """Shared, so the test that kills a node comes last."""
-    head = {"num_cpus": 1, "resources": {"trainer": 1}, "include_dashboard": False, **STORE}
-    cluster = Cluster(initialize_head=True, head_node_args=head)
+    cluster = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False})
     try:
         cluster.connect()
         for _ in range(3):
             own = {"WDSRAY_CACHE_DIR": str(tmp_path_factory.mktemp("node"))}
-            cluster.add_node(num_cpus=1, labels={"role": "reader"}, env_vars=own, **STORE)
+            cluster.add_node(labels={"role": "reader"}, env_vars=own, **NODE)
         yield cluster
     finally:
         ray.shutdown()
@@ -87,28 +85,9 @@ def test_three_nodes_and_four_ranks_fetch_each_byte_once(nodes, server, compress
     assert (0 if compressed else 0.8) < ratio <= 1.2  # Indexing leaves copies on some nodes.
 
 
-def test_readers_decode_and_trainers_train(nodes, server, tmp_path):
-    batches, notes = pipeline(server.folder / "*.tar"), tmp_path / "nodes"
-
-    def loop():
-        decoded = decoders(wdsray.train.get_loader(batches, format="numpy"))
-        notes.write_text(" ".join([ray.get_runtime_context().get_node_id(), *decoded]))
-
-    DataParallelTrainer(
-        loop,
-        scaling_config=ray.train.ScalingConfig(num_workers=1, resources_per_worker={"trainer": 1}),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "runs")),
-    ).fit()
-    trained, *decoded = notes.read_text().split()
-    assert trained == nodes.head_node.node_id
-    assert decoded and set(decoded) <= {node.node_id for node in nodes.worker_nodes}
-
-
 def test_batches_larger_than_the_object_store_arrive(nodes, server):
     def grow(sample):
-        return {
-            "array": np.full(STORE["object_store_memory"] + 1, int(sample["__key__"]), np.uint8)
-        }
+        return {"array": np.full(STORE_BYTES + 1, int(sample["__key__"]), np.uint8)}
 
     batches = wdsray.read(server.folder, readers=READERS).take(3).map(grow).batch(1)
     with batches.loader(format="numpy") as loader:

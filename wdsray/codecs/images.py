@@ -38,9 +38,9 @@ def header(data: bytes) -> tuple[int, int, int]:
     """The width, height and channels of `native`'s result, without decoding it."""
     if frame := jpeg.frame(data):
         return frame.width, frame.height, frame.channels
-    if tiff.is_scientific(data):
-        return tiff.header(data)
     with _open(data) as image:
+        if image is None:
+            return tiff.header(data)
         from PIL.Image import getmodebands
 
         _, channels = containers.depth(data) or (8, getmodebands(native_mode(image)))
@@ -56,9 +56,9 @@ def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
         return pixels
     if (pixels := png.decode(data, limits)) is not None:
         return pixels
-    if tiff.is_scientific(data):
-        return tiff.decode(data, limits, indexes)
     with _open(data) as image:
+        if image is None:
+            return tiff.decode(data, limits, indexes)
         count = getattr(image, "n_frames", 1)
         _check(image, count, limits)
         # Pillow keeps only 8 bits of deep colour, and stretches other depths than 8 and 16.
@@ -84,10 +84,7 @@ def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
     """The first frame as uint8: (H, W, 3) for mode "RGB", (H, W) for "L". Alpha is dropped."""
     if (pixels := _plain_jpeg(data, 3, limits)) is not None:
         return pixels if mode == "RGB" else _array(_from_array(pixels), mode)
-    if tiff.is_scientific(data):
-        image = tiff.picture(data, limits)
-    else:
-        image = _loaded(containers.without_metadata(data), limits)
+    image = _loaded(containers.without_metadata(data), limits)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image)
         if image.format == "PPM":
@@ -102,10 +99,8 @@ def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
 
 def pil(data: bytes, limits: Limits) -> Image:
     """A loaded Pillow image in the file's own mode, with its metadata if Pillow accepts that."""
-    if tiff.is_scientific(data):
-        return tiff.picture(data, limits, deep=True)
     try:
-        return _loaded(data, limits)
+        return _loaded(data, limits, deep=True)
     except SampleError:
         if (bare := containers.without_metadata(data)) is data:
             raise
@@ -135,8 +130,10 @@ def _plain_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray
     return pixels[..., 0] if pixels is not None and channels == 1 else pixels
 
 
-def _loaded(data: bytes, limits: Limits) -> Image:
+def _loaded(data: bytes, limits: Limits, *, deep: bool = False) -> Image:
     with _open(data, metadata=True) as image:
+        if image is None:
+            return tiff.picture(data, limits, deep=deep)
         _check(image, 1, limits)
         if (pixels := _plain_jpeg(data, None, limits)) is None:
             image.load()
@@ -148,6 +145,7 @@ def _loaded(data: bytes, limits: Limits) -> Image:
 
 @contextmanager
 def _open(data: bytes, *, metadata: bool = False) -> Iterator[Any]:
+    """The file as Pillow opens it, or None for a TIFF that tifffile must read."""
     from PIL.Image import DecompressionBombError
 
     match = _FORMATS.match(data)
@@ -159,7 +157,10 @@ def _open(data: bytes, *, metadata: bool = False) -> Iterator[Any]:
     data = data if metadata else containers.without_metadata(data)
     plugin = importlib.import_module(f"PIL.{name}ImagePlugin")
     try:
-        yield getattr(plugin, f"{name}ImageFile")(io.BytesIO(data))
+        if name == "Tiff":
+            yield tiff.plain(data)
+        else:
+            yield getattr(plugin, f"{name}ImageFile")(io.BytesIO(data))
     except DecompressionBombError as error:  # Pillow checks a few formats as it opens them
         raise SampleError(str(error), "raise PIL.Image.MAX_IMAGE_PIXELS on the workers") from error
     except _BAD_DATA as error:

@@ -22,6 +22,7 @@ from wdsray.transforms.notices import notice
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.TiffImagePlugin import TiffImageFile
 
 _MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BITS, _PHOTOMETRIC, _DESCRIPTION, _ORIENTATION = 258, 262, 270, 274
@@ -37,12 +38,14 @@ _PURPOSE = "A TIFF with several pages, extra channels, an unusual depth or an or
 
 
 def is_scientific(data: bytes) -> bool:
-    """Whether this is a TIFF other than one plain picture that Pillow reads rightly.
+    return data.startswith(_MAGICS) and plain(data) is None
+
+
+def plain(data: bytes) -> TiffImageFile | None:
+    """The TIFF as Pillow opens it, if it is one picture that Pillow reads rightly.
 
     The answer depends on the file alone, so installing the extra changes no result.
     """
-    if not data.startswith(_MAGICS):
-        return False
     from PIL import Image, TiffImagePlugin
 
     try:
@@ -50,7 +53,7 @@ def is_scientific(data: bytes) -> bool:
         tags, bands = image.tag_v2, len(image.getbands())
         depth = (max(tags.get(_BITS, (1,))), max(tags.get(_SAMPLE_FORMAT, (1,))))
         model, description = tags.get(_PHOTOMETRIC), str(tags.get(_DESCRIPTION))
-        return not (
+        reads_rightly = (
             (depth in ((1, 1), (8, 1)) or (bands == 1 and depth in ((16, 1), (32, 3))))
             and (model, depth[0]) not in ((_WHITE_IS_ZERO, 16), (None, 8))
             and not (model == _PALETTE and _is_microscopy(tags, description))
@@ -63,19 +66,18 @@ def is_scientific(data: bytes) -> bool:
             and image.width * image.height <= (Image.MAX_IMAGE_PIXELS or math.inf)
         )
     except Exception:  # whatever Pillow cannot parse, tifffile reads or explains
-        return True
+        return None
+    return image if reads_rightly else None
 
 
 def bits(data: bytes) -> int:
     """The bits in a channel; 0 if this is no TIFF."""
     if not data.startswith(_MAGICS):
         return 0
-    if is_scientific(data):
-        with _series(data) as (first, *_):
-            return _bits(first.keyframe)
-    from PIL.TiffImagePlugin import TiffImageFile
-
-    return int(max(TiffImageFile(io.BytesIO(data)).tag_v2.get(_BITS, (1,))))
+    if image := plain(data):
+        return int(max(image.tag_v2.get(_BITS, (1,))))
+    with _series(data) as (first, *_):
+        return _bits(first.keyframe)
 
 
 def header(data: bytes) -> tuple[int, int, int]:

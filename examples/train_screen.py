@@ -21,7 +21,7 @@ from torch import nn
 import wdsray
 
 
-def main(shards: str, plate_map: str, epochs: int = 8) -> None:
+def main(shards: str, plate_map: str, epochs: int = 4) -> None:
     sites = wdsray.read(shards, channels=r"_w(\d+)", key_pattern=r"(?P<plate>.+)/(?P<well>[^_]+)")
     sites = sites.join(plate_map, on={"plate": "plate", "well": "well"})
     treated = sites.where("role", lambda role: role != "negcon")

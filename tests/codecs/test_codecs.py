@@ -60,8 +60,8 @@ def test_values_equal_webdatasets(name):
         ("meta.Json", b'\xef\xbb\xbf{"a": 1}', {"a": 1}),
         ("json", '{"a": "é"}'.encode("utf-16"), {"a": "é"}),
         ("mp", msgpack.packb({1: b"x"}), {1: b"x"}),
-        ("txt.GZ", gzip.compress(b"a") + gzip.compress(b"b"), "ab"),
-        ("bin.gz", gzip.compress(b"raw"), b"raw"),
+        ("txt.GZ", gzip.compress(b"a", mtime=0) + gzip.compress(b"b", mtime=0), "ab"),
+        ("bin.gz", gzip.compress(b"raw", mtime=0), b"raw"),
     ],
 )
 def test_small_values_come_as_written(field, data, value):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from wdsray import loopback
 
@@ -36,6 +37,12 @@ _TESTS = Path(__file__).parent
 _PATH = [str(_TESTS.parent), str(_TESTS / "support" / "site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 os.environ["WDSRAY_TEST_STORED"] = str(_TESTS / "stored")
+
+# Properties get the same examples in every run, however slow the machine is.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="module")

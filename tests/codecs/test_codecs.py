@@ -251,7 +251,7 @@ def test_a_payload_cut_short_is_an_error(field):
             decode(field, data[:end])
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(max_examples=400)
 @given(st.sampled_from(sorted(WHOLE.keys() - {"pth"})), st.integers(0, 200), st.binary(max_size=4))
 @pytest.mark.filterwarnings("ignore")
 def test_damage_raises_nothing_but_sample_errors(field, at, patch):

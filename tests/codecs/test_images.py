@@ -30,7 +30,7 @@ JPEGS = [
     {"keep_rgb": True},
 ]
 DEEP = noise(6, 7, 5, dtype="uint16")
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+seeded = settings(max_examples=150)
 
 
 def pillow(data, mode="RGB"):

@@ -38,7 +38,7 @@ def native():
 
 
 @pytest.mark.parametrize("kind", jpegs.KINDS)
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=25)
 @given(seed=seeds)
 def test_a_window_has_the_pixels_of_the_whole_image(kind, seed):
     rng = random.Random(seed)
@@ -54,7 +54,7 @@ def test_a_window_has_the_pixels_of_the_whole_image(kind, seed):
 
 
 @pytest.mark.parametrize("kind", jpegs.ORDINARY)
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=25)
 @given(seed=seeds)
 def test_the_extension_takes_every_ordinary_file(native, kind, seed):
     rng = random.Random(seed)
@@ -73,7 +73,7 @@ def test_the_extension_takes_every_ordinary_file(native, kind, seed):
         CenterCrop(16, interpolation="nearest"),
     ],
 )
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(kind=st.sampled_from(jpegs.KINDS), seed=seeds, grey=st.booleans())
 def test_the_extension_changes_no_crop(native, crop, kind, seed, grey):
     data = jpegs.any_jpeg(random.Random(seed), kind)

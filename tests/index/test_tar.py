@@ -27,7 +27,7 @@ from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
 from wdsray.limits import Limits
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+seeded = settings(max_examples=150)
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 HARD, SOFT = tarfile.LNKTYPE, tarfile.SYMTYPE
 

@@ -49,7 +49,7 @@ def samples(tmp_path_factory):
     return wells.map(Jitter()).filter(lambda sample: random.random() < 0.8)
 
 
-@settings(max_examples=10, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=10, suppress_health_check=list(HealthCheck))
 @given(
     order=st.sampled_from(ORDERS),
     batching=st.sampled_from(BATCHINGS),

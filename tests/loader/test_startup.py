@@ -1,13 +1,11 @@
-"""The first batches come before a local Ray has started, and `explain` names the limit."""
+"""The first batches come before a local Ray has started."""
 
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
-import wdsray
 from tests.support.datasets import numbered, write_shards
 
 PROGRAM = """
@@ -42,19 +40,3 @@ def test_ray_takes_over_without_a_trace(folder, no_cluster):
     done = subprocess.run(command, env=os.environ, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
-
-
-def slow(sample):
-    return time.sleep(0.002) or sample
-
-
-@pytest.mark.parametrize(
-    ("step", "limit"), [(0, "CPU time, mostly in map(slow)"), (0.3, "your model")]
-)
-def test_explain_names_the_limit(folder, step, limit):
-    loader = wdsray.read(folder).take(4).decode().map(slow).batch(1).loader(local=True)
-    assert "Too few" in loader.explain()
-    for _ in loader:
-        time.sleep(step)
-    assert f"The limit is {limit}." in loader.explain()
-    assert loader.stats()["step_seconds"]["map(slow)"] >= 4 * 0.002

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import wdsray
 from tests.support.datasets import write_shards
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
+seeded = settings(max_examples=25)
 LENGTHS = {f"d{n:02d}": n * 7 % 11 for n in range(17)}
 ROWS = pd.DataFrame({"g": [2, 0, 2, 2, 3], "row": range(5)})
 

@@ -12,7 +12,7 @@ from tests.support.plans import column, epoch_of, flat, imagine, items, leaves, 
 from wdsray.plan.bin_packing import pack
 from wdsray.plan.order import everything
 
-quick = settings(max_examples=60, derandomize=True, deadline=None)
+quick = settings(max_examples=60)
 
 
 def layout(order, epoch=0):

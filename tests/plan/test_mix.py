@@ -45,7 +45,7 @@ def test_empty_sources_are_left_out_with_a_warning(stop):
         assert turns(mix(a=0, b=0, stop=stop).take(10)) == ""
 
 
-@settings(max_examples=10, derandomize=True, deadline=None)
+@settings(max_examples=10)
 @given(st.lists(st.floats(0.01, 10), min_size=2, max_size=12))
 @example([20.0] + [1.0] * 20)
 def test_shares_hold_over_every_stretch(weights):

@@ -13,9 +13,7 @@ from wdsray.plan.picks import ROW_BITS
 from wdsray.plan.ranks import Position, RankSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-quick = settings(
-    max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+quick = settings(max_examples=80, suppress_health_check=list(HealthCheck))
 
 
 @pytest.fixture(autouse=True)

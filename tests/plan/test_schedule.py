@@ -10,7 +10,7 @@ from tests.support.plans import column, epoch_of, flat, imagine, items, leaves, 
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.plan.schedule import Schedule
 
-quick = settings(max_examples=20, derandomize=True, deadline=None)
+quick = settings(max_examples=20)
 ENDING = ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
 
 

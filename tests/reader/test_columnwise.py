@@ -42,7 +42,7 @@ def samples(tmp_path_factory):
     return read.join(doses.drop(21), on="key", missing="keep")
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from(STEPS), max_size=4), st.sampled_from([list, wdsray.collate]))
 def test_plain_steps_give_the_same_samples(samples, steps, collate):
     def outcome(chain):

@@ -56,7 +56,7 @@ def test_local_reading_imports_nothing_heavy():
     assert not {"ray", "torch", "pandas", "pyarrow", "urllib3", "obstore"} & set(loaded)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(st.integers(0, 2), st.integers(0, 200_000), st.integers(0, 40_000)), max_size=40
@@ -145,9 +145,11 @@ def test_pipes_are_opt_in_and_run_once(tmp_path, folder):
         get(Storage(), shards, [(1, 5, 5)])
 
 
-@pytest.mark.parametrize(("end", "message"), [("exit 3", "status 3"), ("sleep 60", "nothing for")])
-def test_a_failing_pipe_is_an_error_without_secrets(capfd, end, message):
-    storage = Storage(allow_pipe=True, retries=1, timeout=0.2)
+@pytest.mark.parametrize(
+    ("end", "timeout", "message"), [("exit 3", 60, "status 3"), ("sleep 60", 0.2, "nothing for")]
+)
+def test_a_failing_pipe_is_an_error_without_secrets(capfd, end, timeout, message):
+    storage = Storage(allow_pipe=True, retries=1, timeout=timeout)
     (shard,) = storage.list(f"pipe:echo {SECRET} | tee /dev/stderr; {end}")
     with pytest.raises(ShardError, match=message) as caught:
         read_all(storage, shard)

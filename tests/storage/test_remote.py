@@ -13,6 +13,7 @@ import wdsray
 from tests.support.datasets import write_shards
 from tests.support.mocks import REPO, Cdn, Hub
 from tests.support.servers import http_server, s3_server, serving
+from tests.support.waiting import eventually
 
 COUNT, SHARDS = 2400, 6
 
@@ -168,16 +169,21 @@ def test_compressed_and_piped_shards_are_decompressed_once(folder, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Storage is failing")
 def test_ctrl_c_in_an_outage_ends_a_local_loaders_requests(folder, tmp_path, request):
+    def interrupt():
+        eventually(lambda: server.requests)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     with http_server(folder) as server:
         batches = pipeline(server.url("part-000.tar"), cache_dir=tmp_path, cache_bytes=0)
         loader = batches.loader(format="numpy", local=True)
-        server.status, main = 503, threading.main_thread().ident
-        threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGINT)).start()
+        server.reset()
+        server.status = 503
+        threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             next(iter(loader))
-        time.sleep(0.2)
         server.reset()
-        time.sleep(0.8)
-        assert server.requests == 0
+        time.sleep(1)
+        late = [headers["range"] for headers in server.received]
+        assert len(late) == len(set(late))  # One may have been on its way, but none is retried.

@@ -15,6 +15,7 @@ import pytest
 
 from tests.support.servers import SECRET, http_server, s3_server
 from tests.support.storage_cases import DATA, expected, get, one_shard, read_all, scattered
+from tests.support.waiting import eventually
 from wdsray.errors import DataError, ShardError, WdsrayError
 from wdsray.storage.access import Shard, Storage
 from wdsray.storage.urls import join
@@ -187,8 +188,8 @@ def test_faults_change_no_byte(remote):
 @pytest.mark.parametrize("kind", ["fail", "reset", "cut", "stall"])
 def test_each_kind_of_fault_is_retried_and_then_stops_the_run(remote, monkeypatch, kind):
     server, url = remote
-    storage = Storage(retries=1, timeout=0.2, outage_timeout=0)
-    shards = storage.list(url)
+    storage = Storage(retries=1, timeout=0.2 if kind == "stall" else 60, outage_timeout=0)
+    shards = Storage().list(url)
     server.reset()
     monkeypatch.setattr(server, "kinds", (kind,))
     server.faults = 1
@@ -196,6 +197,7 @@ def test_each_kind_of_fault_is_retried_and_then_stops_the_run(remote, monkeypatc
         warnings.simplefilter("ignore")
         get(storage, shards, [(0, 50, 5000)])
     assert not isinstance(caught.value, DataError) and SECRET not in str(caught.value)
+    eventually(lambda: server.requests >= 2)
     assert server.requests == 2
 
 

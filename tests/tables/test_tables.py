@@ -99,7 +99,6 @@ def test_every_way_of_saving_gives_the_same_table(how):
     assert table.select(EXPECTED.column_names).equals(EXPECTED)
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.text('ab,;\t"\n é', max_size=6).map("<{}>".format)),
     st.sampled_from(",;\t"),
@@ -166,7 +165,7 @@ def test_the_header_is_found_without_knowing_a_column(how):
     assert sorted(map(str.lower, cells.column_names)) == sorted(EXPECTED.column_names)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@settings(max_examples=40)
 @given(
     st.lists(st.sampled_from(["€5", "é", "°C", "Müller", "ß", "!!@#$", "“q”"]), min_size=1),
     st.sampled_from(["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),

@@ -66,7 +66,7 @@ def test_tuples_give_a_tuple_of_columns():
         collate([(1,), (1, 2)])
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=5), st.integers(1, 3))
 def test_lengths_recover_each_array_and_the_rest_is_padding(shapes, ndim):
     arrays = [noise(*shape[:ndim]).astype("i2") for shape in shapes]

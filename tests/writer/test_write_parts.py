@@ -22,7 +22,7 @@ from wdsray.writer.output import Output
 PIECES = ["a", "é", "/", ".", " ", "_", "__", "__MACOSX", "\n", "\\", "\udc80", "x" * 99]
 
 
-@settings(derandomize=True, deadline=None, max_examples=400)
+@settings(max_examples=400)
 @given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
 @example("v1.2/a b")
 def test_a_key_is_refused_or_reads_back(key):

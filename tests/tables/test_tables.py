@@ -276,6 +276,12 @@ def test_a_malformed_table_is_refused_with_its_cause(source, words):
         read(source)
 
 
+@pytest.mark.parametrize("ending", ["", ","])
+def test_a_cell_may_be_a_long_document(ending):
+    document = "word " * 40_000 + "end"
+    assert read(f"key,x\na,{document}\nb,short{ending}\n")["x"].to_pylist() == [document, "short"]
+
+
 def test_separators_and_plain_lists_of_keys():
     assert read("key:x\na:1\n", separator=":").to_pylist() == [{"key": "a", "x": 1}]
     assert read("key\n01\n01").to_pydict() == {"key": ["01", "01"]}

@@ -38,6 +38,8 @@ class Delimited:
 
     def __init__(self, data: bytes, name: str, on: Sequence[str], separator: str | None) -> None:
         self.name, self._data = name, data
+        # A cell may be a whole document. Python has only this one limit, for all its readers.
+        csv.field_size_limit(max(csv.field_size_limit(), len(data)))
         if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
             self._data, separator = b'"" ' + data, " "
         self._skipped, self.separator = self._find_header(on, separator)

@@ -252,6 +252,7 @@ def test_a_bad_sampler_is_named(sampler, message):
         (lambda s: s.batch(0), "size=0"),
         (lambda s: s.batch(2).shuffle(), "before the batch step"),
         (lambda s: s.to_tuple("a").select("a"), "before to_tuple"),
+        (lambda s: s.to_tuple("a").chunk("length", 4), r"^chunk\(.*before to_tuple"),
         (lambda s: s.repeat().batch(2).plan(), "needs an end"),
         (lambda s: len(s.repeat()), "no len"),
         (lambda s: wdsray.mix({"a": s, "b": s.batch(2)}), "all Samples or all Batches"),

@@ -161,7 +161,7 @@ class ColumnMethods(Chain):
         branches = iter(self._pipeline.branches())
 
         def extended(leaf: ShardSource) -> ShardSource:
-            recipe = leaf.recipe if content is None else leaf.recipe.then(content)
+            recipe = leaf.recipe if content is None else leaf.recipe.then(content, step.text)
             return replace(leaf, additions=(*leaf.additions, make(next(branches))), recipe=recipe)
 
         return type(self)(self._pipeline.each_leaf(extended).then(step))

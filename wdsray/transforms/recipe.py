@@ -35,14 +35,17 @@ class Recipe:
     collate: Collate | None = None
     used: frozenset[str] | None = None  # The fields of the result that anyone will look at.
 
-    def then(self, step: ContentStep) -> Recipe:
-        """This recipe with one more step, which is refused now if it cannot work."""
+    def then(self, step: ContentStep, call: str = "") -> Recipe:
+        """This recipe with one more step, which is refused now if it cannot work.
+
+        `call` is what the user wrote, if the step is only a part of that.
+        """
         if (
             self.steps
             and isinstance(self.steps[-1], ToTuple)
             and not isinstance(step, Map | Decode)
         ):
-            raise ValueError(f"{step.text} needs field names: put it before to_tuple()")
+            raise ValueError(f"{call or step.text} needs field names: put it before to_tuple()")
         return replace(self, steps=(*self.steps, step))
 
     @property

@@ -136,7 +136,7 @@ def _stored(data: bytes, limits: Limits, is_mask: bool) -> tuple[np.ndarray, int
     if array.ndim == 2:
         return array, 0
     width, height, channels = images.header(data)
-    if tiff.is_scientific(data) and channels == 1 and array.ndim == 3:
+    if channels == 1 and array.ndim == 3 and tiff.is_scientific(data):
         return np.moveaxis(array, 0, -1), 0  # Microscopes store a channel in each page.
     # The header counts a palette's colours, so a mask's indexes have no axis where it has one.
     axes = [n for n in range(array.ndim) if array.shape[n : n + 2] == (height, width)]

@@ -184,6 +184,29 @@ def test_alternatives_take_the_first_that_has_a_value(tmp_path):
     assert len(samples.where("cls", 3).select("txt").rename(cls="txt")) == 1
 
 
+def test_a_field_that_no_sample_has_is_told_from_one_that_some_lack(tmp_path):
+    files = [("a.txt", b"t"), ("a.cls", b"1"), ("b.txt", b"u")]
+    table = pd.DataFrame({"key": ["a", "b"], "Dose": [1, 2]})
+    samples = wdsray.read(write_tar(tmp_path / "0.tar", files)).join(table, on="key")
+    with pytest.raises(wdsray.WdsrayError, match=r"Fix: did you mean 'Dose'\?"):
+        samples.select("dose")[0]
+    with pytest.raises(wdsray.WdsrayError, match="Fix: name one of those"):
+        samples.select("png")[0]
+    with pytest.raises(wdsray.WdsrayError, match=r"key 'b'(?s:.*)use select\(\)"):
+        samples.to_tuple("cls")[1]
+
+
+@pytest.mark.parametrize("step", ["join", "attach"])
+def test_when_no_key_matches_only_the_error_advises_dropping(tmp_path, step):
+    samples = wdsray.read(write_tar(tmp_path / "0.tar", [("a.txt", b"t")]))
+    side = wdsray.read(write_tar(tmp_path / "1.tar", [("z.cls", b"1")]))
+    given = (pd.DataFrame({"key": ["z"], "y": [1]}), "key") if step == "join" else (side,)
+    with pytest.raises(wdsray.WdsrayError, match=r"like 'z'\. .* pass missing='drop'"):
+        len(getattr(samples, step)(*given))
+    with pytest.warns(UserWarning, match=r"like 'z'$"):
+        assert len(getattr(samples, step)(*given, missing="drop")) == 0
+
+
 def test_joined_columns_keep_their_own_type_in_a_mix(tmp_path):
     samples = wdsray.read(write_shards(tmp_path, numbered(2), 1))
     tables = {"int": [1, 2], "float": [0.5, 1.5]}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from wdsray.pipeline.filters import WhereStep
 from wdsray.pipeline.selected import AddSelected
 from wdsray.pipeline.step import PlanStep
 from wdsray.storage.fetch import fetch
-from wdsray.transforms.fields import PLACE, advice
+from wdsray.transforms.fields import PLACE, dotted, suggestion
 from wdsray.transforms.steps import Map
 
 if TYPE_CHECKING:
@@ -55,12 +54,11 @@ def _check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None
     known = list(dict.fromkeys(name for leaf in leaves for name in leaf.names))
     knowing = [leaf for leaf in leaves if leaf.knows(column)]
     if known and not knowing:
-        hint = advice([column.partition(".")[0]], known)
         plain = "use a field, a path into one ('json.plate') or a fact ('wav.duration')"
-        near = _suggestion(column, known) or _in_json(leaves[0], column)
+        near = dotted([column.partition(".")[0]], known) or suggestion(column, known)
         raise WdsrayError(
             f"There is no column {column!r}; the samples have {examples(known, 20)}.\nFix: "
-            f"{hint if 'last_dot' in hint else near or plain}"
+            f"{near or _in_json(leaves[0], column) or plain}"
         )
     if column in PLACE or not knowing or any(_has(leaf, column) for leaf in knowing):
         return
@@ -71,17 +69,11 @@ def _check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None
     else:
         paths = list(dict.fromkeys(_paths(leaf, leaf.stored_name(column))))
         others = f"some samples have {examples(paths, 20)}" if paths else "check its spelling"
-        fix = _suggestion(column, paths) or others
+        fix = suggestion(column, paths) or others
     message = f"No sample has a value for the column {column!r}.\nFix: {fix}"
     if fatal:
         raise WdsrayError(message)
     warn(message)
-
-
-def _suggestion(column: str, names: Sequence[str]) -> str | None:
-    folded = {name.casefold(): name for name in names if name != column}
-    close = get_close_matches(column.casefold(), folded, 1, 0.8)
-    return f"did you mean {folded[close[0]]!r}?" if close else None
 
 
 def _in_json(leaf: IndexedSource, column: str) -> str | None:

@@ -194,10 +194,14 @@ class JoinStep(FilterStep):
         shown = [", ".join(list(dict.fromkeys(map(repr, side)))[:3]) for side in (ours, theirs)]
         fix = (
             f"for {examples(join.on)} they have {shown[0]}, while the table's keys in "
-            f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}. "
-            f"{'Spell them alike, and with one type. ' * bool(twins)}If both are right, pass "
-            "missing='drop' to leave such samples out, or missing='keep' to give them None"
+            f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}"
+            f"{'. Spell them alike, and with one type' * bool(twins)}"
         )
+        if self.missing == "error":
+            fix += (
+                ". If both are right, pass missing='drop' to leave such samples out, or "
+                "missing='keep' to give them None"
+            )
         problem = complain(facts, ids, lacking, f"have no row in {join.name}", fix)
         if self.missing == "error":
             raise problem

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
 from wdsray.errors import SampleError, examples
 
 PLACE = ("__key__", "__url__", "__source__")
+_IF_SOME_LACK_IT = (
+    "name alternatives as 'jpg;png', or use select(), which gives None where one is absent"
+)
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,9 @@ class FieldName:
             raise self.absent(fields)
         return name
 
-    def absent(self, fields: Collection[str]) -> SampleError:
+    def absent(self, fields: Collection[str], fix: str = _IF_SOME_LACK_IT) -> SampleError:
         problem = f"no such field; there are {examples(own_fields(fields), 12)}"
-        return SampleError(problem, advice(self.spellings, fields), field=self.text)
+        return SampleError(problem, dotted(self.spellings, fields) or fix, field=self.text)
 
 
 def own_fields(fields: Iterable[str]) -> list[str]:
@@ -48,16 +52,17 @@ def own_fields(fields: Iterable[str]) -> list[str]:
 
 
 def dotted(names: Collection[str], fields: Iterable[str]) -> str | None:
-    """A field that would be one of `names` if keys ended at the last dot."""
+    """The fix, if a field would be one of `names` were keys to end at the last dot."""
     ends = tuple(f".{name}" for name in names)
-    return next((field for field in fields if str(field).endswith(ends)), None)
+    field = next((field for field in fields if str(field).endswith(ends)), None)
+    return field and (
+        f"a key ends at the first dot of a file's name, which left the field {field!r}. "
+        "If the dots belong to the key, pass read(..., key='last_dot')"
+    )
 
 
-def advice(names: Collection[str], fields: Iterable[str]) -> str:
-    """What to do when none of `names` is among `fields`."""
-    if field := dotted(names, fields):
-        return (
-            f"a key ends at the first dot of a file's name, which left the field {field!r}. "
-            "If the dots belong to the key, pass read(..., key='last_dot')"
-        )
-    return "name alternatives as 'jpg;png', or use select(), which gives None where one is absent"
+def suggestion(name: str, names: Iterable[str]) -> str | None:
+    """The fix, if `name` looks like a misspelling of one of `names`."""
+    folded = {other.casefold(): other for other in names if other != name}
+    close = get_close_matches(name.casefold(), folded, 1, 0.8)
+    return f"did you mean {folded[close[0]]!r}?" if close else None

@@ -10,7 +10,7 @@ from typing import Any
 from wdsray.codecs.decoder import Decoder
 from wdsray.errors import SampleError, examples
 from wdsray.transforms.collate import collate, pad
-from wdsray.transforms.fields import PLACE
+from wdsray.transforms.fields import PLACE, suggestion
 from wdsray.transforms.packing import PackedCollate
 from wdsray.transforms.steps import (
     AddColumns,
@@ -159,7 +159,8 @@ def _reshaped(step: Select | Rename | ToTuple, names: dict[str, bool]) -> dict[s
     wanted = list(step.wanted.values() if isinstance(step, Rename) else step.wanted)
     for field in wanted:
         if field.find(names) is None:
-            raise field.absent([name for name, certain in names.items() if certain])
+            known = [name for name, certain in names.items() if certain]
+            raise field.absent(known, suggestion(field.text, known) or "name one of those")
     if isinstance(step, Rename):
         gone = {name for field in wanted for name in field.spellings if name not in PLACE}
         left = {name: certain for name, certain in names.items() if name not in gone}

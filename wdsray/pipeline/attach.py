@@ -104,13 +104,11 @@ class AttachStep(FilterStep):
         lacking = facts.values(match, ids).to_numpy() < 0
         if lacking.all() or (lacking.any() and self.missing == "error"):
             fix = f"the keys there look like {facts.values(like, ids[:1])[0].as_py()}"
-            if self.missing == "error":
-                fix += (
-                    ". If they are right, pass missing='drop' to leave such samples out, or "
-                    "missing='keep'"
-                )
             problem = complain(facts, ids, lacking, f"are not in {self.attach.name}", fix)
             if self.missing == "error":
-                raise problem
+                raise WdsrayError(
+                    f"{problem}. If they are right, pass missing='drop' to leave such samples "
+                    "out, or missing='keep'"
+                )
             warn(str(problem))
         return ~lacking | (self.missing == "keep")

@@ -197,14 +197,12 @@ class JoinStep(FilterStep):
             f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}"
             f"{'. Spell them alike, and with one type' * bool(twins)}"
         )
-        if self.missing == "error":
-            fix += (
-                ". If both are right, pass missing='drop' to leave such samples out, or "
-                "missing='keep' to give them None"
-            )
         problem = complain(facts, ids, lacking, f"have no row in {join.name}", fix)
         if self.missing == "error":
-            raise problem
+            raise WdsrayError(
+                f"{problem}. If both are right, pass missing='drop' to leave such samples out, or "
+                "missing='keep' to give them None"
+            )
         warn(str(problem))
 
 

@@ -15,8 +15,8 @@ _STORAGE = (
     "you need; raise cache_bytes; or overlap more reads with Readers(num_cpus=0.5)."
 )
 _STEPS = {
-    "decode": "Use a fused crop from wdsray.image, select() before decode(), or store smaller "
-    "images with `wdsray reshard --resize`.",
+    "decode": "Decode less: select() only the fields that you need. Images are fastest with a "
+    "fused crop from wdsray.image, and faster still after `wdsray reshard --resize`.",
     "map": "Make it faster, or store its result with wdsray.write() if it is not random.",
     "filter": "Use with_column() and where(), which decide once.",
     "map_batches": "Make it faster, or give it more workers with concurrency=.",

@@ -20,9 +20,9 @@ def optional(name: str, *flags: str, headers: tuple[str, ...] = ()) -> Extension
 
 
 extensions = [
-    optional("wdsray.codecs._jpeg_window", headers=("wdsray/codecs/_jpeg_huffman.h",)),
-    optional("wdsray.codecs._png"),
-    optional("wdsray.transforms._resize", "-ffp-contract=off"),  # Contraction changes weights.
+    optional("wdsray.media._jpeg_window", headers=("wdsray/media/_jpeg_huffman.h",)),
+    optional("wdsray.media._png"),
+    optional("wdsray.media._resize", "-ffp-contract=off"),  # Contraction changes weights.
 ]
 setup(
     ext_modules=extensions if sys.platform == "linux" else [],

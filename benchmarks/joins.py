@@ -16,11 +16,11 @@ from benchmarks import data
 from benchmarks.measure import measure
 from benchmarks.scale import _forget_peak, _memory
 from benchmarks.throughput import Figures
+from wdsray.common.arrays import Ints
 from wdsray.index.columns import ColumnPart
 from wdsray.index.folder import IndexFolder
 from wdsray.index.tar.index import MEMBER, SCHEMA, ShardIndex
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.picks import Ints
 
 SHARD, SITES, WELLS = 50_000, 4, 384
 ON = {"json.plate": "plate", "json.well": "well"}

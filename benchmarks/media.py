@@ -14,7 +14,7 @@ from PIL import Image
 
 import wdsray
 from benchmarks import data, sides
-from wdsray.codecs.decoder import Decoder
+from wdsray.media.decoder import Decoder
 
 # Two large and six small views: the side of each, and its share of the image's area.
 VIEWS = [(224, (0.4, 1.0))] * 2 + [(96, (0.05, 0.4))] * 6

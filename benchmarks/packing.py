@@ -15,11 +15,12 @@ from benchmarks import data
 from benchmarks.measure import measure
 from benchmarks.scale import _forget_peak, _memory
 from benchmarks.throughput import Figures
+from wdsray.common.arrays import Ints
 from wdsray.index.build import IndexJob, build
 from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
-from wdsray.plan.picks import Ints, Picks
+from wdsray.plan.picks import Picks
 
 LENGTH, PER_SHARD, DISTINCT_SHARDS = 2048, 10_000, 10
 

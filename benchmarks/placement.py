@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.throughput import Figures
-from wdsray.plan.picks import ranges
+from wdsray.common.arrays import ranges
 from wdsray.plan.window import RUN, Strata
 from wdsray.ray_data.peers import homes
 

@@ -19,7 +19,7 @@ from benchmarks import data, sides
 from benchmarks.epochs import check
 from benchmarks.measure import Figures
 from wdsray.ray_data.worker import keep_freed_memory
-from wdsray.transforms.fused import transform_all
+from wdsray.reader.fused import transform_all
 
 
 def _decode(shards: list[str]) -> tuple[float, float]:

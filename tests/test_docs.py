@@ -16,7 +16,7 @@ import skimage.data
 import wdsray
 from tests.support import command_line, trainers
 from tests.support.datasets import screen, write_shards
-from wdsray.codecs.encoder import encode
+from wdsray.media.encoder import encode
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]

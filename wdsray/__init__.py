@@ -7,20 +7,20 @@ from wdsray import forks as forks
 
 if TYPE_CHECKING:
     from wdsray import image, train
-    from wdsray.batches import Batches
-    from wdsray.codecs.options import Audio, Video
+    from wdsray.api.batches import Batches
+    from wdsray.api.mixing import mix
+    from wdsray.api.samples import Samples
+    from wdsray.api.sources import read
+    from wdsray.api.writing import write
+    from wdsray.common.limits import Limits
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
-    from wdsray.limits import Limits
-    from wdsray.mixing import mix
+    from wdsray.media.options import Audio, Video
     from wdsray.plan.schedule import Schedule
     from wdsray.ray_data.datasink import Datasink
     from wdsray.ray_data.datasource import Datasource
-    from wdsray.readers import Readers
-    from wdsray.samples import Samples
-    from wdsray.sources import read
+    from wdsray.reader.collate import collate, pad
+    from wdsray.reader.resources import Readers
     from wdsray.train import Loader
-    from wdsray.transforms.collate import collate, pad
-    from wdsray.writing import write
 
 __all__ = [
     "Audio",
@@ -48,20 +48,20 @@ __all__ = [
 
 # Names load on first use, so that the command line and Ray's workers import only what they need.
 _HOMES = {
-    "batches": ("Batches",),
-    "transforms.collate": ("collate", "pad"),
+    "api.batches": ("Batches",),
+    "reader.collate": ("collate", "pad"),
     "plan.schedule": ("Schedule",),
-    "readers": ("Readers",),
-    "codecs.options": ("Audio", "Video"),
+    "reader.resources": ("Readers",),
+    "media.options": ("Audio", "Video"),
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
-    "limits": ("Limits",),
-    "samples": ("Samples",),
-    "mixing": ("mix",),
+    "common.limits": ("Limits",),
+    "api.samples": ("Samples",),
+    "api.mixing": ("mix",),
     "ray_data.datasink": ("Datasink",),
     "ray_data.datasource": ("Datasource",),
-    "sources": ("read",),
+    "api.sources": ("read",),
     "loader.loader": ("Loader",),
-    "writing": ("write",),
+    "api.writing": ("write",),
 }
 
 

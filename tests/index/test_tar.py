@@ -22,10 +22,10 @@ from tests.support.tar_builder import (
     samples_of,
     withheld,
 )
+from wdsray.common.limits import Limits
 from wdsray.errors import ShardError
 from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 
 seeded = settings(max_examples=150)
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from wdsray.common.limits import Limits
 from wdsray.index.catalog import Catalog
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 from wdsray.storage.access import Storage
 
 

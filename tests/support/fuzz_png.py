@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 
 from tests.support import fuzzing
-from wdsray.codecs import images, png
+from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
-from wdsray.limits import Limits
+from wdsray.media import images, png
 
 LIMITS = Limits(pixels=1 << 20)
 Chunks = list[tuple[bytes, bytes]]  # A name and a body for each.

@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 
 from tests.support import fuzzing
-from wdsray.transforms import resize
-from wdsray.transforms.crops import CenterCrop, Region
+from wdsray.media import resize
+from wdsray.media.crops import CenterCrop, Region
 
 
 def any_shape(rng: random.Random) -> tuple[int, int]:

@@ -10,9 +10,9 @@ import simplejpeg
 from PIL import Image
 
 from tests.support.payloads import noise, picture, saved
-from wdsray.codecs import images, jpeg
+from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
-from wdsray.limits import Limits
+from wdsray.media import images, jpeg
 
 ORDINARY = ("grey", "444", "422", "440", "420", "rgb")
 KINDS = (*ORDINARY, "411", "progressive")

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from wdsray.codecs.decoder import Decoder
+from wdsray.media.decoder import Decoder
 
 
 def decode(field, data, seed=0, **options):

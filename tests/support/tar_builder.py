@@ -3,10 +3,10 @@
 import io
 import tarfile
 
+from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, ShardError
 from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 
 LIMITS = Limits()
 

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wdsray.columns.tables.read import Table
 from wdsray.errors import WdsrayError
-from wdsray.tables.read import Table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

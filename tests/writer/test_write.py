@@ -15,9 +15,9 @@ import webdataset
 import wdsray
 from tests.support.datasets import image_bytes, numbered, write_shards, write_tar
 from tests.support.servers import SECRET, s3_server
+from wdsray.common.limits import Limits
 from wdsray.index.tar.index import ShardIndex, scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -15,8 +15,8 @@ import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from wdsray.common.identity import identify
 from wdsray.writer import job
-from wdsray.writer.identity import identify
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

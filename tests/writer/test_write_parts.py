@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from webdataset.tariterators import base_plus_ext
 
 import wdsray
+from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 from wdsray.writer import tar as writer
 from wdsray.writer.output import Output
 
@@ -55,7 +55,7 @@ SCRIPT = """
 import functools, threading
 import numpy as np
 import helper
-from wdsray.writer.identity import identify
+from wdsray.common.identity import identify
 
 LIMIT, TABLE, LOCK = 1, np.arange(2000), threading.Lock()
 

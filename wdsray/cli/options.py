@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from wdsray.common.limits import Limits
 from wdsray.errors import examples
-from wdsray.limits import Limits
 
 if TYPE_CHECKING:
-    from wdsray.samples import Samples
+    from wdsray.api.samples import Samples
 
 
 def option(panel: str | None, help: str, metavar: str | None = None, *names: str) -> Any:

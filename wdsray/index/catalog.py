@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray import arrow
+from wdsray.common import arrow
+from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.errors import DataError, SampleError, WdsrayError, examples, printable, warn
 from wdsray.index.files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.grouping import WHOLE_STACKS
 from wdsray.index.tar.keys import natural_order
-from wdsray.plan.picks import Ints, Mask, by_label, inverse
 
 
 class Catalog:

@@ -10,13 +10,13 @@ from zlib import crc32
 
 import pyarrow as pa
 
-from wdsray import arrow
-from wdsray.codecs import metadata
-from wdsray.codecs.lazy import Data, LazyBytes
-from wdsray.codecs.values import kind_of
+from wdsray.common import arrow
+from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError, wrap_error
 from wdsray.index.tar.index import ShardIndex
-from wdsray.limits import Limits
+from wdsray.media import metadata
+from wdsray.media.lazy import Data, LazyBytes
+from wdsray.media.values import kind_of
 
 FORMAT = 2
 _MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.

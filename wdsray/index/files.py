@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from wdsray.common.arrays import Ints
 from wdsray.errors import ShardError, WdsrayError
 from wdsray.index.build import IndexJob, build
 from wdsray.index.columns import ColumnPart
@@ -17,7 +18,6 @@ from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
 from wdsray.index.tar.index import ShardIndex
 from wdsray.index.upgrade import column_holds, index_holds
-from wdsray.plan.picks import Ints
 from wdsray.storage.access import Shard
 from wdsray.storage.retry import concurrently
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from wdsray.common.limits import Limits
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 from wdsray.storage.access import Storage
 
 

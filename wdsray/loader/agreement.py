@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from wdsray.errors import WdsrayError
-from wdsray.loader.state import difference
 from wdsray.plan.batch_with import DISAGREEMENT
+from wdsray.resume.state import difference
 
 if TYPE_CHECKING:
     from wdsray.loader.loader import Loader

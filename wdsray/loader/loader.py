@@ -10,9 +10,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
-from wdsray import checks
+from wdsray.common import checks
 from wdsray.errors import WdsrayError
-from wdsray.loader import state as states
 from wdsray.loader.explain import explanation
 from wdsray.loader.feeds import Feed, LocalFeed, ray_feed
 from wdsray.loader.follower import EpochFollower
@@ -23,6 +22,7 @@ from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.ray_data import session
+from wdsray.resume import state as states
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,9 @@ from wdsray.plan.ranks import Position, RankSpec
 from wdsray.ray_data import rows
 from wdsray.ray_data.cluster import Watch
 from wdsray.ray_data.execution import Execution
+from wdsray.reader.collate import collate, pad
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
-from wdsray.transforms.collate import collate, pad
 
 _READY = 2  # Batches that wait in the trainer's own memory, or on its device.
 _EXIT_SECONDS = 5

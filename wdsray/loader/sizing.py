@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import ray
 
-from wdsray.plan.picks import Floats
+from wdsray.common.arrays import Floats
 from wdsray.ray_data import cluster
 from wdsray.reader.request import ReadRequest
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 
 # A task and its block cost Ray several milliseconds of CPU, in four processes. A trainer that runs
 # dry can wait as long as a task takes, so the first ones are short.

@@ -12,7 +12,7 @@ from wdsray.loader.steps import Delivery
 from wdsray.pipeline.batching import BatchWithStep
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.ranks import Position
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 
 _ALONE_SECONDS = 0.5  # A run that reads for less than this never starts Ray.
 _WARMING_STEPS = 3  # They make Ray start its workers, and the workers import what they need.

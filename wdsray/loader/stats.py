@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsray.failures import Failures
+from wdsray.reader.failures import Failures
 from wdsray.reader.result import BatchResult
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsray import checks
+from wdsray.common import checks
 from wdsray.loader.nested import each, has
 
 Format = Literal["torch", "numpy"]

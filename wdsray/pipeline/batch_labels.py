@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.common.arrays import Ints, by_label
 from wdsray.pipeline.batching import BatchByStep
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import group_names
-from wdsray.plan.picks import ROW_BITS, Ints, by_label
+from wdsray.plan.picks import ROW_BITS
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar, cast
 
+from wdsray.columns.additions import Addition
+from wdsray.common.rng import derive
 from wdsray.errors import examples
-from wdsray.failures import Policy
 from wdsray.index.shardset import ShardSet
-from wdsray.pipeline.additions import Addition
 from wdsray.pipeline.batch_maps import MapBatchesStep
 from wdsray.pipeline.mixture import Mixture
 from wdsray.pipeline.step import FilterStep, PlanStep
 from wdsray.plan.order import Facts, Order, Stored, Traits
-from wdsray.plan.rng import derive
+from wdsray.reader.failures import Policy
+from wdsray.reader.recipe import Recipe
+from wdsray.reader.resources import Readers
 from wdsray.reader.spec import BatchMap
-from wdsray.readers import Readers
+from wdsray.reader.steps import ContentStep
 from wdsray.storage.urls import redact
-from wdsray.transforms.recipe import Recipe
-from wdsray.transforms.steps import ContentStep
 
 S = TypeVar("S", bound=PlanStep)
 

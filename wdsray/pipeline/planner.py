@@ -9,15 +9,17 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from wdsray.columns import absent
+from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.common import seeds
+from wdsray.common.arrays import Ints
 from wdsray.errors import SampleError, WdsrayError
-from wdsray.failures import Failures
-from wdsray.pipeline import absent, requests
-from wdsray.pipeline.indexed import IndexedSource, IndexFacts
+from wdsray.pipeline import requests
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.step import BatchStep
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Ints, Picks
-from wdsray.reader import seeds
+from wdsray.plan.picks import Picks
+from wdsray.reader.failures import Failures
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
 

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.pipeline.indexed import IndexedSource, IndexFacts
-from wdsray.pipeline.rows import Side
-from wdsray.plan.picks import ROW_BITS, ROW_MASK, Ints, Picks, inverse
+from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.columns.rows import Side
+from wdsray.common.arrays import Ints, inverse
+from wdsray.common.seeds import Seeds
+from wdsray.plan.picks import ROW_BITS, ROW_MASK, Picks
+from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import Attached, ReadRequest
-from wdsray.reader.seeds import Seeds
 from wdsray.storage.access import Shard
-from wdsray.transforms.recipe import Recipe
 
 
 def request_for(

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import Floats, Ints, Picks, ranges
+from wdsray.plan.picks import Picks
 
 
 class Batch(Step):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from wdsray.arrow import to_python
+from wdsray.common.arrays import Ints, ranges
+from wdsray.common.arrow import to_python
 from wdsray.errors import examples
 from wdsray.plan import pieces as cutting
 from wdsray.plan.carry import Carry, GroupCarry
 from wdsray.plan.groups import Missing, encode, group_codes, group_hashes, group_names, members
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Ints, ranges
 from wdsray.plan.pieces import Groups, Pieces
 from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.shuffle import renewed

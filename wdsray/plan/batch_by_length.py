@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Floats, Ints
 from wdsray.plan.regroup import Partition, Pool, Regroup
 
 # Samples whose lengths differ by less than this share may change places between passes.

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
 from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Floats, Ints, Picks, concat, ranges
+from wdsray.plan.picks import Picks, concat
 from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.shuffle import renewed
 

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsray.common.arrays import Floats, Ints
+from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.epochs import Restarted
 from wdsray.plan.order import ENDLESS, Order, Tally, everything
-from wdsray.plan.picks import Floats, Ints, Picks
-from wdsray.plan.rng import derive
+from wdsray.plan.picks import Picks
 from wdsray.plan.sampler import Sampler
 
 

@@ -11,7 +11,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from wdsray.plan.picks import Ints
+from wdsray.common.arrays import Ints
 
 # With fewer rows than this, a round costs more than placing its samples one by one.
 _FEWEST_ROWS = 128

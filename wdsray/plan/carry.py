@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wdsray.plan.picks import NOTHING, Ints, Picks, ranges
+from wdsray.common.arrays import Ints, ranges
+from wdsray.plan.picks import NOTHING, Picks
 
 # Up to so many windows' worth of leftovers are quicker to pool again than to look up.
 _FEW_WINDOWS = 2

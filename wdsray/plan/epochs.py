@@ -7,9 +7,10 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.errors import WdsrayError
 from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
+from wdsray.plan.picks import Picks, gather
 from wdsray.plan.shuffle import renewed
 
 _MOST_EMPTY_PASSES = 1000

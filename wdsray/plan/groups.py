@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.arrow import to_python
+from wdsray.common.arrays import Ints, Mask
+from wdsray.common.arrow import to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Facts
-from wdsray.plan.picks import Ints, Mask
 
 Missing = Literal["error", "drop", "keep"]
 

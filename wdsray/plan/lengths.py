@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from wdsray.arrow import to_floats, to_python
+from wdsray.common.arrays import Floats, Ints
+from wdsray.common.arrow import to_floats, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Facts
-from wdsray.plan.picks import Floats, Ints
 
 # So many batches in a row cost about the same, as ranks wait for each other at every step.
 NEIGHBOURS = 8

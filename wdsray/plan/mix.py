@@ -9,11 +9,12 @@ from typing import Literal
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, by_label
+from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, warn
 from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
-from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
-from wdsray.plan.rng import derive
+from wdsray.plan.picks import Picks, gather
 from wdsray.plan.schedule import Shares
 from wdsray.plan.shuffle import renewed
 from wdsray.plan.turns import Turns

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from wdsray.plan.picks import ROW_BITS, Floats, Ints, Mask, Picks
+from wdsray.common.arrays import Floats, Ints, Mask
+from wdsray.plan.picks import ROW_BITS, Picks
 
 if TYPE_CHECKING:
     import pandas as pd

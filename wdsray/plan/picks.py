@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+from wdsray.common.arrays import Ints, Mask, by_label, inverse, ranges
 
 # An id is a leaf (one `read` in a pipeline) in the high bits and a row of its index below.
 ROW_BITS = 44
@@ -79,31 +76,6 @@ def concat(parts: Sequence[Picks]) -> Picks:
     names = dict.fromkeys(name for part in parts for name in part.marks)
     marks = {name: np.concatenate([part.mark(name) for part in parts]) for name in names}
     return Picks(ids, reach, np.concatenate(sizes) if sizes else None, marks)
-
-
-def ranges(starts: Ints, sizes: Ints) -> Ints:
-    """`range(start, start + size)` for each pair, joined."""
-    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
-
-
-def by_label(labels: Ints) -> Iterator[tuple[int, Ints | slice]]:
-    """Each distinct label, rising, with the places that hold it."""
-    if not len(labels):
-        return
-    if labels.min() == labels.max():
-        yield int(labels[0]), slice(None)
-        return
-    order = np.argsort(labels, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        yield int(labels[places[0]]), places
-
-
-def inverse(places: Sequence[Ints | slice]) -> Ints:
-    """What puts results gathered in the order of `by_label` back in the order asked."""
-    order: Ints = np.concatenate(places)  # type: ignore[arg-type]
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return back
 
 
 def gather(labels: Ints, positions: Ints, pick: Callable[[int, Ints], Picks]) -> Picks:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wdsray.plan.picks import Ints, Mask, ranges
+from wdsray.common.arrays import Ints, Mask, ranges
 
 
 @dataclass(frozen=True)

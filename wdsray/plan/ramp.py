@@ -6,8 +6,8 @@ from bisect import bisect_left
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.order import ENDLESS
-from wdsray.plan.picks import Floats, Ints
 
 _STAIRS = 4096
 

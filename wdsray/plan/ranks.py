@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from wdsray.common.arrays import Ints, Mask
 from wdsray.plan.order import ENDLESS, Order
-from wdsray.plan.picks import Ints, Mask
 
 Tail = Literal["pad", "drop", "uneven"]
 

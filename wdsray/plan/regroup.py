@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, inverse
+from wdsray.common.rng import generator
 from wdsray.errors import WdsrayError
 from wdsray.plan.carry import Carry
 from wdsray.plan.order import ENDLESS, Order, Step, Tally, pass_sizes, positions_of
-from wdsray.plan.picks import NOTHING, Floats, Ints, Picks, concat, inverse
-from wdsray.plan.rng import generator
+from wdsray.plan.picks import NOTHING, Picks, concat
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _BOOKMARKS_KEPT = 512

@@ -6,12 +6,13 @@ from functools import lru_cache
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints
+from wdsray.common.rng import below, derive
 from wdsray.errors import WdsrayError
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
 from wdsray.plan.order import ENDLESS, Order, Step, positions_of
-from wdsray.plan.picks import Floats, Ints, Picks, gather
-from wdsray.plan.rng import below, derive
+from wdsray.plan.picks import Picks, gather
 
 
 class Resample(Step):

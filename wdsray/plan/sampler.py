@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from wdsray.common.arrays import Ints
+from wdsray.common.generators import reseed, seeded
+from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.generators import reseed, seeded
-from wdsray.plan.picks import Ints
-from wdsray.plan.rng import derive
 
 if TYPE_CHECKING:
     import pandas as pd

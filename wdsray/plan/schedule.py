@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from wdsray import checks
+from wdsray.common import checks
 from wdsray.plan.order import ENDLESS
 
 Weights = Mapping[str, float] | Sequence[float]

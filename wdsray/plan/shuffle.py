@@ -6,9 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, by_label
+from wdsray.common.rng import derive, generator
 from wdsray.plan.order import Order, Step, Tally
-from wdsray.plan.picks import Floats, Ints, Picks, by_label, gather
-from wdsray.plan.rng import derive, generator
+from wdsray.plan.picks import Picks, gather
 
 
 class Shuffle(Step):

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray.arrow import to_numpy, to_python
+from wdsray.common.arrays import Floats, Ints, Mask, ranges
+from wdsray.common.arrow import to_numpy, to_python
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.plan.groups import complain, encode
 from wdsray.plan.order import ENDLESS, UNMIXED, Facts, MixSource, Order, Step, everything
-from wdsray.plan.picks import ROW_MASK, Floats, Ints, Mask, Picks, ranges
+from wdsray.plan.picks import ROW_MASK, Picks
 
 
 class Subset(Step):

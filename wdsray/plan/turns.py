@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.plan.order import ENDLESS
-from wdsray.plan.picks import Floats, Ints, by_label
 from wdsray.plan.ramp import Ramp
 from wdsray.plan.schedule import Shares
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from wdsray.arrow import decoded, to_floats, to_python
+from wdsray.common.arrow import decoded, to_floats, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.groups import complain
 from wdsray.plan.order import Order

@@ -10,9 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from wdsray.common.arrays import Ints, ranges
+from wdsray.common.rng import derive, generator
 from wdsray.plan.order import Order, Step
-from wdsray.plan.picks import Ints, Picks, gather, ranges
-from wdsray.plan.rng import derive, generator
+from wdsray.plan.picks import Picks, gather
 
 RUN = 32
 _FEWEST_RUNS = 8

@@ -12,7 +12,7 @@ import ray
 
 from wdsray.errors import WdsrayError, warn
 from wdsray.ray_data import session
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 
 # Ray's cluster launcher and KubeRay set one of these on the nodes that they manage.
 _AUTOSCALER_VARIABLES = ("RAY_NODE_TYPE_NAME", "RAY_CLOUD_INSTANCE_ID", "RAY_CLUSTER_NAME")

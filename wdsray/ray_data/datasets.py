@@ -8,6 +8,7 @@ from functools import partial
 import pyarrow as pa
 import ray.data
 
+from wdsray.api.samples import Samples
 from wdsray.errors import WdsrayError
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import rows, session, settings
@@ -15,9 +16,8 @@ from wdsray.ray_data.datasource import BatchDatasource, Datasource
 from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.read_tasks import Emit, Planned
 from wdsray.ray_data.remote import Stage, stages_of
+from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
-from wdsray.readers import Readers
-from wdsray.samples import Samples
 
 _ARRAY_COLUMNS = 4
 

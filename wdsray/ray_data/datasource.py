@@ -9,15 +9,15 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
-from wdsray import checks
-from wdsray.pipeline import selected
+from wdsray.api.samples import Samples
+from wdsray.api.sources import read
+from wdsray.columns import selected
+from wdsray.common import checks
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import rows
 from wdsray.ray_data.read_tasks import Emit, Epoch, Planned, Streamed
 from wdsray.reader.result import BatchResult
-from wdsray.samples import Samples
-from wdsray.sources import read
 from wdsray.storage.urls import Urls
 
 

@@ -19,7 +19,7 @@ from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.remote import RemoteReader, Stage
 from wdsray.ray_data.shared import Shared
 from wdsray.reader.request import ReadRequest
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 
 
 class Execution:

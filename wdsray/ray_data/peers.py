@@ -24,10 +24,10 @@ from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from xxhash import xxh3_64_intdigest
 
+from wdsray.common.arrays import by_label
 from wdsray.errors import ShardError
-from wdsray.plan.picks import by_label
 from wdsray.ray_data.cluster import matches
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 from wdsray.storage.access import Shard, Storage
 from wdsray.storage.fetch import fetch
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
+from wdsray.common.seeds import CHUNK
 from wdsray.errors import ShardError
-from wdsray.failures import FEWEST, Failures, Policy
 from wdsray.index.build import scan_shard, sidecar_index
 from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.pipeline import ShardSource
@@ -25,13 +25,13 @@ from wdsray.ray_data import session
 from wdsray.ray_data.dispatcher import Dispatcher
 from wdsray.ray_data.remote import RemoteReader, stages_of
 from wdsray.ray_data.shared import Shared, pickled
+from wdsray.reader.failures import FEWEST, Failures, Policy
 from wdsray.reader.request import ReadRequest
+from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
-from wdsray.reader.seeds import CHUNK
 from wdsray.reader.spec import ReadSpec, SourceSpec
-from wdsray.readers import Readers
+from wdsray.reader.steps import Filter
 from wdsray.storage.access import Shard
-from wdsray.transforms.steps import Filter
 
 _BLOCK_BYTES, _BLOCK_SAMPLES = 8 << 20, 8192  # As stored.
 

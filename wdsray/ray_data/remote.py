@@ -19,9 +19,9 @@ from wdsray.ray_data.shared import Shared
 from wdsray.ray_data.worker import cancellation_deferred, keep_freed_memory
 from wdsray.reader.read import map_batch, read
 from wdsray.reader.request import ReadRequest
+from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec
-from wdsray.readers import Readers
 
 if TYPE_CHECKING:
     import ray.data

@@ -10,8 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from wdsray import forks, loopback
+from wdsray.common.generators import preserved
 from wdsray.errors import WdsrayError
-from wdsray.generators import preserved
 
 
 def is_running() -> bool:

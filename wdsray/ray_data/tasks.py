@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from wdsray.common.progress import progress
 from wdsray.errors import WdsrayError, wrap_error
-from wdsray.progress import progress
 from wdsray.ray_data import session
 from wdsray.ray_data.worker import cancellation_deferred, keep_freed_memory
-from wdsray.readers import Readers
+from wdsray.reader.resources import Readers
 
 _MOST_JOBS_PER_TASK = 32
 _TASKS_PER_SLOT = 4

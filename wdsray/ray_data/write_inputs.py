@@ -18,11 +18,13 @@ import pyarrow as pa
 import ray
 import ray.data
 
+from wdsray.common import seeds
+from wdsray.common.arrays import Ints
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
-from wdsray.plan.picks import Ints, Picks
+from wdsray.plan.picks import Picks
 from wdsray.ray_data import background, cluster, datasets, session, settings
 from wdsray.ray_data.datasink import encode_rows
 from wdsray.ray_data.dispatcher import Dispatcher
@@ -31,10 +33,9 @@ from wdsray.ray_data.paths import paths_in
 from wdsray.ray_data.read_tasks import read_task
 from wdsray.ray_data.remote import RemoteReader
 from wdsray.ray_data.shared import Shared, pickled
-from wdsray.reader import seeds
 from wdsray.reader.request import ReadRequest
+from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
-from wdsray.readers import Readers
 from wdsray.writer.entries import POSITION, Encoded, with_encoding
 from wdsray.writer.inputs import Stretch, WriteInput
 from wdsray.writer.output import Output

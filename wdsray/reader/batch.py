@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from wdsray import arrow
+from wdsray.common import arrow, seeds
+from wdsray.common.generators import seed_all
 from wdsray.errors import DataError, ShardError, wrap_error
-from wdsray.generators import seed_all
-from wdsray.reader import columnwise, seeds
+from wdsray.reader import columnwise
+from wdsray.reader.collate import Columns, collate, columns_of
 from wdsray.reader.fetch import Fetched
+from wdsray.reader.fused import FusedImages, fuses
+from wdsray.reader.packing import PackedCollate
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import SourceSpec
-from wdsray.transforms.collate import Columns, collate, columns_of
-from wdsray.transforms.fused import FusedImages, fuses
-from wdsray.transforms.packing import PackedCollate
-from wdsray.transforms.steps import ContentStep, Context, Filtered, Map, apply
+from wdsray.reader.steps import ContentStep, Context, Filtered, Map, apply
 
 
 class Monitor:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from wdsray.codecs.decoder import FieldDecoder
-from wdsray.codecs.values import kind_of, label, text
-from wdsray.transforms.collate import Columns
-from wdsray.transforms.fields import PLACE
-from wdsray.transforms.steps import (
+from wdsray.media.decoder import FieldDecoder
+from wdsray.media.fields import PLACE
+from wdsray.media.values import kind_of, label, text
+from wdsray.reader.collate import Columns
+from wdsray.reader.steps import (
     AddColumns,
     Channels,
     ContentStep,

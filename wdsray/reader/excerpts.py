@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsray.codecs import wav
-from wdsray.codecs.lazy import LazyBytes
-from wdsray.codecs.options import Audio
-from wdsray.codecs.segments import segment_of
 from wdsray.errors import DataError, ShardError
+from wdsray.media import wav
+from wdsray.media.lazy import LazyBytes
+from wdsray.media.options import Audio
+from wdsray.media.segments import segment_of
 
 LONG = 128 << 10  # A shorter file costs less whole than in two requests.
 _HEAD = 4096

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from wdsray.codecs.decoder import Decoder
+from wdsray.common.arrays import by_label
 from wdsray.errors import ShardError
-from wdsray.plan.picks import by_label
+from wdsray.media.decoder import Decoder
 from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from wdsray.generators import preserved
+from wdsray.common.generators import preserved
 from wdsray.reader.read import map_batch, read
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult

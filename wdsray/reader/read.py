@@ -5,16 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
+from wdsray.common import seeds
+from wdsray.common.generators import seed_all
 from wdsray.errors import WdsrayError, wrap_error
-from wdsray.generators import seed_all
-from wdsray.reader import seeds
+from wdsray.media.notices import with_warnings
 from wdsray.reader.batch import BatchMaker, Monitor
 from wdsray.reader.fetch import Fetch, fetched
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec
 from wdsray.storage.fetch import fetch as fetch_directly
-from wdsray.transforms.notices import with_warnings
 
 _UNMONITORED = Monitor()
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from wdsray.common.arrays import Ints
 from wdsray.errors import ShardError
-from wdsray.plan.picks import Ints
 from wdsray.storage.access import Shard, Storage
 
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from wdsray import generators
+from wdsray.common import generators, seeds
 from wdsray.errors import name_of, wrap_error
-from wdsray.reader import seeds
+from wdsray.reader.recipe import Recipe
 from wdsray.storage.access import Storage
-from wdsray.transforms.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from wdsray.errors import ShardError
 from wdsray.reader.request import Attached
-from wdsray.transforms.steps import Channels
+from wdsray.reader.steps import Channels
 
 
 @dataclass

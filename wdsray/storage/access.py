@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache, cached_property, lru_cache, partial
 from typing import IO, Any
 
-from wdsray import checks
+from wdsray.common import checks
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls as url_rules
 from wdsray.storage.cache import Cache, cache_root

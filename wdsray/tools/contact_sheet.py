@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from wdsray.codecs.decoder import Decoder
-from wdsray.codecs.options import Video
-from wdsray.codecs.values import kind_of
+from wdsray.common.limits import Limits
 from wdsray.errors import DataError, WdsrayError, printable
-from wdsray.limits import Limits
+from wdsray.media.decoder import Decoder
+from wdsray.media.options import Video
+from wdsray.media.values import kind_of
+from wdsray.reader.steps import Decode, apply
 from wdsray.tools.problems import Problems
-from wdsray.transforms.steps import Decode, apply
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
 _MOST_CHANNELS = 8

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.api.samples import Samples
 from wdsray.pipeline.planner import Planner
-from wdsray.samples import Samples
 from wdsray.tools.problems import Problems
 
 _ROWS = 1 << 20

@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray import arrow, checks
-from wdsray.codecs import metadata
-from wdsray.codecs.decoder import Decoder
-from wdsray.codecs.options import Video
-from wdsray.codecs.values import NeedsPickle, kind_of
+from wdsray.api.samples import Samples
+from wdsray.columns.indexed import IndexedSource
+from wdsray.common import arrow, checks
+from wdsray.common.arrays import Ints, by_label
 from wdsray.errors import DataError, WdsrayError
-from wdsray.pipeline.indexed import IndexedSource
+from wdsray.media import metadata
+from wdsray.media.decoder import Decoder
+from wdsray.media.options import Video
+from wdsray.media.values import NeedsPickle, kind_of
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode
 from wdsray.plan.order import everything
-from wdsray.plan.picks import Ints, Picks, by_label
+from wdsray.plan.picks import Picks
 from wdsray.reader.local import read_locally
-from wdsray.samples import Samples
+from wdsray.reader.steps import Decode, apply
 from wdsray.tools import contact_sheet
 from wdsray.tools.problems import Problems
-from wdsray.transforms.steps import Decode, apply
 
 _ROWS = 1 << 18
 _EXAMPLES = 3

@@ -64,9 +64,10 @@ def pack(
     """
     import numpy as np
 
-    from wdsray import checks, writing
+    from wdsray.api import writing
+    from wdsray.columns.tables.read import Table
+    from wdsray.common import checks
     from wdsray.index.tar.keys import KeyRule
-    from wdsray.tables.read import Table
     from wdsray.tools import loose_files, sites, table_rows
     from wdsray.writer.output import Output
     from wdsray.writer.tar import check_key

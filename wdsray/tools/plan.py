@@ -9,8 +9,9 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 import pyarrow as pa
 
-from wdsray import arrow, checks
-from wdsray.batches import Batches
+from wdsray.api.batches import Batches
+from wdsray.common import arrow, checks
+from wdsray.common.arrays import Floats, Ints
 from wdsray.errors import WdsrayError
 from wdsray.pipeline.batch_labels import batch_labels
 from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep, BatchPackedStep
@@ -18,7 +19,7 @@ from wdsray.pipeline.planner import Planner
 from wdsray.pipeline.step import BatchStep
 from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.order import everything
-from wdsray.plan.picks import ROW_BITS, Floats, Ints, Picks
+from wdsray.plan.picks import ROW_BITS, Picks
 from wdsray.plan.ranks import Position, RankSpec, Tail
 
 S = TypeVar("S", bound=BatchStep)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from wdsray.api.samples import Samples
 from wdsray.errors import DataError, ShardError
-from wdsray.failures import Policy
-from wdsray.samples import Samples
+from wdsray.reader.failures import Policy
 
 _PARTS = ("shard", "key", "field", "problem", "fix")
 

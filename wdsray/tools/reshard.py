@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wdsray.samples import Samples
+    from wdsray.api.samples import Samples
 
 
 def reshard(
@@ -46,9 +46,10 @@ def reshard(
         What `wdsray reshard --json` prints: the `shards`, the number of `samples`, and what
         `on_error` skipped.
     """
-    from wdsray import checks, writing
+    from wdsray.api import writing
+    from wdsray.common import checks
     from wdsray.ray_data.write_inputs import of_pipeline
-    from wdsray.transforms.shrink import shrink_images
+    from wdsray.tools.shrink import shrink_images
 
     if checks.whole("quality", quality) > 100:
         raise ValueError(f"quality={quality!r}: give a number from 1 to 100")

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from wdsray.columns.tables.read import Table
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.index.tar.keys import natural_order
-from wdsray.tables.read import Table
 from wdsray.tools.loose_files import LeftOut, Loose, Site
 
 Row = dict[str, Any]

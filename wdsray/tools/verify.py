@@ -5,12 +5,12 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import Any
 
-from wdsray.codecs.decoder import Decoder
-from wdsray.codecs.options import Video
+from wdsray.api.samples import Samples
+from wdsray.common.progress import progress
 from wdsray.image import CenterCrop
+from wdsray.media.decoder import Decoder
+from wdsray.media.options import Video
 from wdsray.pipeline.planner import Planner
-from wdsray.progress import progress
-from wdsray.samples import Samples
 from wdsray.tools.problems import Problems
 
 

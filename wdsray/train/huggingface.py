@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from wdsray.batches import Batches
+from wdsray.api.batches import Batches
 from wdsray.errors import WdsrayError, require
 from wdsray.loader.loader import Loader
-from wdsray.transforms.fields import PLACE
+from wdsray.media.fields import PLACE
 
 if TYPE_CHECKING:
     import transformers

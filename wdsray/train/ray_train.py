@@ -13,7 +13,7 @@ from wdsray.loader.loader import Loader
 from wdsray.loader.tensors import Converter, Format
 
 if TYPE_CHECKING:
-    from wdsray.batches import Batches
+    from wdsray.api.batches import Batches
     from wdsray.plan.ranks import Tail
 
 
@@ -58,7 +58,7 @@ def get_loader(
     """
     from ray.train.collective import broadcast_from_rank_zero
 
-    from wdsray.batches import Batches
+    from wdsray.api.batches import Batches
 
     if not isinstance(batches, Batches):
         raise TypeError(

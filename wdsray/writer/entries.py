@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.reader.result import BatchResult
-from wdsray.transforms.steps import Context, Decode, Map
+from wdsray.reader.steps import Context, Decode, Map
 from wdsray.writer import tar
 from wdsray.writer.fields import files
 

@@ -9,11 +9,11 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from wdsray.codecs.encoder import encode
-from wdsray.codecs.values import kind_of
 from wdsray.errors import DataError
-from wdsray.transforms.fields import PLACE
-from wdsray.transforms.steps import Channels
+from wdsray.media.encoder import encode
+from wdsray.media.fields import PLACE
+from wdsray.media.values import kind_of
+from wdsray.reader.steps import Channels
 
 _BYTES = bytes | bytearray | memoryview
 _NOT_IN_NAMES = re.compile(r"[/\x00-\x1f\x7f]")

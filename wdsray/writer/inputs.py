@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsray.failures import Failures, Policy
+from wdsray.reader.failures import Failures, Policy
 from wdsray.reader.result import BatchResult
 from wdsray.writer.entries import Encoded, entry
 from wdsray.writer.output import Output

@@ -7,13 +7,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
+from wdsray.common.identity import identify
+from wdsray.common.progress import progress
 from wdsray.errors import WdsrayError, warn
-from wdsray.progress import progress
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
 from wdsray.writer.claim import Claim
 from wdsray.writer.entries import Encoded
-from wdsray.writer.identity import identify
 from wdsray.writer.inputs import WriteInput
 from wdsray.writer.output import Output
 from wdsray.writer.shards import Bounds, ShardPlan, cut

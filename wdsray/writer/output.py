@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError, examples
 from wdsray.index.build import edge_ranges, sidecar_facts, sidecar_index
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
-from wdsray.limits import Limits
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
 from wdsray.storage.local import pread

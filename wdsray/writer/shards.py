@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsray import checks
+from wdsray.common import checks
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.storage.urls import redact
 from wdsray.writer.entries import Encoded

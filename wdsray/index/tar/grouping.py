@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples
 from wdsray.index.tar.clutter import is_clutter
 from wdsray.index.tar.keys import KeyRule, natural_order
 from wdsray.index.tar.links import resolve_links
 from wdsray.index.tar.members import REPLACE, Listing
-from wdsray.limits import Limits
 
 WHOLE_STACKS = (
     "keep all of a sample's channels in one shard, as `wdsray pack --channels` does, or choose "

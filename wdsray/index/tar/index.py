@@ -12,12 +12,12 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 
+from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError
 from wdsray.index.tar.checksums import Checker, checksums
 from wdsray.index.tar.grouping import group
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import REPLACE, Listing, Pread, list_members
-from wdsray.limits import Limits
 
 FORMAT = 2
 MEMBER = pa.struct(

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from zlib import adler32
 
+from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, ShardError
 from wdsray.index.tar import headers
 from wdsray.index.tar.headers import BLOCK, HEADER
 from wdsray.index.tar.padding import END_MARKER, Gap, doubtful_zeros, first_hole
-from wdsray.limits import Limits
 
 Pread = Callable[[int, int], bytes]
 

@@ -1,0 +1,1 @@
+"""`Samples`, `Batches`, `read`, `mix` and `write`. They check arguments and do no work."""

@@ -1,0 +1,250 @@
+"""The methods of `Samples` that make `Batches`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.api.batches import Batches
+from wdsray.api.chain import MISSING, Chain, Columns
+from wdsray.common import checks
+from wdsray.errors import examples
+from wdsray.pipeline.batching import (
+    BatchByLengthStep,
+    BatchByStep,
+    BatchPackedStep,
+    BatchWithStep,
+    FixedBatchStep,
+)
+from wdsray.pipeline.pipeline import ShardSource
+from wdsray.pipeline.step import BatchStep
+from wdsray.plan.batch_by import Grouping, Quota
+from wdsray.plan.groups import Missing
+from wdsray.plan.sampler import Sampler
+from wdsray.reader.collate import Padding, adapted
+from wdsray.reader.collate import collate as default_collate
+from wdsray.reader.packing import PackedCollate
+from wdsray.reader.recipe import Collate
+
+
+class BatchMethods(Chain):
+    def batch(
+        self, size: int, drop_last: bool = False, *, collate: Collate | None = None
+    ) -> Batches:
+        """Put consecutive samples in batches of a fixed size.
+
+        Example:
+            >>> batches = samples.shuffle().decode().batch(32)
+
+        Args:
+            size: The samples in a batch.
+            drop_last: Whether to leave out a short last batch.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
+        """
+        return self._batched(FixedBatchStep(checks.whole("size", size), bool(drop_last)), collate)
+
+    def batch_by(
+        self,
+        column: Columns,
+        size: int | None = None,
+        drop_last: bool = False,
+        *,
+        quota: tuple[str, Mapping[Any, int]] | None = None,
+        groups: int | None = None,
+        even: bool = False,
+        together: bool = False,
+        missing: Missing = "error",
+        collate: Collate | None = None,
+    ) -> Batches:
+        """Make each batch from one group of samples: all of it, or a piece of it.
+
+        After `shuffle`, the batches come in a new random order on each pass. `loader.info.group`
+        names a batch's group, and `loader.stats()` counts the samples that were reused.
+
+        Example:
+            >>> plates = samples.shuffle().batch_by("json.experiment", 4, quota=("cls", {0: 1}))
+
+        Args:
+            column: The column, or columns, whose values make a group.
+            size: The most samples in a piece. By default, a group is not cut.
+            drop_last: Whether to leave out short pieces, and batches that are short of `groups`.
+            quota: A column and counts by its values, such as `("role", {"negcon": 8})`. Then 8 of
+                every piece's `size` are such samples of its own group, reused in turn where there
+                are too few. The others come once.
+            groups: How many pieces, each of another group, make a batch. A short piece is filled
+                up by reusing its group's samples, unless there is a `quota` or `even` is set.
+            even: Whether a group's pieces are of near-equal size, and not full but for the last.
+            together: Whether a group's pieces come in a row.
+            missing: Samples without a value are an "error", or you "drop" them, or "keep" them as
+                one more group.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
+        """
+        columns, size = checks.names("column", column), checks.whole_or_none("size", size)
+        groups = checks.whole_or_none("groups", groups)
+        needy = {"drop_last": drop_last, "quota": quota, "groups": groups, "even": even}
+        if size is None and (name := next((n for n, used in needy.items() if used), None)):
+            raise ValueError(f"batch_by({name}=) is about the pieces of a group, so it needs size=")
+        if even and drop_last:
+            raise ValueError("batch_by(even=True) leaves no short piece to drop: omit drop_last")
+        grouping = Grouping(
+            columns,
+            size,
+            bool(drop_last),
+            checks.one_of("missing", missing, MISSING),
+            None if quota is None else _quota(quota, size or 0, columns),
+            groups,
+            bool(even),
+            bool(together),
+        )
+        return self._batched(BatchByStep(grouping), collate)
+
+    def batch_by_length(
+        self,
+        column: str,
+        budget: float,
+        max_size: int | None = None,
+        *,
+        collate: Collate | None = None,
+    ) -> Batches:
+        """Batch samples of similar length, so that longest x count <= budget.
+
+        Membership varies by pass. A sample that is over the budget alone follows `on_error`.
+
+        Example:
+            >>> batches = clips.decode().batch_by_length("wav.duration", 16, collate=wdsray.pad)
+
+        Args:
+            column: Each sample's length, in any unit.
+            budget: The most that a padded batch may hold, in that unit.
+            max_size: The most samples in a batch.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
+        """
+        [column], budget = checks.names("column", [column]), checks.amount("budget", budget)
+        max_size = checks.whole_or_none("max_size", max_size)
+        return self._batched(BatchByLengthStep(column, budget, max_size), collate)
+
+    def batch_packed(
+        self, column: str, length: int, rows: int = 1, *, split: bool = False, value: Padding = 0
+    ) -> Batches:
+        """Lay samples end to end in rows of one length, as language models are trained.
+
+        Each field that is a 1-D array or a list of numbers arrives with shape (rows, length).
+        The batch gains `position_ids`, `segment_ids` (0 for padding) and `cu_seqlens`. A sample
+        whose arrays are not as long as its column says is an error, which follows `on_error`.
+
+        Example:
+            >>> batches = documents.shuffle().decode().batch_packed("json.tokens", 2048, rows=8)
+
+        Args:
+            column: Each sample's number of items, stored or from `with_column`.
+            length: The items in a row.
+            rows: The rows in a batch.
+            split: Whether to cut samples at the ends of rows, so that only the last batch has
+                room. Otherwise a sample that is longer than a row follows `on_error`.
+            value: What to pad with, or a dict of that by field, in which the others get 0.
+
+        Returns:
+            New `Batches`, whose `plan()` has the columns `row`, `start` and `stop`.
+        """
+        [column] = checks.names("column", [column])
+        length, rows = checks.whole("length", length), checks.whole("rows", rows)
+        numbers = value.values() if isinstance(value, Mapping) else [value]
+        if not all(isinstance(number, Real) for number in numbers):
+            raise TypeError(f"value={value!r:.80}: give a number, or a dict of numbers by field")
+        step = BatchPackedStep(column, length, rows, bool(split))
+        return self._batched(step, PackedCollate(column, length, rows, value))
+
+    def batch_with(
+        self,
+        sampler: Any,
+        columns: Columns = (),
+        *,
+        keys: Iterable[str] | None = None,
+        seed: int = 0,
+        collate: Collate | None = None,
+    ) -> Batches:
+        """Make the batches that your own sampler chooses.
+
+        In each epoch a fresh copy of it runs with seeded generators, after `set_epoch`.
+
+        Example:
+            >>> batches = samples.batch_with(MySampler(table), keys=table["key"])
+
+        Args:
+            sampler: An iterable of lists of indexes or of keys, or a function from
+                `metadata(*columns)` to one.
+            columns: The columns of the frame that such a function gets.
+            keys: Index i means the sample `keys[i]`. By default it means row i of `metadata()`.
+            seed: Changes what the sampler draws.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`.
+        """
+        if isinstance(sampler, Iterator) or not (callable(sampler) or hasattr(sampler, "__iter__")):
+            raise TypeError(
+                f"batch_with({sampler!r:.80}): give something that can be iterated in every "
+                "epoch, or a function of the metadata frame that returns or yields the batches"
+            )
+        columns, seed = checks.names("columns", columns, empty=True), checks.whole("seed", seed, 0)
+        own = Sampler(sampler, None if keys is None else _keys(keys))
+        own.informed = own.is_factory or any(map(_is_ours, own.parts()))
+        return self._batched(BatchWithStep(own, columns, seed), collate)
+
+    def _batched(self, step: BatchStep, collate: Collate | None) -> Batches:
+        chosen = adapted(checks.function("collate", collate or default_collate))
+
+        def collated(leaf: ShardSource) -> ShardSource:
+            return replace(leaf, recipe=replace(leaf.recipe, collate=chosen))
+
+        return Batches(self._pipeline.each_leaf(collated).then(step))
+
+
+def _quota(given: Any, size: int, columns: tuple[str, ...]) -> Quota:
+    column, counts = given if isinstance(given, tuple | list) and len(given) == 2 else (None, None)
+    fix = f"quota={given!r:.80}: give a column and counts by value, as ('role', {{'negcon': 8}})"
+    if not isinstance(column, str) or not isinstance(counts, Mapping) or not counts:
+        raise TypeError(fix)
+    values = tuple(value.item() if isinstance(value, np.generic) else value for value in counts)
+    if not all(isinstance(value, str | int | float) for value in values):
+        raise TypeError(fix)
+    if column in columns:
+        raise ValueError(f"quota: {column!r} has one value in each group, so name another column")
+    numbers = tuple(checks.whole(f"quota[{value!r}]", count) for value, count in counts.items())
+    if sum(numbers) >= size:
+        raise ValueError(f"quota: {sum(numbers)} of size={size} leaves no room for other samples")
+    return Quota(column, values, numbers)
+
+
+def _keys(given: Any) -> pa.Array:
+    """A list, an array or a table's column, as text."""
+    fix = "give each index's sample key, such as table['key']"
+    unordered = isinstance(given, str | bytes | Set | Mapping) or getattr(given, "ndim", 1) != 1
+    if unordered or not isinstance(given, Iterable):
+        raise TypeError(f"keys={given!r:.80}: {fix}")
+    keys = given.to_pylist() if isinstance(given, pa.Array | pa.ChunkedArray) else list(given)
+    if bad := [key for key in keys if not isinstance(key, str | Integral)]:
+        raise TypeError(f"keys holds {examples(bad)}: {fix}")
+    return pa.array(list(map(str, keys)), pa.large_string())
+
+
+def _is_ours(part: Any) -> bool:
+    """Whether something that a sampler holds is `Samples`, or a frame from `metadata`."""
+    pandas = sys.modules.get("pandas")
+    is_frame = pandas is not None and isinstance(part, pandas.DataFrame)
+    return isinstance(part, Chain) or (is_frame and "__url__" in part.columns)

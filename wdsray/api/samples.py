@@ -1,0 +1,134 @@
+"""`Samples`: a pipeline before its batch step, and the ways to look at it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from wdsray.api.batches import Batches
+from wdsray.api.batching import BatchMethods
+from wdsray.api.columns import ColumnMethods
+from wdsray.api.content import ContentMethods
+from wdsray.api.ordering import OrderMethods
+from wdsray.common import checks, seeds
+from wdsray.errors import examples
+from wdsray.pipeline.batching import FixedBatchStep
+from wdsray.plan.order import everything
+from wdsray.plan.ranks import RankSpec
+from wdsray.reader.local import read_locally
+from wdsray.reader.result import BatchResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import ray.data
+
+
+class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
+    """Samples from `wdsray.read` or `wdsray.mix`. Each step returns a new object.
+
+    A column is a small value of each sample: a field ("cls"), a path into a JSON field
+    ("json.plate.id"), a fact from a header ("wav.duration"), a joined column, "__key__", "__url__"
+    or "__source__".
+
+    Example:
+        >>> wdsray.read("screen").shuffle().decode()[0]["png"].shape
+        (8, 8, 3)
+    """
+
+    def metadata(self, *columns: str) -> pd.DataFrame:
+        """List the samples of epoch 0 with their columns, without decoding any.
+
+        Example:
+            >>> frame = samples.metadata("cls", "json.experiment")
+
+        Args:
+            columns: Those to add to `__key__`, `__url__` and `__source__`.
+
+        Returns:
+            A frame in which row i is sample i.
+        """
+        planner = self._open("metadata()", 0, checks.names("columns", columns, empty=True))
+        return planner.facts.frame(columns, everything(planner.order, 0).ids)
+
+    def get(self, key: str) -> Any:
+        """Make one sample in this process, as epoch 0 first gives it.
+
+        Example:
+            >>> samples.decode().get("e01w03")["cls"]
+            0
+
+        Args:
+            key: Its `__key__`. One that no sample has is a KeyError.
+
+        Returns:
+            The sample, after all content steps.
+        """
+        self._pipeline.require_end("get()")
+        keys = self._planner.facts.values("__key__", everything(self._planner.order, 0).ids)
+        position = pc.index(keys, key).as_py() if len(keys) and isinstance(key, str) else -1
+        if position < 0:
+            raise KeyError(f"{key!r}; the keys look like {examples(keys[:4].to_pylist(), 3)}")
+        return self[position]
+
+    def to_ray(self, epoch: int = 0) -> ray.data.Dataset:
+        """Turn one epoch into a Ray Dataset with a row for each sample.
+
+        Rows keep their order if a step has asked for one, as `shuffle` does.
+
+        Example:
+            >>> dataset = samples.decode().to_ray()
+
+        Args:
+            epoch: Which epoch.
+
+        Returns:
+            A lazy Dataset, read by a `wdsray.Datasource` with this pipeline's `readers`.
+        """
+        from wdsray.ray_data import datasets
+
+        return datasets.of_samples(self, epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The samples of the first epoch, in order."""
+        from wdsray import forks
+        from wdsray.loader.loader import Loader
+        from wdsray.loader.tensors import Converter
+
+        chunks = self._pipeline.then(FixedBatchStep(seeds.CHUNK))
+        alone, converter = RankSpec(0, 1, "uneven"), Converter("numpy", None, None)
+        with Loader(chunks, alone, converter, local=forks.inherited_ray, epochs_ahead=0) as loader:
+            for chunk in loader:
+                yield from chunk
+
+    def __getitem__(self, index: int) -> Any:
+        """A sample of epoch 0, made in this process. In a DataLoader's worker it draws anew."""
+        data = sys.modules.get("torch.utils.data")
+        [result] = self._lookup([index], fresh=bool(data and data.get_worker_info()))
+        return self._content_of(result)[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
+        """A batch for torch's DataLoader. Samples draw anew, and bad ones follow `on_error`."""
+        planner, results = self._planner, list(self._lookup(indexes, fresh=True))
+        for result in results:
+            planner.failures.settle(result, planner.policies, at_end=False)
+        good = [result for result in results if result.keys]
+        return [self._content_of(result)[0] for result in good or results]
+
+    def _lookup(self, indexes: Sequence[int], *, fresh: bool) -> Iterator[BatchResult]:
+        planner, positions = self._planner, np.array(list(map(self._position, indexes)), np.int64)
+        # A DataLoader tells no epoch, but torch's generator moves on, as augmentations expect.
+        epoch = int(sys.modules["torch"].randint(1 << 62, ())) if fresh else 0
+        drawn = seeds.of_samples(planner.order.entropy, epoch, positions)
+        request = planner.request_for(planner.order.at(0, positions), drawn)
+        return read_locally(planner.spec, request)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(Batches, name):
+                raise AttributeError(f"{name}() works on batches: add batch(size) before it")
+            raise AttributeError(f"'Samples' object has no attribute {name!r}")

@@ -1,1 +1,0 @@
-"""Bytes to values and back, with a module for each kind of media."""

@@ -1,0 +1,1 @@
+"""The columns of a `read`: stored, joined, attached, computed, or cut into pieces."""

@@ -1,0 +1,114 @@
+"""The fields of other shards, added to samples by key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.columns.additions import Addition
+from wdsray.columns.rows import Column, Side
+from wdsray.columns.tables import matching
+from wdsray.common.arrays import Ints, Mask
+from wdsray.errors import WdsrayError, examples, warn
+from wdsray.pipeline.pipeline import Pipeline, ShardSource
+from wdsray.pipeline.step import FilterStep, PlanStep, call
+from wdsray.plan.groups import Missing, complain
+from wdsray.plan.order import Facts, Order
+from wdsray.plan.subset import Subset
+from wdsray.reader.steps import Select
+from wdsray.storage.store import digest
+from wdsray.storage.urls import redact
+
+if TYPE_CHECKING:
+    from wdsray.columns.indexed import IndexedSource
+
+
+@dataclass(frozen=True)
+class Attach(Addition):
+    other: ShardSource
+
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> Attach:
+        other = pipeline.root
+        plain = isinstance(other, ShardSource) and not pipeline.steps
+        if not plain or not all(
+            type(s) is Select for s in pipeline.branches()[0].leaf.recipe.steps
+        ):
+            raise ValueError(
+                "attach(): give shards as read() gives them, or after select(). Other steps go "
+                "after attach(), where they see the fields of both"
+            )
+        return cls(pipeline.branches()[0].leaf)
+
+    @property
+    def name(self) -> str:
+        return examples(map(redact, self.other.shards.urls), 3)
+
+    @property
+    def hidden(self) -> tuple[str, str]:
+        """Two columns: each sample's row in the other shards or -1, and some of their keys."""
+        tag = digest(repr((self.other.shards.urls, self.other.shards.rule)), 8)
+        return f"__match_{tag}__", f"__keys_{tag}__"
+
+    def apply(self, source: IndexedSource) -> str:
+        catalog, recipe = source.open(self.other), self.other.recipe
+        stored = catalog.summary.fields
+        fields = tuple(name for name in stored if recipe.needed is None or name in recipe.needed)
+        if stored and not fields:
+            raise WdsrayError(f"attach(): select() keeps none of the fields {examples(stored)}")
+        if clash := [name for name in fields if name in source.fields]:
+            raise WdsrayError(
+                f"attach(): both the samples and {self.name} have the field {examples(clash)}.\n"
+                "Fix: attach only the new fields, with attach(other.select(...))"
+            )
+        keys = catalog.values("__key__", np.arange(len(catalog))).cast(pa.large_string())
+        coded = keys.dictionary_encode()
+        if len(coded.dictionary) < len(keys):
+            repeated = np.flatnonzero(np.bincount(coded.indices.to_numpy()) > 1)
+            raise WdsrayError(
+                f"attach(): {len(repeated):,} keys stand more than once in {self.name}, such as "
+                f"{examples(coded.dictionary.take(repeated[:6]).to_pylist())}.\nFix: attach only "
+                "one set of shards, and give each sample a key of its own"
+            )
+        del coded
+        places = matching.find_keys(source.rows.whole("__key__"), keys, self.name)
+        source.attach(Side(catalog, self.other.shards.storage, fields, places))
+        shown, (match, like) = pa.scalar(examples(keys[:4].to_pylist(), 3)), self.hidden
+        source.rows.columns[match] = Column(lambda rows: pa.array(places[rows]))
+        source.rows.columns[like] = Column(lambda rows: pa.repeat(shown, len(rows)))
+        return digest(repr(([s.id for s in catalog.shards], self.other.shards.rule, fields)))
+
+
+@dataclass(frozen=True)
+class AttachStep(FilterStep):
+    """Deals with the samples that the other shards lack."""
+
+    attach: Attach
+    missing: Missing
+
+    @property
+    def text(self) -> str:
+        return call(
+            "attach", *(s.text for s in self.attach.other.recipe.steps), missing=self.missing
+        )
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Subset(parent, self._keep)
+
+    def _keep(self, facts: Facts, ids: Ints) -> Mask:
+        match, like = self.attach.hidden
+        lacking = facts.values(match, ids).to_numpy() < 0
+        if lacking.all() or (lacking.any() and self.missing == "error"):
+            fix = f"the keys there look like {facts.values(like, ids[:1])[0].as_py()}"
+            problem = complain(facts, ids, lacking, f"are not in {self.attach.name}", fix)
+            if self.missing == "error":
+                raise WdsrayError(
+                    f"{problem}. If they are right, pass missing='drop' to leave such samples "
+                    "out, or missing='keep'"
+                )
+            warn(str(problem))
+        return ~lacking | (self.missing == "keep")

@@ -1,0 +1,186 @@
+"""`chunk`: a sample for each piece of a long one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.columns.additions import Addition
+from wdsray.columns.rows import Column, PieceRows
+from wdsray.common import arrow
+from wdsray.common.arrays import Ints, Mask
+from wdsray.errors import SampleError, WdsrayError, examples
+from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
+from wdsray.pipeline.step import FilterStep, PlanStep, call
+from wdsray.plan.order import Facts, Order
+from wdsray.plan.subset import Expand, Subset, piece_columns
+from wdsray.reader.recipe import Recipe
+from wdsray.reader.steps import AddColumns, ContentStep, Context, Decode, Map
+
+if TYPE_CHECKING:
+    from wdsray.columns.indexed import IndexedSource
+
+_WHOLE = "__chunk_whole__"
+_MOST_PIECES = 10_000_000  # Of one sample. More than that means a damaged length.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Chunk(Addition, FilterStep):
+    """Pieces start every `size - overlap`, and the last one ends with the sample."""
+
+    column: str
+    size: float
+    overlap: float
+
+    @property
+    def text(self) -> str:
+        return call("chunk", self.column, self.size, overlap=self.overlap)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return "chunk.start", "chunk.stop"
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def apply(self, source: IndexedSource) -> str:
+        name, stride = source.stored_name(self.column), self.size - self.overlap
+        lengths = self._lengths(source.rows.whole(name))
+        counts = np.maximum(np.ceil((lengths - self.overlap) / stride - _ROUNDING), 1)
+        counts = np.where((lengths >= 0) & (counts <= _MOST_PIECES), counts, 0).astype(np.int64)
+        pieces = source.expand(PieceRows(source.rows, counts, "chunk"))
+
+        def start(rows: Ints) -> np.ndarray:
+            return pieces.numbers[rows] * stride
+
+        def stop(rows: Ints) -> np.ndarray:
+            owners, numbers = pieces.owners[rows], pieces.numbers[rows] + 1
+            return np.where(
+                numbers < counts[owners], numbers * stride + self.overlap, lengths[owners]
+            )
+
+        hidden = {
+            CHUNK_OF: Column(lambda rows: pa.repeat(name, len(rows))),
+            CHUNK_START: Column(lambda rows: pa.array(start(rows))),
+            CHUNK_STOP: Column(lambda rows: pa.array(stop(rows))),
+            _WHOLE: Column(lambda rows: pa.array(lengths[pieces.owners[rows]])),
+        }
+        pieces.hidden += hidden
+        pieces.columns |= hidden | {
+            "chunk.start": hidden[CHUNK_START],
+            "chunk.stop": hidden[CHUNK_STOP],
+            name: Column(lambda rows: pa.array(np.minimum(stop(rows) - start(rows), self.size))),
+        }
+        return self.text
+
+    def _lengths(self, values: pa.Array) -> np.ndarray:
+        """With -1 where there is none."""
+        if values.null_count == len(values):
+            return np.full(len(values), -1)
+        if not arrow.is_number(values.type):
+            raise WdsrayError(
+                f"chunk(): the column {self.column!r} must hold lengths, but it holds "
+                f"{examples(arrow.to_python(values.drop_null()[:6]))}"
+            )
+        kind = pa.int64() if pa.types.is_integer(values.type) else pa.float64()
+        return values.cast(kind).fill_null(-1).to_numpy()
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Expand(Subset(parent, self._keep), "chunk")
+
+    def _keep(self, facts: Facts, ids: Ints) -> Mask:
+        keep = facts.values(piece_columns("chunk")[1], ids).to_numpy() > 0
+        if not keep.all():
+            facts.values(self.column, bad := ids[~keep])  # This reports those that are unreadable.
+            fix = "give it a length from 0 up, or leave it out with where() before chunk()"
+            problem = "chunk() finds no usable length"
+            facts.reject(bad[~facts.unreadable(self.column, bad)], self.column, problem, fix)
+        return keep
+
+
+@dataclass(frozen=True)
+class Slice(AddColumns):
+    """Cuts arrays and lists down to the chunk, here or after the first later step that makes any.
+
+    Attributes:
+        fields: Those to cut. Without any, all that are as long as the column says.
+    """
+
+    column: str = ""
+    fields: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return f"slice({', '.join(self.fields)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        context.waiting = self
+        return sample
+
+    def attempt(self, sample: Any, context: Context) -> Any:
+        bounds = [context.joined[name] for name in (CHUNK_START, CHUNK_STOP, _WHOLE)]
+        if any(bound % 1 for bound in bounds):
+            return sample
+        start, stop, whole = map(int, bounds)
+
+        def cut(value: Any, kinds: tuple[type, ...] = (list,)) -> Any:
+            if isinstance(value, Mapping):
+                return {name: cut(inner) for name, inner in value.items()}
+            if (type(value) in kinds or getattr(value, "ndim", 0) > 0) and len(value) == whole:
+                context.waiting = None
+                return value[start:stop]
+            return value
+
+        if self.fields:
+            if not isinstance(sample, Mapping):
+                return sample
+            parts = {name: cut(sample.get(name), (list, str, bytes)) for name in self.fields}
+            if any(
+                part is sample.get(name) and stop - start < whole for name, part in parts.items()
+            ):
+                context.waiting = self
+            result: Any = {**sample, **parts}
+        else:
+            result = tuple(map(cut, sample)) if type(sample) is tuple else cut(sample)
+        return sample if context.waiting else result
+
+    def failure(self, context: Context) -> SampleError:
+        what = f"not all of {examples(self.fields)} are" if self.fields else "no array or list is"
+        return SampleError(
+            f"chunk() has nothing to cut: {self.column!r} is {context.joined[_WHOLE]}, and {what} "
+            "of that length",
+            "add decode(), with video= for a video, or correct the column. To cut text or bytes, "
+            "name them with fields=",
+        )
+
+
+def with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:
+    """The slice waits for the first `decode`. Recordings and videos are cut by that instead."""
+    steps = list(recipe.steps)
+    cut = next((step for step in steps if isinstance(step, Slice)), None)
+    decodes = [step for step in steps if isinstance(step, Decode)]
+    if cut is None or not decodes:
+        return recipe
+    place = max(steps.index(cut), steps.index(decodes[0]))
+    steps.remove(cut)
+    if cut.fields or not _decoder_cuts(steps, recipe.stored_name(cut.column), stored):
+        steps.insert(place, cut)
+    return replace(recipe, steps=tuple(steps))
+
+
+def _decoder_cuts(steps: Sequence[ContentStep], column: str, stored: Collection[str]) -> bool:
+    """Whether a `decode` meets a recording or a video that it cuts by this column."""
+    mapped = False  # A function may make one out of any field.
+    for step in steps:
+        mapped |= type(step) is Map
+        if not (isinstance(step, Decode) and step.decoder.cuts(column)):
+            continue
+        if mapped or any(step.decoder.seeks(field.removesuffix(".gz")) for field in stored):
+            return True
+    return False

@@ -1,0 +1,228 @@
+"""`with_column`: a column that the user's function computes from each sample, once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from wdsray.columns.additions import Addition
+from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.columns.rows import Column
+from wdsray.common import arrow
+from wdsray.common.arrays import Ints, Mask, by_label
+from wdsray.common.generators import preserved
+from wdsray.common.identity import identify
+from wdsray.common.rng import derive, hashed
+from wdsray.errors import DataError, SampleError, WdsrayError
+from wdsray.index.columns import ColumnPart
+from wdsray.index.folder import IndexFolder
+from wdsray.pipeline.epochs import TakeStep
+from wdsray.pipeline.pipeline import Branch
+from wdsray.pipeline.requests import request_for
+from wdsray.pipeline.step import FilterStep, PlanStep, call
+from wdsray.plan.order import Facts, Order, Stored, everything
+from wdsray.plan.picks import Picks
+from wdsray.plan.subset import Subset
+from wdsray.reader.read import read
+from wdsray.reader.recipe import Recipe
+from wdsray.reader.request import ReadRequest
+from wdsray.reader.spec import ReadSpec, SourceSpec
+from wdsray.reader.steps import AddColumns, Context, Map
+from wdsray.storage.store import digest
+
+_JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
+_WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.
+_FILTERED = "filter() has dropped it"
+
+
+@dataclass(frozen=True)
+class Computed(Addition):
+    """Each shard's part is cached under a digest of all that it depends on.
+
+    Attributes:
+        recipe: The content steps so far, and then the function.
+        filters: The plan steps so far that decide which samples need a value.
+    """
+
+    name: str
+    recipe: Recipe
+    filters: tuple[PlanStep, ...]
+
+    @classmethod
+    def of(cls, name: str, function: Callable[[Any], Any], branch: Branch) -> Computed:
+        filters: list[PlanStep] = []
+        for place, step in enumerate(branch.steps):
+            takes_first = isinstance(step, TakeStep) and place == len(filters) and not branch.source
+            filters += [step] if takes_first or isinstance(step, FilterStep) else []
+        return cls(name, Recipe((*branch.leaf.recipe.steps, _Evaluate(function))), tuple(filters))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def apply(self, source: IndexedSource) -> str:
+        facts, rows = IndexFacts([source], threaded=False), source.rows
+        order: Order = Stored(facts, 0, 0)
+        for step in self.filters:
+            order = step.order(order, ())
+        wanted = everything(order, 0).ids - rows.first
+        identity = identify([self.recipe.steps, source.source, source.history])
+        places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
+        places[wanted], arrays, done = np.arange(len(wanted)), [], 0
+        for shard, part in _Cache(source, self.recipe, wanted, identity).parts():
+            left_out[[done + row for row in part.errors]] = True
+            bad = [error for error in part.errors.values() if error.problem != _FILTERED]
+            source.leave_out([error.at(shard=shard) for error in bad])
+            arrays.append(part.values)
+            done += len(part.values)
+        values = arrow.concat(arrays)
+        rows.columns[self.name] = Column(values.take, left_out.take).through(places)
+        return identity
+
+
+@dataclass(frozen=True)
+class ComputedStep(FilterStep):
+    """Leaves out the samples that got no value, since they are bad or a `filter` drops them."""
+
+    name: str
+
+    @property
+    def text(self) -> str:
+        return call("with_column", self.name)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Subset(parent, self._keep)
+
+    def _keep(self, facts: Facts, ids: Ints) -> Mask:
+        return ~facts.unreadable(self.name, ids)
+
+
+class AddComputed(AddColumns):
+    """Makes the column a field, of samples that have fields."""
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        return super().__call__(sample, context) if isinstance(sample, Mapping) else sample
+
+
+class _Cache:
+    """The parts of one column for the rows `wanted`, from the index folder or else computed."""
+
+    def __init__(self, source: IndexedSource, recipe: Recipe, wanted: Ints, identity: str) -> None:
+        self._source, self._recipe = source, source.readable(recipe)
+        self._folder, self._identity = IndexFolder(source.leaf.shards), identity
+        starts = source.rows.shard_starts()
+        self._rows: dict[int, Ints] = {}
+        self._names: dict[int, str] = {}
+        for number, (start, stop) in enumerate(pairwise(np.searchsorted(wanted, starts).tolist())):
+            if start < stop:
+                self._rows[number] = rows = wanted[start:stop]
+                chosen = hashlib.sha256((rows - starts[number]).astype("<i8").tobytes()).hexdigest()
+                shard = source.catalog.shards[number]
+                self._names[number] = self._folder.column_name(shard, identity + chosen)
+
+    def parts(self) -> list[tuple[str, ColumnPart]]:
+        """Each shard's name and part, in order."""
+        parts = self._load(list(self._rows))
+        if len(parts) < len(self._rows):
+            with self._folder.turn(digest(self._identity)):
+                parts |= self._load([number for number in self._rows if number not in parts])
+                for wave in self._waves([number for number in self._rows if number not in parts]):
+                    parts |= self._compute(wave)
+        return [(self._source.catalog.shards[n].name, parts[n]) for n in self._rows]
+
+    def _load(self, numbers: list[int]) -> dict[int, ColumnPart]:
+        parts = {}
+        for number in numbers:
+            with suppress(ValueError):
+                parts[number] = ColumnPart.from_buffer(
+                    self._folder.read(self._names[number]) or b""
+                )
+        return parts
+
+    def _waves(self, numbers: list[int]) -> Iterator[list[int]]:
+        ends = np.cumsum([len(self._rows[number]) for number in numbers], dtype=np.int64)
+        return (np.array(numbers)[places].tolist() for _, places in by_label(ends // _WAVE_SAMPLES))
+
+    def _compute(self, numbers: list[int]) -> Iterator[tuple[int, ColumnPart]]:
+        """Each part is stored as soon as it is whole, so an interrupted run keeps it."""
+        source = self._source
+        jobs = [(number, job) for number in numbers for job in self._jobs(self._rows[number])]
+        spec = SourceSpec(source.leaf.shards.storage, self._recipe, source.source)
+        work = partial(_evaluate, spec, source.leaf.policy.on_error == "raise")
+        shards = [source.catalog.shards[number] for number in numbers]
+        counts, pending = Counter(n for n, _ in jobs), defaultdict[int, dict[int, ColumnPart]](dict)
+        for place, part in source.run(
+            "Computing", source.leaf, shards, work, [job for _, job in jobs]
+        ):
+            number = jobs[place][0]
+            pending[number][place] = part
+            if len(pending[number]) == counts[number]:
+                whole = _joined([part for _, part in sorted(pending.pop(number).items())])
+                # A shard that could not be read is tried again next time.
+                if all(type(error) is SampleError for error in whole.errors.values()):
+                    self._folder.publish(self._names[number], data := whole.to_bytes())
+                    self._folder.keep(self._names[number], data)
+                yield number, whole
+
+    def _jobs(self, rows: Ints) -> Iterator[ReadRequest]:
+        source, ids = self._source, rows + self._source.rows.first
+        keys = source.values("__key__", ids).to_pylist()
+        seeds = hashed(derive(0, "with_column"), np.array([crc32(key.encode()) for key in keys]))
+        request = request_for(IndexFacts([source], False), [self._recipe], Picks(ids), seeds)
+        return (request.part(*cut) for cut in request.cuts(_JOB_BYTES, _JOB_SAMPLES))
+
+
+class _Evaluate(Map):
+    text = "with_column()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        return SimpleNamespace(value=_plain(self._call(sample, context)))
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON holds it, with numbers and lists in place of arrays and tensors."""
+    if isinstance(value, dict):
+        return {_plain(name): _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, int | float | str | list | None):
+        raise WdsrayError(
+            f"with_column(): the function returned a {type(value).__name__}. It must return a "
+            "small value, such as a number or text. For a new field, use map()"
+        )
+    return value
+
+
+def _evaluate(source: SourceSpec, strict: bool, request: ReadRequest) -> ColumnPart:
+    """With `strict`, the first bad sample is raised, and so never cached."""
+    values: list[Any] = []
+    errors: dict[int, DataError] = {}
+    with preserved(source.generators):
+        for row, result in enumerate(read(ReadSpec((source,)), request)):
+            if result.fatal or (strict and result.errors):
+                raise result.fatal or result.errors[0][1]
+            values.append(result.batch[0].value if result.keys else None)
+            if not result.keys:
+                errors[row] = result.errors[0][1] if result.errors else SampleError(_FILTERED)
+    return ColumnPart(arrow.from_python(values), errors)
+
+
+def _joined(parts: Sequence[ColumnPart]) -> ColumnPart:
+    starts = accumulate((len(part.values) for part in parts), initial=0)
+    errors = {
+        start + row: e
+        for start, part in zip(starts, parts, strict=False)
+        for row, e in part.errors.items()
+    }
+    return ColumnPart(arrow.concat([part.values for part in parts]), errors)

@@ -1,0 +1,260 @@
+"""Answers a plan's questions from the catalogs and the added columns of a pipeline's leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsray.columns import selected
+from wdsray.columns.chunk import with_slice_placed
+from wdsray.columns.join import Join
+from wdsray.columns.key_pattern import KeyPattern
+from wdsray.columns.rows import Column, PieceRows, Rows, Side
+from wdsray.common import arrow
+from wdsray.common.arrays import Ints, Mask, by_label, inverse
+from wdsray.errors import DataError, SampleError, WdsrayError, examples
+from wdsray.index.build import IndexJob
+from wdsray.index.catalog import Catalog
+from wdsray.index.columns import readings
+from wdsray.media.fields import PLACE, FieldName
+from wdsray.pipeline.ordering import WindowStep
+from wdsray.pipeline.pipeline import Branch, ShardSource
+from wdsray.plan.picks import ROW_BITS, ROW_MASK
+from wdsray.reader.failures import Failures
+from wdsray.reader.recipe import Recipe
+from wdsray.storage.access import Shard
+from wdsray.workers import jobs as workers
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+Work = Callable[[Any], Any]
+Results = Iterator[tuple[int, Any]]  # Each job's number and result, in any order.
+
+
+class IndexedSource:
+    """One leaf with its shards listed and indexed, and with all that is added to its samples.
+
+    Attributes:
+        catalog: That of the leaf's own shards.
+        catalogs: That one, and those of attached shards.
+        fields: The stored fields, also attached ones, with the number of samples that have each.
+        stored_rows: The samples as they are stored.
+        rows: The samples that it delivers: the stored ones, or their pieces.
+        history: A text for each addition, which changes whenever what it adds may.
+        recipe: The leaf's content steps, as the reader runs them.
+    """
+
+    def __init__(
+        self, branch: Branch, columns: Sequence[str], failures: Failures, local: bool
+    ) -> None:
+        self.leaf, self.source = branch.leaf, branch.source
+        self._failures, self._local, self._left_out = failures, local, 0
+        self._keep_open = not branch.find(WindowStep)
+        additions = self.leaf.additions
+        self._added = dict.fromkeys(name for one in additions for name in one.names)
+        self._aliases = {name: to for one in additions for name, to in one.aliases.items()}
+        self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
+        named = [*(name for step in branch.steps for name in step.reads), *columns]
+        named += selected.candidates(self.leaf.recipe, self._selectable)
+        not_stored = {*PLACE, *self._added, *self._aliases}
+        spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])
+        self._extracted = [name for name in spellings if name not in not_stored]
+
+        self.catalog = self.open(self.leaf)
+        self.catalogs, self.fields = [self.catalog], dict(self.catalog.summary.fields)
+        self.stored_rows = self.rows = Rows(self.catalog)
+        label = pa.scalar(self.source, pa.string())
+        self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
+        self.history: list[str] = []
+        for addition in additions:
+            self._refuse_clashes()
+            self.history.append(addition.apply(self))
+        self._refuse_clashes()
+        self.recipe = self.readable(self.leaf.recipe)
+
+    def open(self, leaf: ShardSource) -> Catalog:
+        """The catalog of these shards, with every column that will be asked for."""
+        failures, damaged = self._failures, self._failures.shards
+        report = partial(failures.report, leaf.policy)
+        catalog = Catalog(
+            leaf.shards, self._extracted, partial(self._index, leaf), report, self._keep_open
+        )
+        counts = catalog.summary.counts
+        lost = min(failures.shards - damaged, counts.count(0))
+        failures.judge(leaf.policy, lost, len(counts), "shards")
+        return catalog
+
+    def _index(self, leaf: ShardSource, build: Work, jobs: Sequence[IndexJob]) -> Results:
+        return self.run("Indexing", leaf, [job.shard for job in jobs], build, jobs)
+
+    def run(
+        self, label: str, leaf: ShardSource, shards: list[Shard], work: Work, jobs: Sequence[Any]
+    ) -> Results:
+        """Do jobs on some shards of `leaf`, wherever the work runs."""
+        remote = not all(leaf.shards.storage.is_local(shard.url) for shard in shards)
+        where = {"shards": shards, "remote": remote, "readers": self.leaf.readers}
+        return workers.run(label, work, jobs, local=self._local, **where)  # type: ignore[arg-type]
+
+    def expand(self, pieces: PieceRows) -> PieceRows:
+        self.rows = pieces
+        return pieces
+
+    def attach(self, side: Side) -> None:
+        self.rows.sides.append(side)
+        self.catalogs.append(side.catalog)
+        self.fields |= {name: side.catalog.summary.fields[name] for name in side.fields}
+
+    def _refuse_clashes(self) -> None:
+        if clash := [name for name in self._added if name in self.fields]:
+            raise WdsrayError(
+                f"{examples(clash)} is both an added column and a field in the shards. Rename the "
+                "column, or leave a table's out with join(columns=[...])"
+            )
+
+    def readable(self, recipe: Recipe) -> Recipe:
+        """The recipe with steps for the columns that it selects, and a chunk's cut in its place."""
+
+        def is_column(name: str) -> bool:
+            is_field = any(spelling in self.fields for spelling in FieldName(name).spellings)
+            return not is_field and self.knows(name)
+
+        recipe = selected.with_selected(recipe, self._selectable, is_column)
+        return with_slice_placed(recipe, self.fields)
+
+    def leave_out(self, errors: Sequence[DataError]) -> None:
+        """Report samples that the plan cannot use, and hold them against the failure budget."""
+        for error in errors:
+            self._failures.report(self.leaf.policy, error)
+        self._left_out += len(errors)
+        total = max(len(self.catalog), len(self.rows))
+        self._failures.judge(self.leaf.policy, self._left_out, total, "samples")
+
+    def stored_name(self, column: str) -> str:
+        """A stored field's name means that field, whatever a `rename` has given the name to."""
+        if column in self._added or readings(column, self.fields):
+            return column
+        name = self._aliases.get(column, column)
+        return name if self._is_stored(name) else self.leaf.recipe.stored_name(name)
+
+    def _is_stored(self, name: str) -> bool:
+        return name in PLACE or name in self._added or bool(readings(name, self.fields))
+
+    @property
+    def names(self) -> list[str]:
+        """The stored fields and the added columns."""
+        return [*self.fields, *self._added]
+
+    def knows(self, column: str) -> bool:
+        return self._is_stored(self.stored_name(column))
+
+    def is_from_key(self, column: str) -> bool:
+        """Whether the column is the sample's place, or a part of its key."""
+        patterns = (one for one in self.leaf.additions if isinstance(one, KeyPattern))
+        return column in PLACE or any(column in pattern.names for pattern in patterns)
+
+    @property
+    def shard_starts(self) -> Ints:
+        """The first delivered row of each shard, and then the end of the last."""
+        return self.rows.first + self.rows.shard_starts()
+
+    def stored(self, rows: Ints) -> Ints:
+        """The rows of the catalog that hold these samples, or the samples of these pieces."""
+        level, local = self._level(rows)
+        return level.stored(local)
+
+    def _level(self, rows: Ints) -> tuple[Rows, Ints]:
+        level = self.rows
+        while isinstance(level, PieceRows) and rows.size and rows.flat[0] < level.first:
+            level = level.parent
+        return level, rows - level.first if level.first else rows
+
+    def _column(self, column: str, rows: Ints) -> tuple[Column, Ints]:
+        (level, local), name = self._level(rows), self.stored_name(column)
+        if name in self._added and not level.has(name):
+            raise WdsrayError(
+                f"A step uses the column {name!r} too early; put it after the step that adds it"
+            )
+        return level.column(name), local
+
+    def values(self, column: str, rows: Ints) -> pa.Array:
+        found, local = self._column(column, rows)
+        values = found.values(local)
+        if errors := found.new_errors(local):
+            self.leave_out(errors)
+        return values
+
+    def field_values(self, column: str, rows: Ints) -> pa.Array:
+        """The same for the reader, which has no need of dictionaries."""
+        return arrow.decoded(self.values(column, rows))
+
+    def unreadable(self, column: str, rows: Ints) -> Mask:
+        found, local = self._column(column, rows)
+        return found.unreadable(local)
+
+
+class IndexFacts:
+    """The `Facts` of some leaves. With `threaded`, planning runs beside the caller's code."""
+
+    def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
+        self.leaves, self._sandbox = leaves, workers.Sandbox() if threaded else None
+        self._rejected: set[int] = set()
+
+    @property
+    def provenance(self) -> list[str]:
+        """What decides the samples' contents, beyond their own shards and the steps' texts."""
+        pairs = (
+            p for leaf in self.leaves for p in zip(leaf.leaf.additions, leaf.history, strict=True)
+        )
+        return [text for addition, text in pairs if not isinstance(addition, Join)]
+
+    def by_leaf(self, ids: Ints) -> Iterator[tuple[IndexedSource, Ints, Ints | slice]]:
+        """Each leaf that has some of the ids, their rows there, and their places among `ids`."""
+        if len(self.leaves) == 1:
+            yield self.leaves[0], ids, slice(None)
+            return
+        for number, places in by_label(ids >> ROW_BITS):
+            yield self.leaves[number], ids[places] & ROW_MASK, places
+
+    def gather(self, ids: Ints, column_of: Callable[[IndexedSource, Ints], pa.Array]) -> pa.Array:
+        """One array from what `column_of` gives for each leaf's rows, in the order of `ids`."""
+        groups = list(self.by_leaf(ids))
+        parts = [column_of(leaf, rows) for leaf, rows, _ in groups]
+        if len(parts) == 1:
+            return parts[0]
+        joined = arrow.concat([arrow.decoded(part) for part in parts])
+        return joined.take(inverse([places for _, _, places in groups])) if parts else joined
+
+    def count(self, leaf: int) -> int:
+        return len(self.leaves[leaf].catalog)
+
+    def values(self, column: str, ids: Ints) -> pa.Array:
+        return self.gather(ids, lambda leaf, rows: leaf.values(column, rows))
+
+    def unreadable(self, column: str, ids: Ints) -> Mask:
+        mask = np.zeros(len(ids), bool)
+        for leaf, rows, places in self.by_leaf(ids):
+            mask[places] = leaf.unreadable(column, rows)
+        return mask
+
+    def frame(self, columns: Sequence[str], ids: Ints) -> pd.DataFrame:
+        import pandas as pd
+
+        names = dict.fromkeys([*PLACE, *columns])
+        return pd.DataFrame({name: arrow.to_series(self.values(name, ids)) for name in names})
+
+    def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
+        new = np.array([i for i in np.unique(ids).tolist() if i not in self._rejected], np.int64)
+        for leaf, rows, _ in self.by_leaf(new) if len(new) else ():
+            places = zip(*(arrow.to_python(leaf.values(n, rows)) for n in PLACE[:2]), strict=True)
+            leaf.leave_out([SampleError(problem, fix, url, key, column) for key, url in places])
+        self._rejected.update(new.tolist())
+
+    def isolated(self, function: Callable[[], Any]) -> Any:
+        # Beside a training loop, the global generators are in use: dropout draws from them.
+        return self._sandbox(function) if self._sandbox else function()

@@ -1,0 +1,279 @@
+"""A table joined to samples, by their keys or by any columns."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsray.columns.additions import Addition
+from wdsray.columns.rows import Column, PieceRows, Rows
+from wdsray.columns.tables import matching
+from wdsray.common import arrow
+from wdsray.common.arrays import Ints, Mask
+from wdsray.errors import WdsrayError, examples, warn
+from wdsray.media.fields import PLACE
+from wdsray.media.values import kind_of
+from wdsray.pipeline.step import FilterStep, PlanStep, call
+from wdsray.plan.groups import Missing, complain
+from wdsray.plan.order import Facts, Order
+from wdsray.plan.subset import Expand, Subset
+
+if TYPE_CHECKING:
+    from wdsray.columns.indexed import IndexedSource
+    from wdsray.columns.tables.read import Table
+
+Duplicates = Literal["error", "drop", "keep", "expand"]
+
+_COMPARED = 10_000  # Samples and rows without a match, that are searched for slips of spelling.
+_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Addition):
+    """The table travels with the pipeline, so that no other node has to find its file.
+
+    Attributes:
+        name: What messages call the table.
+        on: From our columns to the table's.
+        keys: The table's columns `on` as text, with each combination once.
+        kinds: The types that those had, or None for the cells of a text file.
+        columns: Its other columns.
+        starts: Where each combination's rows start, and the last end. None if each has one row.
+        digest: Of its values, for saved states.
+    """
+
+    name: str
+    on: dict[str, str]
+    keys: list[pa.Array]
+    kinds: list[pa.DataType | None]
+    columns: dict[str, pa.Array]
+    starts: Ints | None
+    digest: str
+
+    @classmethod
+    def of(
+        cls,
+        table: Table,
+        on: Mapping[str, str],
+        columns: Sequence[str] | None,
+        duplicates: Duplicates,
+        decimal: str | None,
+    ) -> Join:
+        name, labels = repr(table.name) if table.urls else "the table", list(on.values())
+        others = [c for c in table.cells.column_names if c not in labels and c not in PLACE]
+        if unknown := [column for column in columns or () if column not in others]:
+            raise WdsrayError(
+                f"join(): {name} lacks {examples(unknown)}; it has {examples(others, 20)}"
+            )
+        wanted = others if columns is None else columns
+        typed = table.typed(labels, decimal, wanted)
+        keys = [_keys(typed[label], label, name, ours == "__key__") for ours, label in on.items()]
+        arrays = {column: _plain(typed[column]) for column in wanted}
+        firsts, rows, starts = _grouped(keys, duplicates)
+        if firsts is not None:
+            keys = [column.take(firsts) for column in keys]
+            arrays = {label: column.take(rows) for label, column in arrays.items()}
+        kinds = [None if table.files else typed[label].type for label in labels]
+        bounds = [] if starts is None else [pa.array(starts)]
+        digest = _digest([*keys, *arrays.values(), *bounds])
+        return cls(name, dict(on), keys, kinds, arrays, starts, digest)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.columns)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        pairs = self.on.items()
+        return {label: ours for ours, label in pairs if ours != label and not kind_of(label)}
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(self.on)
+
+    @property
+    def match_column(self) -> str:
+        """The name of a hidden column: each sample's place among `keys`, or -1."""
+        return f"__match_{self.digest}_{self.reads}__"
+
+    def apply(self, source: IndexedSource) -> str:
+        matches = cache(partial(self._match, source, source.rows))
+        source.rows.columns[self.match_column] = Column(lambda rows: pa.array(matches()[rows]))
+        places = matches
+        if self.starts is not None:
+            counts = np.append(np.diff(self.starts), 1)[matches()]  # One piece where it has no row.
+            pieces = source.expand(PieceRows(source.rows, counts, self.match_column))
+            firsts = np.append(self.starts[:-1], -1)[matches()]
+            places = cache(lambda: firsts[pieces.owners] + pieces.numbers)
+
+        def values(column: pa.Array, rows: Ints) -> pa.Array:
+            found = places()[rows]
+            return column.take(pa.array(found, mask=found < 0))
+
+        for name, column in self.columns.items():
+            source.rows.columns[name] = Column(partial(values, column))
+        return f"{self.match_column}{self.names}"
+
+    def _match(self, source: IndexedSource, rows: Rows) -> Ints:
+        ours = [rows.whole(source.stored_name(column)) for column in self.on]
+        if self.reads == ("__key__",):
+            return matching.find_keys(ours[0], self.keys[0], self.name, or_files=True)
+        for column, values, kind in zip(self.on, ours, self.kinds, strict=True):
+            # Keys and cells have no type. Between JSON and a typed table, 7 is not "7".
+            typed = (
+                kind is not None and not source.is_from_key(column) and not arrow.is_json(values)
+            )
+            if (
+                typed
+                and values.null_count < len(values)
+                and arrow.is_number(kind) != arrow.is_number(values.type)
+            ):
+                return np.full(len(rows), -1)
+        return matching.find_rows(ours, self.keys)
+
+    def spelled(self, places: Ints) -> list[Any]:
+        """Some of `keys`, as the table had them."""
+        columns = []
+        for keys, kind in zip(self.keys, self.kinds, strict=True):
+            was_number = kind is not None and arrow.is_number(kind)
+            columns.append(keys.take(places).cast(kind if was_number else keys.type))
+        return _combinations(columns)
+
+
+@dataclass(frozen=True)
+class JoinStep(FilterStep):
+    """Deals with the samples that have no row in the table, and with those that have several."""
+
+    join: Join
+    missing: Missing
+
+    @property
+    def text(self) -> str:
+        join = self.join
+        on = None if join.reads == ("__key__",) else join.reads
+        expand = join.starts is not None
+        return call("join", table=join.digest, missing=self.missing, on=on, expand=expand)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.join.reads
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        kept = Subset(parent, self._keep)
+        return kept if self.join.starts is None else Expand(kept, self.join.match_column)
+
+    def _keep(self, facts: Facts, ids: Ints) -> Mask:
+        matches = facts.values(self.join.match_column, ids).to_numpy()
+        lacking = matches < 0
+        if lacking.any():
+            for column in self.join.on:
+                facts.values(column, ids[lacking])  # This reports the samples that are bad.
+                lacking &= ~facts.unreadable(column, ids)
+        if lacking.any():
+            self._explain(facts, ids, matches, lacking)
+        return (matches >= 0) | (lacking & (self.missing == "keep"))
+
+    def _explain(self, facts: Facts, ids: Ints, matches: Ints, lacking: Mask) -> None:
+        """Raise, or warn where the lack looks like a mistake."""
+        join, some = self.join, ids[lacking][:_COMPARED]
+        ours = _combinations([facts.values(column, some) for column in join.on])
+        unused = np.bincount(matches[matches >= 0], minlength=len(join.keys[0])) == 0
+        theirs = join.spelled(np.flatnonzero(unused if unused.any() else ~unused)[:_COMPARED])
+        twins = matching.twins(ours, theirs)
+        if not twins and self.missing != "error" and not lacking.all():
+            return
+        ours, theirs = map(list, zip(*twins, strict=True)) if twins else (ours, theirs)
+        shown = [", ".join(list(dict.fromkeys(map(repr, side)))[:3]) for side in (ours, theirs)]
+        fix = (
+            f"for {examples(join.on)} they have {shown[0]}, while the table's keys in "
+            f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}"
+            f"{'. Spell them alike, and with one type' * bool(twins)}"
+        )
+        problem = complain(facts, ids, lacking, f"have no row in {join.name}", fix)
+        if self.missing == "error":
+            raise WdsrayError(
+                f"{problem}. If both are right, pass missing='drop' to leave such samples out, or "
+                "missing='keep' to give them None"
+            )
+        warn(str(problem))
+
+
+def _combinations(columns: Sequence[pa.Array]) -> list[Any]:
+    lists = list(map(arrow.to_python, columns))
+    return lists[0] if len(lists) == 1 else list(zip(*lists, strict=True))
+
+
+def _keys(column: pa.ChunkedArray, label: str, name: str, of_samples: bool) -> pa.Array:
+    """As text. Samples' keys can only stand in a column that shows how they are spelled."""
+    keys = _plain(column)
+    try:
+        if of_samples and pa.types.is_floating(keys.type):
+            # A gap turns a frame's integers into floats, which are exact only up to a point.
+            exact = 2 ** {16: 11, 32: 24, 64: 53}[keys.type.bit_width]
+            if (pc.max(pc.abs(keys.cast(pa.float64()))).as_py() or 0) < exact:
+                keys = keys.cast(pa.int64())
+        spelled = keys.type in (pa.large_string(), pa.binary(), pa.null())
+        if not of_samples or spelled or pa.types.is_integer(keys.type):
+            return matching.as_text(keys)
+    except pa.ArrowException:
+        pass
+    raise WdsrayError(
+        f"join(): column {label!r} of {name} holds {column.type} values, which do not show how the "
+        f"keys are spelled; load it as text, for example with dtype={{{label!r}: str}}"
+    )
+
+
+def _plain(column: pa.ChunkedArray) -> pa.Array:
+    # In a column, large_binary would mean JSON text.
+    kind = {pa.large_binary(): pa.binary(), pa.string(): pa.large_string()}.get(column.type)
+    return (column.cast(kind) if kind else column).combine_chunks()
+
+
+def _grouped(keys: list[pa.Array], duplicates: Duplicates) -> tuple[Ints | None, ...]:
+    """The first row of each combination that stays, the rows that stay, and `Join.starts`."""
+    codes = matching.combination_codes(keys)
+    counts = np.bincount(codes)
+    if len(counts) == len(codes) and duplicates != "expand":
+        return None, None, None
+    rows, starts = np.argsort(codes, kind="stable"), np.append(0, np.cumsum(counts))
+    firsts = rows[starts[:-1]]
+    if duplicates == "error":
+        repeated = firsts[counts > 1]
+        raise WdsrayError(
+            f"join(): {len(repeated):,} keys stand in more than one row of the table, such as "
+            f"{examples(_combinations([k.take(repeated[:6]) for k in keys]))}.\nFix: pass "
+            "duplicates='expand' for a sample for each row, duplicates='keep' to use the first row "
+            "of each, or duplicates='drop' to use none of them"
+        )
+    firsts = firsts[counts == 1] if duplicates == "drop" else firsts
+    return (firsts, rows, starts) if duplicates == "expand" else (firsts, firsts, None)
+
+
+def _digest(arrays: Sequence[pa.Array]) -> str:
+    """Of the values alone: Arrow's own bytes also depend on padding and slicing."""
+    digest = hashlib.blake2b(digest_size=6)
+    for array in arrays:
+        for part in (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)):
+            if arrow.is_number(part.type):
+                numbers = part.cast(pa.float64(), safe=False).fill_null(np.nan)
+                digest.update(numbers.to_numpy().astype("<f8").tobytes())
+            else:
+                digest.update(_json(part).encode())
+    return digest.hexdigest()
+
+
+def _json(values: pa.Array) -> str:
+    """What `json.dumps` gives, for plain text without a Python object for each value."""
+    is_text = values.type == pa.large_string() and not values.null_count
+    if not is_text or pc.match_substring_regex(values, r"[^ !#-\[\]-~]").true_count:
+        return json.dumps(values.to_pylist(), default=str)
+    whole = pa.LargeListArray.from_arrays([0, len(values)], values)
+    return '["' + pc.binary_join(whole, pa.scalar('", "', values.type))[0].as_py() + '"]'

@@ -1,1 +1,0 @@
-"""The methods of `Samples` and `Batches`, by topic. They check arguments and do no work."""

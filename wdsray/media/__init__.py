@@ -1,0 +1,1 @@
+"""Codecs, crops and the C extensions."""

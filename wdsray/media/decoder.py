@@ -1,0 +1,261 @@
+"""Chooses each field's decoder by its extension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wdsray.common import checks
+from wdsray.common.limits import Limits
+from wdsray.errors import SampleError, examples
+from wdsray.media import arrays, audio, images, values
+from wdsray.media.audio import Waveform
+from wdsray.media.clips import clip
+from wdsray.media.cropping import Cropper, size_of
+from wdsray.media.crops import Transform
+from wdsray.media.fields import FieldName
+from wdsray.media.lazy import Data
+from wdsray.media.options import Audio, Video
+from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, segment_of, unit_of
+
+__all__ = ["Decoder", "FieldDecoder", "Waveform"]
+
+FieldDecoder = Callable[..., Any]  # Of the bytes, the seed and perhaps the joined values.
+_AS_STORED = Audio()
+ImageOption = str | Transform | Sequence[Transform]
+_IMAGE_MODES = ("native", "rgb", "gray", "pil")
+_DEFAULT_LIMITS = Limits()
+
+
+class Decoder:
+    """Turns a field's bytes into a value. Bad data raises `SampleError`.
+
+    Args:
+        image: "native", "rgb", "gray", "pil", a transform from `wdsray.image` or a list of them;
+            or a dict of these by field.
+        codecs: Functions from bytes to a value, by field name or extension. The longest match
+            wins, and any match wins over the built-in decoder.
+        allow_pickle: Whether to load pickles, which can run any code.
+        limits: Sizes above which a payload is refused.
+        audio: How to decode recordings; by default, whole and as stored.
+        video: Which frames of videos to decode. Without it, videos stay bytes.
+    """
+
+    def __init__(
+        self,
+        image: ImageOption | Mapping[str, ImageOption] = "native",
+        codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
+        allow_pickle: bool = False,
+        limits: Limits = _DEFAULT_LIMITS,
+        audio: Audio | None = None,
+        video: Video | None = None,
+    ) -> None:
+        for name, option, kind in (("audio", audio, Audio), ("video", video, Video)):
+            if option is not None and not isinstance(option, kind):
+                raise TypeError(f"decode({name}={option!r}): give a wdsray.{kind.__name__}(...)")
+        self.audio, self.video = audio or _AS_STORED, video
+        if not isinstance(allow_pickle, bool):
+            raise TypeError(f"decode(allow_pickle={allow_pickle!r}): give True or False")
+        if not isinstance(limits, Limits):
+            raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
+        self.image, self.allow_pickle, self.limits = _checked_images(image), allow_pickle, limits
+        self.codecs = _checked({} if codecs is None else codecs)
+        per_field = self.image if isinstance(self.image, dict) else {}
+        self.named = {FieldName(name): option for name, option in per_field.items()}
+        self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # These are in a write job's stored digest, so options count only where they are used.
+        timed = (self.audio, self.video) if self.video or self.audio != _AS_STORED else ()
+        return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits, *timed)
+
+    @property
+    def draws(self) -> bool:
+        """Whether a value may depend on the sample's seed, leaving aside the user's codecs."""
+        crops = [*self.transforms, self.video and self.video.image]
+        return bool(self.video and self.video.random) or any(crop and crop.draws for crop in crops)
+
+    @property
+    def columns(self) -> list[str]:
+        """The joined columns that give segments."""
+        options = (self.audio, self.video) if self.video else (self.audio,)
+        return [name for one in options for name in (one.start, one.duration) if name]
+
+    @property
+    def segment_values(self) -> set[str]:
+        """The names of all the joined values that can make a sample a segment."""
+        return {*self.columns, CHUNK_OF, CHUNK_START, CHUNK_STOP}
+
+    def cuts(self, column: str) -> bool:
+        """Whether chunks of this column are cut here, out of audio or video."""
+        if values.kind_of(column.split(";")[0].rpartition(".")[0]) == "video":
+            return bool(self.video and unit_of(column, self.video))
+        return any(unit_of(column, option) for option in (self.audio, self.video) if option)
+
+    def seeks(self, field: str) -> bool:
+        """Whether the field's decoder takes `LazyBytes`, and reads only what a segment needs."""
+        return self.for_field(field) in (self._audio, self._video)
+
+    @property
+    def transforms(self) -> list[Transform]:
+        """Those of all fields and views."""
+        options = list(self.named.values()) or [self.image]
+        each = (view for one in options for view in (one if isinstance(one, tuple) else [one]))
+        return [view for view in each if isinstance(view, Transform)]
+
+    def for_field(self, field: str, name: Any = None) -> FieldDecoder | None:
+        """From (bytes, seed, joined values) to a field's value; None if it stays bytes.
+
+        Args:
+            field: The name that it is stored under.
+            name: What it is called now, if it was renamed.
+        """
+        try:
+            return self._chosen[field, name]
+        except KeyError:
+            chosen = self._choose(field.lower(), self._option(field, name), field)
+            return self._chosen.setdefault((field, name), chosen)
+
+    def stack(
+        self, field: str, parts: list[bytes], seed: int, name: Any = None, joined: Any = None
+    ) -> Any:
+        """Decode one file per channel and stack them on a new last axis, in order.
+
+        Under "rgb", "gray" and an 8-bit transform each image gives one 8-bit channel, and a
+        transform crops all alike. Recordings give one `Waveform`; everything else gives an array.
+        """
+        option, plain = self._option(field, name), field.lower()
+        while plain.endswith(".gz") and not self._custom(plain):
+            plain, parts = plain[:-3], [values.gunzip(part, self.limits) for part in parts]
+        option = {"rgb": "gray", "pil": "native"}.get(option, option)
+        decode = self._choose(plain, option, field)
+        if decode is None:
+            raise SampleError(
+                "files of this type are not decoded, so they cannot be stacked as channels",
+                f"pass decode(codecs={{{plain!r}: function}}) with a function that gives an array",
+            )
+        if isinstance(decode, Cropper):
+            _alike("width and height", list(map(size_of, parts)))
+            views = zip(*(decode.arrays(part, seed, grey=True) for part in parts), strict=True)
+            return decode.value(list(map(_stack, views)), parts[0], seed)
+        decoded = [decode(part, seed, joined) for part in parts]
+        if isinstance(decoded[0], Waveform):
+            _alike("rate", [one.rate for one in decoded])
+            together = Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
+            return audio.converted(together, self.audio, self.limits)
+        return _stack([np.asarray(one) for one in decoded])
+
+    def _option(self, field: str, name: Any) -> Any:
+        """The field's mode or transforms, or None if it is not to be read as an image."""
+        is_image = values.kind_of(field) == "image"
+        if not isinstance(self.image, dict):
+            return self.image if is_image else None
+        for form in (name, field, field.lower().removesuffix(".gz")):
+            for wanted, option in self.named.items():
+                if form in wanted.spellings:
+                    return option
+        return "native" if is_image else None
+
+    def _custom(self, name: str) -> Callable[[bytes], Any] | None:
+        while name and name not in self.codecs:
+            name = name.partition(".")[2]
+        return self.codecs.get(name)
+
+    def _choose(self, name: str, option: Any, field: str) -> FieldDecoder | None:
+        limits, allow_pickle = self.limits, self.allow_pickle
+        if custom := self._custom(name):
+            return lambda data, *_: custom(data)
+        stem, _, extension = name.rpartition(".")
+        if extension == "gz":
+            inner = self._choose(stem, option, field) or (lambda data, *_: data)
+            return lambda data, *rest: inner(values.gunzip(data, limits), *rest)
+        if option is not None and not (isinstance(option, str) and _kind(name) == "npy"):
+            return self._image(option, field)
+        decoders: dict[str | None, FieldDecoder | None] = {
+            "text": values.text,
+            "label": values.label,
+            "json": lambda data, *_: values.from_json(data, limits),
+            "msgpack": lambda data, *_: values.from_msgpack(data, limits),
+            "pickle": lambda data, *_: values.from_pickle(data, allow_pickle),
+            "npy": lambda data, *_: arrays.from_npy(data, limits, allow_pickle),
+            "npz": lambda data, *_: arrays.from_npz(data, limits, allow_pickle),
+            "ten": lambda data, *_: arrays.from_ten(data),
+            "safetensors": lambda data, *_: arrays.from_safetensors(data),
+            "pth": lambda data, *_: arrays.from_pth(data, limits, allow_pickle),
+            "audio": self._audio,
+            "video": self._video if self.video else None,
+        }
+        return decoders.get(_kind(name))
+
+    def _audio(self, data: Data, seed: int, joined: Any = None) -> Waveform:
+        stored = audio.decode(data, self.limits, segment_of(self.audio, joined))
+        return audio.converted(stored, self.audio, self.limits)
+
+    def _video(self, data: Data, seed: int, joined: Any = None) -> Any:
+        assert self.video
+        return clip(data, self.video, seed, self.limits, segment_of(self.video, joined))
+
+    def _image(self, option: Any, field: str) -> FieldDecoder:
+        limits = self.limits
+        if not isinstance(option, str):
+            return Cropper(option, limits, field)
+        if option in ("rgb", "gray"):
+            mode = "L" if option == "gray" else "RGB"
+            return lambda data, *_: images.eight_bit(data, mode, limits)
+        if option == "pil":
+            return lambda data, *_: images.pil(data, limits)
+        return lambda data, *_: images.native(data, limits)
+
+
+def _kind(name: str) -> str | None:
+    return values.KINDS.get(name.rpartition(".")[2])
+
+
+def _checked_images(image: Any) -> Any:
+    if not isinstance(image, Mapping):
+        return _checked_image(image)
+    checks.names("decode(image=...)", list(image), empty=True)
+    return {name: _checked_image(option) for name, option in image.items()}
+
+
+def _checked_image(option: Any) -> Any:
+    views = tuple(option) if isinstance(option, list | tuple) else ()
+    if views and all(isinstance(view, Transform) for view in views):
+        return views
+    if isinstance(option, Transform) or (isinstance(option, str) and option in _IMAGE_MODES):
+        return option
+    raise (ValueError if isinstance(option, str) else TypeError)(
+        f"decode(image={option!r}): give one of {examples(_IMAGE_MODES)}, a transform such as "
+        "wdsray.image.CenterCrop(224), a list of transforms, or a dict of these by field. Other "
+        "functions belong in map()"
+    )
+
+
+def _checked(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
+    fix = "give a dict from field names or extensions to functions, such as {'xml': parse}"
+    if not isinstance(codecs, Mapping):
+        raise TypeError(f"decode(codecs={codecs!r}): {fix}")
+    checked = {}
+    for name, function in codecs.items():
+        if not isinstance(name, str) or not callable(function):
+            raise TypeError(f"decode(codecs={{{name!r}: {function!r}}}): {fix}")
+        plain = name.lower().lstrip(".")
+        if not plain or plain in checked:
+            raise ValueError(f"decode(codecs=...): the name {name!r} is empty or repeated; {fix}")
+        checked[plain] = function
+    return checked
+
+
+def _stack(channels: Sequence[np.ndarray]) -> np.ndarray:
+    _alike("shape and type", [(one.shape, one.dtype.name) for one in channels])
+    return np.stack(channels, axis=-1)
+
+
+def _alike(what: str, found: list[Any]) -> None:
+    if len(set(found)) > 1:
+        raise SampleError(
+            f"the channels differ in {what}: {examples(found, 8)}",
+            "make the files agree, or read them as separate fields",
+        )

@@ -1,0 +1,138 @@
+"""Turns a batch's images into the floats that models take."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from wdsray.common import checks
+from wdsray.errors import WdsrayError, examples, warn
+
+
+class Normalize:
+    """Makes images float (B, C, H, W) with `(x - mean) / std`, after the move to the device.
+
+    Images cross to the device as integers, which is a quarter of the bytes for uint8. Video
+    becomes (B, T, C, H, W), and each of a list of views is normalised.
+
+    Example:
+        >>> imagenet = wdsray.image.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        >>> loader = batches.loader(image_format=imagenet)
+
+    Args:
+        mean: A number for each channel, or one for all.
+        std: The same.
+        scale: First divide uint8 by 255 and uint16 by 65,535, as torchvision does. Without it,
+            `mean` and `std` are in the stored units.
+        fields: The names, or the places in a tuple, of the images. By default they are the
+            uint8, uint16 and float tensors of shape (B, H, W, C) or (B, T, H, W, C) whose C fits
+            `mean`; if there is none, a lone (B, H, W) one. Masks of shape (B, H, W) are left alone.
+        dtype: The result's torch dtype, by default float32.
+    """
+
+    def __init__(
+        self,
+        mean: float | Sequence[float] = 0.0,
+        std: float | Sequence[float] = 1.0,
+        *,
+        scale: bool = True,
+        fields: str | int | Sequence[str | int] | None = None,
+        dtype: Any = None,
+    ) -> None:
+        self.mean, self.std = _numbers("mean", mean), _numbers("std", std)
+        if min(self.std) <= 0:
+            raise ValueError(f"Normalize(std={std!r}): give numbers above 0")
+        if len({len(self.mean), len(self.std)} - {1}) > 1:
+            raise ValueError("Normalize(): give as many numbers in mean as in std")
+        self.scale, self.dtype = checks.one_of("scale", scale, (True, False)), dtype
+        self.fields = (fields,) if isinstance(fields, str | int) else fields
+        self._channels = max(len(self.mean), len(self.std))
+        self._warned = False
+
+    def __call__(self, batch: Any) -> Any:
+        """A copy of a batch of tensors, with its images normalised."""
+        if isinstance(batch, MutableMapping):
+            changed = copy.copy(batch)
+            changed.update(self._images(batch))
+            return changed
+        if not isinstance(batch, tuple | list):
+            return self._images({0: batch}).get(0, batch)
+        columns = dict(enumerate(batch))
+        items = (columns | self._images(columns)).values()
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+
+    def _images(self, columns: Mapping[Any, Any]) -> dict[Any, Any]:
+        names = self._find(columns) if self.fields is None else self.fields
+        found = {n: self._normalized(n, columns[n]) for n in names if columns.get(n) is not None}
+        if not found and not self._warned:
+            self._warned = True
+            warn(
+                f"Normalize found no images among {examples(columns, 12)}. It needs tensors of "
+                "shape (B, H, W, C), of one size and with a channel for each number in mean"
+            )
+        return found
+
+    def _find(self, columns: Mapping[Any, Any]) -> list[Any]:
+        shapes = {name: _image_shape(column) for name, column in columns.items()}
+        fitting = (self._channels,) if self._channels > 1 else range(1, 65)
+        found = [n for n, shape in shapes.items() if len(shape) in (4, 5) and shape[-1] in fitting]
+        grey = [name for name, shape in shapes.items() if len(shape) == 3]
+        return found or (grey if len(grey) == self._channels == 1 else [])
+
+    def _normalized(self, name: Any, images: Any) -> Any:
+        import torch
+
+        if isinstance(images, list) and _image_shape(images):
+            return [self._normalized(name, view) for view in images]
+        if isinstance(images, torch.Tensor) and images.ndim == 3:
+            images = images[..., None]
+        shape = tuple(getattr(images, "shape", ()))
+        if len(shape) < 4 or self._channels not in (1, shape[-1]):
+            raise WdsrayError(
+                f"Normalize needs {name!r} to have shape (B, H, W, {self._channels}), but it is "
+                f"{shape or 'no tensor'}. Give all images one size, as with wdsray.image.CenterCrop"
+            )
+        full = {torch.uint8: 255, torch.uint16: 65535}.get(images.dtype, 1) if self.scale else 1
+        if full > 1 and max(self.mean) > 1:
+            raise WdsrayError(
+                f"Normalize scales {name!r} to between 0 and 1, but mean={self.mean} lies above "
+                "that. If mean and std are in the stored units, pass scale=False"
+            )
+        mean, std = (_on(images.device, numbers, full) for numbers in (self.mean, self.std))
+        layout = torch.contiguous_format
+        floats = images.movedim(-1, -3).to(torch.float32, copy=True, memory_format=layout)
+        return floats.sub_(mean).div_(std).to(self.dtype or torch.float32)
+
+
+@lru_cache(64)
+def _on(device: Any, numbers: tuple[float, ...], factor: int) -> Any:
+    """Cached, since a copy to a GPU would make the trainer wait for all its queued work."""
+    import torch
+
+    return torch.tensor([number * factor for number in numbers], device=device).view(-1, 1, 1)
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    found = np.atleast_1d(np.asarray(value)).tolist()
+    if not found or not all(isinstance(n, Real) and math.isfinite(n) for n in found):
+        raise ValueError(f"Normalize({name}={value!r:.80}): give a number, or one for each channel")
+    return tuple(map(float, found))
+
+
+def _image_shape(column: Any) -> tuple[int, ...]:
+    """That of a tensor whose dtype images have, or of the first in a list of views."""
+    import torch
+
+    if isinstance(column, list):
+        shapes = list(map(_image_shape, column))
+        return shapes[0] if shapes and all(len(shape) > 3 for shape in shapes) else ()
+    if not isinstance(column, torch.Tensor):
+        return ()
+    is_image = column.is_floating_point() or column.dtype in (torch.uint8, torch.uint16)
+    return tuple(column.shape) if is_image else ()

@@ -1,0 +1,269 @@
+"""The content steps. Each takes one sample and gives one; `text` names it in saved states."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wdsray.common.generators import seed_all
+from wdsray.common.seeds import for_codecs
+from wdsray.errors import SampleError, WdsrayError, name_of, wrap_error
+from wdsray.media.cropping import Boxed
+from wdsray.media.decoder import Decoder, Waveform
+from wdsray.media.fields import PLACE, FieldName, dotted
+from wdsray.media.lazy import LazyBytes
+from wdsray.media.notices import note_rates
+from wdsray.media.values import kind_of
+
+
+class Channels(list[bytes]):
+    """The files of a field that has one for each channel, in order."""
+
+
+_UNDECODED = (type(None), bytes, Channels)
+
+
+@dataclass(slots=True)
+class Context:
+    """What travels beside a sample through the steps.
+
+    Attributes:
+        seed: 64 bits that depend on the sample's place in the plan.
+        joined: Its values from joined tables.
+        stored_as: For a renamed field, the name whose extension gives its type.
+        transformed: What the first `decode` will make of some fields, where that is known.
+        generators: Those that the user's functions hold.
+        seeded: Whether they and the global generators have been seeded for it.
+        companions: The suffixes of the fields that `decode` has added, such as ".box".
+        waiting: A cut that is made as soon as a step gives something to cut.
+        rates: Those of its recordings, by stored field, for as long as they are known.
+    """
+
+    seed: int
+    joined: Mapping[str, Any]
+    stored_as: dict[Any, str]
+    transformed: dict[Any, Any] | None = None
+    generators: Sequence[Any] = ()
+    seeded: bool = False
+    companions: tuple[str, ...] = ()
+    waiting: Any = None
+    rates: dict[str, int] | None = None
+
+    def accompany(self, suffix: str) -> None:
+        if suffix not in self.companions:
+            self.companions += (suffix,)
+
+
+@dataclass(frozen=True)
+class Decode:
+    decoder: Decoder
+    text = "decode()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        if isinstance(sample, tuple):
+            decoded = self(dict(enumerate(sample)), context)
+            return tuple(decoded[place] for place in range(len(sample)))
+        if self.decoder.codecs and not context.seeded:
+            seed_all(for_codecs(context.seed), context.generators)
+        decoded = {}
+        for name, value in _fields(sample, "decode").items():
+            if (kind := type(value)) is bytes or kind is Channels or kind is LazyBytes:
+                field = context.stored_as.get(name) or str(name)
+                try:
+                    if kind is Channels:
+                        value = self.decoder.stack(field, value, context.seed, name, context.joined)
+                    elif context.transformed and name in context.transformed:
+                        value = context.transformed.pop(name)
+                    elif decode := self.decoder.for_field(field, name):
+                        value = decode(value, context.seed, context.joined)
+                except Exception as error:
+                    raise wrap_error(error, "decoding", field) from None
+                if field != name and value is not sample[name] and kind_of(str(name)):
+                    context.stored_as.pop(name, None)  # From here on, its own name gives its type.
+                if type(value) is Waveform:
+                    decoded[name], decoded[f"{name}.rate"] = value.samples, value.rate
+                    context.rates = {**(context.rates or {}), field: value.rate}
+                    context.accompany(".rate")
+                    continue
+                if type(value) is Boxed:
+                    decoded[name], decoded[f"{name}.box"] = value
+                    context.accompany(".box")
+                    continue
+            decoded[name] = value
+        return decoded
+
+
+@dataclass(frozen=True)
+class Select:
+    """Keeps the wanted fields, each under its first name; None stands for an absent one.
+
+    A decoded field keeps its rate or its box.
+    """
+
+    wanted: tuple[FieldName, ...]
+
+    @property
+    def text(self) -> str:
+        return f"select({', '.join(field.text for field in self.wanted)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "select")
+        kept = {name: fields[name] for name in PLACE if name in fields}
+        stored_as, companions = {}, []
+        for wanted in self.wanted:
+            name, found = wanted.spellings[0], wanted.find(fields)
+            kept[name] = None if found is None else fields[found]
+            if found is not None:
+                stored_as[name] = context.stored_as.get(found, found)
+                for suffix in context.companions:
+                    if not isinstance(value := fields.get(found + suffix), _UNDECODED):
+                        companions.append((name, suffix, value))
+        if not stored_as and dotted(self.wanted[0].spellings, fields):
+            raise self.wanted[0].absent(fields)
+        for name, suffix, value in companions:
+            kept.setdefault(name + suffix, value)
+        context.stored_as = stored_as
+        return kept
+
+
+@dataclass(frozen=True)
+class Rename:
+    """Renames all at once, so that two fields can swap names. A rate or a box goes along."""
+
+    wanted: Mapping[str, FieldName]
+
+    @property
+    def text(self) -> str:
+        return f"rename({', '.join(f'{new}={was.text}' for new, was in self.wanted.items())})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "rename")
+        old = {new: wanted.require(fields) for new, wanted in self.wanted.items()}
+        ends = (".rate", *context.companions)
+        along = ((new + end, was + end) for new, was in old.items() for end in ends)
+        old |= {new: was for new, was in along if was in fields}
+        renamed = {k: v for k, v in fields.items() if k in PLACE or k not in old.values()}
+        if taken := [name for name in old if name in renamed]:
+            fix = "rename that field too, or leave it out with select()"
+            raise SampleError("rename() would overwrite this field", fix, field=taken[0])
+        context.stored_as |= {new: context.stored_as.get(was, was) for new, was in old.items()}
+        return renamed | {new: fields[was] for new, was in old.items()}
+
+
+@dataclass(frozen=True)
+class ToTuple:
+    wanted: tuple[FieldName, ...]
+
+    @property
+    def text(self) -> str:
+        return f"to_tuple({', '.join(field.text for field in self.wanted)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields = _fields(sample, "to_tuple")
+        names = [wanted.require(fields) for wanted in self.wanted]
+        context.stored_as = {i: context.stored_as.get(name, name) for i, name in enumerate(names)}
+        return tuple([fields[name] for name in names])
+
+
+@dataclass(frozen=True)
+class AddColumns:
+    """Makes the columns of a joined table fields."""
+
+    columns: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return f"joined({', '.join(self.columns)})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        return {**_fields(sample, "join"), **{name: context.joined[name] for name in self.columns}}
+
+
+@dataclass(frozen=True)
+class Map:
+    function: Callable[[Any], Any]
+    text = "map()"
+
+    @property
+    def name(self) -> str:
+        return self.text.replace("()", f"({name_of(self.function)})")
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        is_dict = isinstance(sample, dict)
+        place = {name: sample[name] for name in PLACE if name in sample} if is_dict else {}
+        result = self._call(sample, context)
+        if result is None:
+            raise WdsrayError(
+                f"map(): the function returned None for key {place.get('__key__')!r}. It must "
+                "return the sample. To leave samples out, use where() or filter()"
+            )
+        if context.rates:  # The function may have resampled, so only `<field>.rate` can tell.
+            fields = result if isinstance(result, dict) else {}
+            rates = (
+                (n, r) for n, r in fields.items() if type(r) is int and str(n).endswith(".rate")
+            )
+            context.rates = {name.removesuffix(".rate"): rate for name, rate in rates}
+        return place | result if type(result) is dict else result
+
+    def _call(self, sample: Any, context: Context) -> Any:
+        if not context.seeded:
+            seed_all(context.seed, context.generators)
+            context.seeded = True
+        try:
+            return self.function(sample)
+        except Exception as error:
+            raise wrap_error(error, self.name) from None
+
+
+class Filtered(Exception):
+    """A `filter` has dropped the sample. That is no error."""
+
+
+class Filter(Map):
+    text = "filter()"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        keep = self._call(sample, context)
+        if keep is None or getattr(keep, "ndim", 0) > 0:
+            raise WdsrayError(f"filter(): the function returned {keep!r:.80}, not True or False")
+        if not keep:
+            raise Filtered
+        return sample
+
+
+ContentStep = Decode | Select | Rename | ToTuple | AddColumns | Map
+
+
+def _fields(sample: Any, step: str) -> Mapping[Any, Any]:
+    if type(sample) is not dict and not isinstance(sample, Mapping):
+        raise WdsrayError(
+            f"{step}() needs a dict, but the map() before it returned a {type(sample).__name__}"
+        )
+    return sample
+
+
+def apply(
+    steps: Sequence[ContentStep],
+    sample: Any,
+    seed: int,
+    joined: Mapping[str, Any],
+    transformed: dict[Any, Any] | None = None,
+    generators: Sequence[Any] = (),
+) -> Any:
+    """Run the steps on one sample, which is left as it was."""
+    had_torch = "torch" in sys.modules
+    context, result = Context(seed, joined, {}, transformed, generators), dict(sample)
+    for step in steps:
+        result = step(result, context)
+        if context.waiting:
+            result = context.waiting.attempt(result, context)
+    if context.waiting:
+        raise context.waiting.failure(context)
+    if not had_torch and "torch" in sys.modules:
+        # A step imported torch, too late to seed it.
+        return apply(steps, sample, seed, joined, None, generators)
+    if context.rates:
+        note_rates(context.rates)
+    return result

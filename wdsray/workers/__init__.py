@@ -1,0 +1,1 @@
+"""Where the work runs: this machine's process pool, or Ray tasks."""

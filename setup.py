@@ -7,12 +7,14 @@ import sys
 
 from setuptools import Extension, setup
 
+SOURCES = "wdsray/media/csrc"
+
 
 def optional(name: str, *flags: str, headers: tuple[str, ...] = ()) -> Extension:
     return Extension(
-        name,
-        [name.replace(".", "/") + ".c"],
-        depends=list(headers),
+        f"wdsray.media.{name}",
+        [f"{SOURCES}/{name}.c"],
+        depends=[f"{SOURCES}/{header}" for header in headers],
         extra_compile_args=["-O3", *flags],
         optional=True,
         py_limited_api=True,
@@ -20,9 +22,9 @@ def optional(name: str, *flags: str, headers: tuple[str, ...] = ()) -> Extension
 
 
 extensions = [
-    optional("wdsray.media._jpeg_window", headers=("wdsray/media/_jpeg_huffman.h",)),
-    optional("wdsray.media._png"),
-    optional("wdsray.media._resize", "-ffp-contract=off"),  # Contraction changes weights.
+    optional("_jpeg_window", headers=("_jpeg_huffman.h",)),
+    optional("_png"),
+    optional("_resize", "-ffp-contract=off"),  # Contraction changes weights.
 ]
 setup(
     ext_modules=extensions if sys.platform == "linux" else [],

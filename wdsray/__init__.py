@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from wdsray.api.writing import write
     from wdsray.common.limits import Limits
     from wdsray.errors import DataError, SampleError, ShardError, WdsrayError
-    from wdsray.media.options import Audio, Video
+    from wdsray.media.audio_video.decode_options import Audio, Video
     from wdsray.plan.schedule import Schedule
     from wdsray.ray_data.datasink import Datasink
     from wdsray.ray_data.datasource import Datasource
@@ -52,7 +52,7 @@ _HOMES = {
     "reader.collate": ("collate", "pad"),
     "plan.schedule": ("Schedule",),
     "reader.resources": ("Readers",),
-    "media.options": ("Audio", "Video"),
+    "media.audio_video.decode_options": ("Audio", "Video"),
     "errors": ("DataError", "SampleError", "ShardError", "WdsrayError"),
     "common.limits": ("Limits",),
     "api.samples": ("Samples",),

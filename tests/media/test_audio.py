@@ -14,11 +14,11 @@ from tests.support.datasets import SHARED, needs_shared, write_shards
 from tests.support.payloads import assert_same, decode, noise, tone, written
 from tests.support.servers import http_server
 from wdsray.errors import SampleError, ShardError, WdsrayWarning
-from wdsray.media.audio import ogg_pages
+from wdsray.media.audio_video.audio import ogg_pages
+from wdsray.media.audio_video.decode_options import Audio
+from wdsray.media.audio_video.lazy_bytes import LazyBytes
+from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.media.decoder import Decoder
-from wdsray.media.lazy import LazyBytes
-from wdsray.media.options import Audio
-from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 
 SEGMENTS = Audio(start="start", duration="duration")
 

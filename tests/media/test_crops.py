@@ -13,7 +13,7 @@ from tests.support.datasets import write_shards
 from tests.support.payloads import assert_same, decode, noise, picture, saved, written
 from wdsray.errors import WdsrayWarning
 from wdsray.image import CenterCrop, Normalize, RandomResizedCrop
-from wdsray.media import resize
+from wdsray.media.crops import resize
 from wdsray.media.decoder import Decoder
 
 pytestmark = pytest.mark.filterwarnings("error::wdsray.errors.WdsrayWarning")
@@ -110,7 +110,7 @@ def test_kept_depth_covers_channel_files_pages_and_frames():
 
 
 @pytest.mark.filterwarnings("ignore:.*like a mask")
-@pytest.mark.skipif(not (resize.native and resize.simd), reason="one of the two is absent")
+@pytest.mark.skipif(not (resize.extension() and resize.cykooz()), reason="one of the two is absent")
 def test_the_extension_gives_the_pixels_of_cykooz_resizer(monkeypatch):
     rng, cases = np.random.default_rng(0), []
     for seed in range(300):
@@ -125,16 +125,16 @@ def test_the_extension_gives_the_pixels_of_cykooz_resizer(monkeypatch):
             else CenterCrop(size, **options)
         )
         cases.append((crop, data, seed, crop(data, seed)))
-    monkeypatch.setattr(resize, "native", None)
+    monkeypatch.setattr(resize, "extension", lambda: None)
     for crop, data, seed, found in cases:
         assert_same(found, crop(data, seed))
 
 
-@pytest.mark.parametrize("simd", [resize.simd, None], ids=["cykooz", "pillow"])
+@pytest.mark.parametrize("library", [resize.cykooz(), None], ids=["cykooz", "pillow"])
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])
-def test_each_filter_matches_pillow_with_or_without_the_resizer(monkeypatch, simd, interpolation):
-    monkeypatch.setattr(resize, "simd", simd)
-    monkeypatch.setattr(resize, "native", None)
+def test_each_filter_matches_pillow_with_or_without_cykooz(monkeypatch, library, interpolation):
+    monkeypatch.setattr(resize, "cykooz", lambda: library)
+    monkeypatch.setattr(resize, "extension", lambda: None)
     image = picture()
     data, options = saved(image, "PNG"), {"interpolation": interpolation}
     for crop in (RandomResizedCrop(37, flip=True, **options), CenterCrop(21, resize=24, **options)):

@@ -22,7 +22,7 @@ from tests.support.fuzz_jpeg import fuzz
 from tests.support.payloads import picture, saved
 from wdsray import SampleError
 from wdsray.image import CenterCrop, RandomResizedCrop
-from wdsray.media import jpeg
+from wdsray.media.imaging import jpeg
 
 ROOT = Path(__file__).parents[2]
 MODULE = "wdsray.media._jpeg_window"

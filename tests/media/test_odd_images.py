@@ -14,8 +14,8 @@ from PIL import Image
 
 from tests.support.payloads import assert_same, decode, noise, picture, saved, written
 from wdsray.errors import SampleError, WdsrayWarning
-from wdsray.media import images
 from wdsray.media.encoder import encode
+from wdsray.media.imaging import images
 
 GREY, RGB, DEEP = noise(6, 8), noise(6, 8, 3), noise(6, 8, 3, dtype="uint16")
 ALPHA = np.full((6, 8), 85, "u1")

@@ -11,7 +11,7 @@ from tests.support.fuzz_png import fuzz
 from tests.support.payloads import assert_same, decode, noise, saved
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
-from wdsray.media import png
+from wdsray.media.imaging import png
 
 pytestmark = pytest.mark.skipif(not png.extension(), reason="the extension is not built")
 

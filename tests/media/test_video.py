@@ -10,12 +10,12 @@ from tests.support.videos import all_frames, film
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.image import RandomResizedCrop
+from wdsray.media.audio_video.decode_options import Video
+from wdsray.media.audio_video.lazy_bytes import LazyBytes
+from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
+from wdsray.media.audio_video.video import choose
 from wdsray.media.decoder import Decoder
-from wdsray.media.lazy import LazyBytes
 from wdsray.media.metadata import extract
-from wdsray.media.options import Video
-from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
-from wdsray.media.video import choose
 
 FILMS = {
     "B-frames": {},

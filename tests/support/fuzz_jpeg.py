@@ -12,7 +12,7 @@ import random
 from collections import Counter
 
 from tests.support import fuzzing, jpegs
-from wdsray.media import jpeg
+from wdsray.media.imaging import jpeg
 
 
 def fuzz(native, seed: int) -> Counter:

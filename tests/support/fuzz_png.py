@@ -17,7 +17,7 @@ import numpy as np
 from tests.support import fuzzing
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
-from wdsray.media import images, png
+from wdsray.media.imaging import images, png
 
 LIMITS = Limits(pixels=1 << 20)
 Chunks = list[tuple[bytes, bytes]]  # A name and a body for each.

@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 
 from tests.support import fuzzing
-from wdsray.media import resize
-from wdsray.media.crops import CenterCrop, Region
+from wdsray.media.crops.resize import Region, resize
+from wdsray.media.crops.transforms import CenterCrop
 
 
 def any_shape(rng: random.Random) -> tuple[int, int]:
@@ -44,8 +44,8 @@ def any_span(rng: random.Random, side: int) -> list[float]:
 
 def resized(native, pixels: np.ndarray, transform: CenterCrop, region: Region) -> bytes:
     out = np.zeros((*transform.shape, 3), np.uint8)
-    with mock.patch.object(resize, "native", native):
-        resizer = resize.Resizer(transform, 3)
+    with mock.patch.object(resize, "extension", lambda: native):
+        resizer = resize.Resizer(transform.shape, transform.interpolation, 3)
         cut = resizer.cut(region, pixels.shape[1], pixels.shape[0])
         left, top, right, bottom = cut.window
         resizer.fill(pixels[top:bottom, left:right], cut, out)
@@ -77,4 +77,4 @@ def fuzz(native, seed: int) -> Counter:
 
 
 if __name__ == "__main__":
-    fuzzing.run(fuzz, resize.native)
+    fuzzing.run(fuzz, resize.extension())

@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support.payloads import noise, picture, saved
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
-from wdsray.media import images, jpeg
+from wdsray.media.imaging import images, jpeg
 
 ORDINARY = ("grey", "444", "422", "440", "420", "rgb")
 KINDS = (*ORDINARY, "411", "progressive")

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wdsray.columns.tables.read import Table
+from wdsray.columns.tables.table import Table
 from wdsray.errors import WdsrayError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -15,7 +15,7 @@ from PIL import Image
 
 import wdsray
 from tests.support.datasets import image_bytes, screen, write_shards, write_tar
-from wdsray.media import images
+from wdsray.media.imaging import images
 from wdsray.tools.pack import pack
 from wdsray.tools.reshard import reshard
 

@@ -16,8 +16,8 @@ from wdsray.columns.chunk import Chunk, Slice
 from wdsray.columns.computed import AddComputed, Computed, ComputedStep
 from wdsray.columns.join import Duplicates, Join, JoinStep
 from wdsray.common import checks
+from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
-from wdsray.media.fields import PLACE
 from wdsray.pipeline.filters import SplitStep, WhereStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
 from wdsray.pipeline.step import PlanStep
@@ -61,7 +61,7 @@ class ColumnMethods(Chain):
         Returns:
             New `Samples`.
         """
-        from wdsray.columns.tables.read import Table
+        from wdsray.columns.tables.table import Table
 
         checks.one_of("missing", missing, MISSING)
         checks.one_of("duplicates", duplicates, (*MISSING, "expand"))

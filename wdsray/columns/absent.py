@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsray.columns.selected import AddSelected
+from wdsray.common.field_names import PLACE, dotted, suggestion
 from wdsray.errors import DataError, WdsrayError, examples, warn
 from wdsray.index.columns import readings
 from wdsray.media import metadata
-from wdsray.media.fields import PLACE, dotted, suggestion
 from wdsray.pipeline.filters import WhereStep
 from wdsray.pipeline.step import PlanStep
 from wdsray.reader.steps import Map

@@ -14,7 +14,7 @@ from wdsray.columns.rows import Column, PieceRows
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
+from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.order import Facts, Order
 from wdsray.plan.subset import Expand, Subset, piece_columns

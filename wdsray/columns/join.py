@@ -18,8 +18,8 @@ from wdsray.columns.rows import Column, PieceRows, Rows
 from wdsray.columns.tables import matching
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
+from wdsray.common.field_names import PLACE
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.media.fields import PLACE
 from wdsray.media.values import kind_of
 from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.groups import Missing, complain
@@ -28,7 +28,7 @@ from wdsray.plan.subset import Expand, Subset
 
 if TYPE_CHECKING:
     from wdsray.columns.indexed import IndexedSource
-    from wdsray.columns.tables.read import Table
+    from wdsray.columns.tables.table import Table
 
 Duplicates = Literal["error", "drop", "keep", "expand"]
 

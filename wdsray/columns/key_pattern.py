@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from wdsray.columns.additions import Addition
 from wdsray.columns.rows import Column
+from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
-from wdsray.media.fields import PLACE
 
 if TYPE_CHECKING:
     from wdsray.columns.indexed import IndexedSource

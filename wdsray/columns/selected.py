@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wdsray.media.fields import FieldName
+from wdsray.common.field_names import FieldName
 from wdsray.media.metadata import is_column
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.reader.recipe import Recipe

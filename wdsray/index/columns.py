@@ -15,7 +15,7 @@ from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError, wrap_error
 from wdsray.index.tar.index import ShardIndex
 from wdsray.media import metadata
-from wdsray.media.lazy import Data, LazyBytes
+from wdsray.media.audio_video.lazy_bytes import Data, LazyBytes
 from wdsray.media.values import kind_of
 
 FORMAT = 2

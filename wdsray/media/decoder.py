@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from wdsray.common import checks
+from wdsray.common.field_names import FieldName
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples
-from wdsray.media import arrays, audio, images, values
-from wdsray.media.audio import Waveform
-from wdsray.media.clips import clip
-from wdsray.media.cropping import Cropper, size_of
-from wdsray.media.crops import Transform
-from wdsray.media.fields import FieldName
-from wdsray.media.lazy import Data
-from wdsray.media.options import Audio, Video
-from wdsray.media.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, segment_of, unit_of
+from wdsray.media import array_files, values
+from wdsray.media.audio_video import audio
+from wdsray.media.audio_video.audio import Waveform
+from wdsray.media.audio_video.decode_options import Audio, Video
+from wdsray.media.audio_video.lazy_bytes import Data
+from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, segment_of, unit_of
+from wdsray.media.audio_video.video import clip
+from wdsray.media.crops.cropper import Cropper
+from wdsray.media.crops.render import size_of
+from wdsray.media.crops.transforms import Transform
+from wdsray.media.imaging import images
 
 __all__ = ["Decoder", "FieldDecoder", "Waveform"]
 
@@ -179,11 +182,11 @@ class Decoder:
             "json": lambda data, *_: values.from_json(data, limits),
             "msgpack": lambda data, *_: values.from_msgpack(data, limits),
             "pickle": lambda data, *_: values.from_pickle(data, allow_pickle),
-            "npy": lambda data, *_: arrays.from_npy(data, limits, allow_pickle),
-            "npz": lambda data, *_: arrays.from_npz(data, limits, allow_pickle),
-            "ten": lambda data, *_: arrays.from_ten(data),
-            "safetensors": lambda data, *_: arrays.from_safetensors(data),
-            "pth": lambda data, *_: arrays.from_pth(data, limits, allow_pickle),
+            "npy": lambda data, *_: array_files.from_npy(data, limits, allow_pickle),
+            "npz": lambda data, *_: array_files.from_npz(data, limits, allow_pickle),
+            "ten": lambda data, *_: array_files.from_ten(data),
+            "safetensors": lambda data, *_: array_files.from_safetensors(data),
+            "pth": lambda data, *_: array_files.from_pth(data, limits, allow_pickle),
             "audio": self._audio,
             "video": self._video if self.video else None,
         }

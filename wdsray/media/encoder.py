@@ -16,9 +16,9 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
-from wdsray.media import arrays, values
-from wdsray.media.audio import Waveform, encode_audio
-from wdsray.media.image_encoding import encode_image
+from wdsray.media import array_files, values
+from wdsray.media.audio_video.audio import Waveform, encode_audio
+from wdsray.media.imaging.image_encoding import encode_image
 
 
 def encode(field: str, value: Any, *, rate: int | None = None) -> bytes:
@@ -154,12 +154,12 @@ def _ten(value: Any) -> bytes:
     for array in map(_array, value if isinstance(value, list | tuple) else [value]):
         code = array.dtype.str[1:]
         # The webdataset package cannot read uint32, or an array with no axes, from this format.
-        if code not in arrays.TEN_TYPES or code == "u4" or not array.ndim:
+        if code not in array_files.TEN_TYPES or code == "u4" or not array.ndim:
             raise TypeError(f"the format has no {array.dtype} arrays of shape {array.shape}")
         header = struct.pack(f"<8s8xq{array.ndim}q", code.encode(), array.ndim, *array.shape)
         for chunk in (header, array.astype("<" + code, copy=False).tobytes()):
             size = len(chunk)
-            pieces += [arrays.TEN_MAGIC, struct.pack("<q", size), chunk, bytes(-size % 64)]
+            pieces += [array_files.TEN_MAGIC, struct.pack("<q", size), chunk, bytes(-size % 64)]
     if not pieces:
         raise ValueError("the list is empty")
     return b"".join(pieces)
@@ -183,7 +183,7 @@ def _pth(value: Any) -> bytes:
     out = io.BytesIO()
     torch.save(own(value), out)
     try:
-        arrays.from_pth(out.getvalue(), Limits(unpacked_bytes=sys.maxsize), allow_pickle=False)
+        array_files.from_pth(out.getvalue(), Limits(unpacked_bytes=sys.maxsize), allow_pickle=False)
     except SampleError as error:
         raise TypeError("it holds more than tensors and plain values") from error
     return out.getvalue()

@@ -6,7 +6,9 @@ from typing import Any
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.media import arrays, audio, images, values, video
+from wdsray.media import array_files, values
+from wdsray.media.audio_video import audio, video
+from wdsray.media.imaging import images
 
 _FACTS = {
     "image": ("width", "height", "channels"),
@@ -61,7 +63,7 @@ def _header(kind: str, data: bytes) -> tuple[Any, ...]:
         return frames / rate, frames, channels, rate
     if kind == "video":
         return video.header(data)
-    shape = arrays.npy_header(data)[0]
+    shape = array_files.npy_header(data)[0]
     if not shape:
         raise SampleError("the array is a single number, with no length", "save it with an axis")
     return shape

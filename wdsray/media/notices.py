@@ -1,16 +1,20 @@
-"""Warnings that arise while a batch is made. They travel with it, since a Ray task's are unseen."""
+"""Warnings that arise while a batch is made. They travel with it, as nobody sees a worker's."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 from wdsray.errors import warn
 
-if TYPE_CHECKING:
-    from wdsray.reader.result import BatchResult
+
+class _Result(Protocol):
+    warnings: list[str]
+
+
+R = TypeVar("R", bound=_Result)
 
 
 class _Notices:
@@ -46,7 +50,7 @@ def note_rates(rates: Mapping[str, int]) -> None:
             notices.rates[field].add(rate)
 
 
-def with_warnings(results: Iterator[BatchResult]) -> Iterator[BatchResult]:
+def with_warnings(results: Iterator[R]) -> Iterator[R]:
     """Give each result the warnings that arose while it was made."""
     while True:
         token = _of_batch.set(notices := _Notices())

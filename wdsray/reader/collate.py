@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsray.common.field_names import PLACE, own_fields
 from wdsray.errors import WdsrayError, examples
-from wdsray.media.fields import PLACE, own_fields
-from wdsray.media.views import Views
+from wdsray.media.crops.cropper import Views
 
 Padding = float | Mapping[Any, float]
 

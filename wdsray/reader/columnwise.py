@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
+from wdsray.common.field_names import PLACE
 from wdsray.media.decoder import FieldDecoder
-from wdsray.media.fields import PLACE
 from wdsray.media.values import kind_of, label, text
 from wdsray.reader.collate import Columns
 from wdsray.reader.steps import (

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wdsray.errors import DataError, ShardError
-from wdsray.media import wav
-from wdsray.media.lazy import LazyBytes
-from wdsray.media.options import Audio
-from wdsray.media.segments import segment_of
+from wdsray.media.audio_video import wav
+from wdsray.media.audio_video.decode_options import Audio
+from wdsray.media.audio_video.lazy_bytes import LazyBytes
+from wdsray.media.audio_video.segments import segment_of
 
 LONG = 128 << 10  # A shorter file costs less whole than in two requests.
 _HEAD = 4096

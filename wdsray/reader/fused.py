@@ -17,9 +17,9 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
-from wdsray.media.cropping import Cropper
-from wdsray.media.crops import Transform
-from wdsray.media.views import view_seeds
+from wdsray.media.crops.cropper import Cropper, view_seeds
+from wdsray.media.crops.render import Renderer
+from wdsray.media.crops.transforms import Transform
 from wdsray.reader.steps import ContentStep, Context, Decode, Map
 
 
@@ -37,8 +37,6 @@ def transform_all(
     field: str = "image",
 ) -> tuple[list[np.ndarray], list[int]]:
     """For each view an array with a row for each file, and the rows that could be filled."""
-    from wdsray.media.render import Renderer  # The resizer imports Pillow.
-
     views = [views] if isinstance(views, Transform) else views
     renderer, prepared, filled = Renderer(views, 3, limits, field), {}, []
     stacks = [np.empty((len(files), *view.shape, 3), np.uint8) for view in views]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsray.common.field_names import own_fields
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.media.fields import own_fields
 from wdsray.reader.collate import Padding, as_arrays, columns_of, filler, stacked
 
 _ADDED = ("position_ids", "segment_ids", "cu_seqlens")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from wdsray.common.field_names import PLACE, suggestion
 from wdsray.errors import SampleError, examples
 from wdsray.media.decoder import Decoder
-from wdsray.media.fields import PLACE, suggestion
 from wdsray.reader.collate import collate, pad
 from wdsray.reader.packing import PackedCollate
 from wdsray.reader.steps import (

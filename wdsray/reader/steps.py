@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from wdsray.common.field_names import PLACE, FieldName, dotted
 from wdsray.common.generators import seed_all
 from wdsray.common.seeds import for_codecs
 from wdsray.errors import SampleError, WdsrayError, name_of, wrap_error
-from wdsray.media.cropping import Boxed
+from wdsray.media.audio_video.lazy_bytes import LazyBytes
+from wdsray.media.crops.cropper import Boxed
 from wdsray.media.decoder import Decoder, Waveform
-from wdsray.media.fields import PLACE, FieldName, dotted
-from wdsray.media.lazy import LazyBytes
 from wdsray.media.notices import note_rates
 from wdsray.media.values import kind_of
 

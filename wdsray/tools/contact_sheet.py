@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, WdsrayError, printable
+from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.decoder import Decoder
-from wdsray.media.options import Video
 from wdsray.media.values import kind_of
 from wdsray.reader.steps import Decode, apply
 from wdsray.tools.problems import Problems

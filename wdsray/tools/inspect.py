@@ -15,8 +15,8 @@ from wdsray.common import arrow, checks
 from wdsray.common.arrays import Ints, by_label
 from wdsray.errors import DataError, WdsrayError
 from wdsray.media import metadata
+from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.decoder import Decoder
-from wdsray.media.options import Video
 from wdsray.media.values import NeedsPickle, kind_of
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode

@@ -65,7 +65,7 @@ def pack(
     import numpy as np
 
     from wdsray.api import writing
-    from wdsray.columns.tables.read import Table
+    from wdsray.columns.tables.table import Table
     from wdsray.common import checks
     from wdsray.index.tar.keys import KeyRule
     from wdsray.tools import loose_files, sites, table_rows

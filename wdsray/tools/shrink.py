@@ -10,9 +10,10 @@ from PIL import Image
 
 from wdsray.common.limits import Limits
 from wdsray.errors import wrap_error
-from wdsray.media import images, tiff
 from wdsray.media.encoder import encode
-from wdsray.media.image_encoding import encode_image
+from wdsray.media.imaging import images, tiff
+from wdsray.media.imaging.image_encoding import encode_image
+from wdsray.media.imaging.pixels import is_animated
 from wdsray.media.values import gunzip, kind_of
 from wdsray.reader.steps import Channels
 
@@ -54,7 +55,7 @@ def _shrink(data: bytes, side: int, quality: int, limits: Limits) -> bytes:
     name = "JPEG" if image.format == "MPO" else str(image.format)
     if name != "JPEG":
         pixels = images.native(data, limits)
-        if images.is_animated(image) or pixels.dtype != np.uint8:  # Too much for a Pillow image.
+        if is_animated(image) or pixels.dtype != np.uint8:  # Too much for a Pillow image.
             extension = "jp2" if name == "JPEG2000" else name.lower()
             return encode_image(extension, _resized(pixels, channels, size))
     options = {key: image.info[key] for key in _KEPT if key in image.info}

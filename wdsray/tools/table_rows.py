@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from wdsray.columns.tables.read import Table
+from wdsray.columns.tables.table import Table
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.index.tar.keys import natural_order
 from wdsray.tools.loose_files import LeftOut, Loose, Site

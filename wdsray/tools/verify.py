@@ -8,8 +8,8 @@ from typing import Any
 from wdsray.api.samples import Samples
 from wdsray.common.progress import progress
 from wdsray.image import CenterCrop
+from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.decoder import Decoder
-from wdsray.media.options import Video
 from wdsray.pipeline.planner import Planner
 from wdsray.tools.problems import Problems
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from wdsray.api.batches import Batches
+from wdsray.common.field_names import PLACE
 from wdsray.errors import WdsrayError, require
 from wdsray.loader.loader import Loader
-from wdsray.media.fields import PLACE
 
 if TYPE_CHECKING:
     import transformers

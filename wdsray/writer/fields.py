@@ -9,9 +9,9 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from wdsray.common.field_names import PLACE
 from wdsray.errors import DataError
 from wdsray.media.encoder import encode
-from wdsray.media.fields import PLACE
 from wdsray.media.values import kind_of
 from wdsray.reader.steps import Channels
 

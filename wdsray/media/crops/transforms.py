@@ -9,25 +9,16 @@ import struct
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from wdsray.common.limits import Limits
+from wdsray.media.crops.render import render_views
+from wdsray.media.crops.resize import Interpolation, Region
 
 _DEFAULT_LIMITS = Limits()
 _DRAWS = struct.Struct("<23I")  # two for each of ten tries, the position and the flip
-
-
-class Region(NamedTuple):
-    """A box in source pixels. With `blend`, the filter also reads the pixels just outside it."""
-
-    left: float
-    top: float
-    right: float
-    bottom: float
-    flip: bool = False
-    blend: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Transform(ABC):
     size: int | tuple[int, int]
     _: KW_ONLY
     draft: bool = False
-    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
     depth: Literal[8, "keep"] = 8
     box: bool = False
     draws: ClassVar[bool] = True  # Whether `region` depends on the seed.
@@ -100,11 +91,9 @@ class Transform(ABC):
         Returns:
             uint8 RGB (H, W, 3), or with `depth="keep"` the stored dtype and channels.
         """
-        from wdsray.media.cropping import cropped
-
         if seed is None:
             seed = random.getrandbits(64) if self.draws else 0
-        return cropped([self], data, [seed], limits, grey)[0]
+        return render_views([self], data, [seed], limits, grey)[0]
 
     def _refuse(self, name: str, wanted: str) -> ValueError:
         return ValueError(f"{type(self).__name__}({name}={getattr(self, name)!r}): give {wanted}")

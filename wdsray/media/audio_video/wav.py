@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wdsray.media.lazy import Data
+from wdsray.media.audio_video.lazy_bytes import Data
 from wdsray.media.values import damaged
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wdsray.common import checks
-from wdsray.media.crops import Transform
+from wdsray.media.crops.transforms import Transform
 
 
 @dataclass(frozen=True, kw_only=True)

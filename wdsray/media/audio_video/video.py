@@ -17,9 +17,11 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, require
-from wdsray.media.lazy import Data, as_file
-from wdsray.media.options import Video
-from wdsray.media.segments import SLACK, Segment, past_the_end
+from wdsray.media.audio_video.decode_options import Video
+from wdsray.media.audio_video.lazy_bytes import Data, as_file
+from wdsray.media.audio_video.segments import SLACK, Segment, past_the_end
+from wdsray.media.crops.cropper import Cropper
+from wdsray.media.crops.render import Renderer
 from wdsray.media.values import damaged
 
 # FFmpeg's other formats include playlists, which would open the files and URLs that they name.
@@ -49,6 +51,24 @@ def header(data: bytes) -> Header:
         last = next((packet.duration for packet in packets if packet.pts == times[-1]), None)
         ticks = times[-1] - times[0] + (last or _step(stream, times))
         return Header(float(ticks * stream.time_base), len(times), stream.width, stream.height)
+
+
+def clip(data: Data, option: Video, seed: int, limits: Limits, segment: Segment | None) -> Any:
+    """uint8 (T, H, W, 3). Each frame is cropped as it comes, so only one is at full size."""
+    crop, out = option.image, None
+    renderer = Renderer([crop] if crop else [], 3, limits)
+    for pixels, places in decode(data, option, seed, limits, segment):
+        height, width, _ = pixels.shape
+        if out is None:
+            out = np.empty((len(places), *(crop.shape if crop else (height, width)), 3), np.uint8)
+        first, *repeats = np.flatnonzero(places)
+        if crop:
+            renderer.render_pixels(pixels, [seed], [out[first]])
+        else:
+            out[first] = pixels
+        out[repeats] = out[first]
+    assert out is not None
+    return Cropper(crop, limits).boxed([out], (width, height), seed) if crop else out
 
 
 def decode(

@@ -16,7 +16,7 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, WdsrayError, require
-from wdsray.media.depth import to_eight_bits
+from wdsray.media.imaging.pixels import to_eight_bits
 from wdsray.media.notices import notice
 from wdsray.media.values import damaged
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import require
-from wdsray.media.images import is_animated, native, native_mode
+from wdsray.media.imaging.images import native
+from wdsray.media.imaging.pixels import is_animated, native_mode
 
 if TYPE_CHECKING:
     from PIL.Image import Image

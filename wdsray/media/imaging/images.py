@@ -14,8 +14,8 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, require
-from wdsray.media import containers, jpeg, png, tiff
-from wdsray.media.depth import to_eight_bits
+from wdsray.media.imaging import containers, jpeg, png, tiff
+from wdsray.media.imaging.pixels import check_size, native_mode, to_eight_bits
 from wdsray.media.values import damaged
 
 if TYPE_CHECKING:
@@ -108,17 +108,11 @@ def pil(data: bytes, limits: Limits) -> Image:
 
 
 def is_deep(data: bytes) -> bool:
-    """Whether a sound image has more than 8 bits in a channel."""
+    """Whether an undamaged image has more than 8 bits in a channel."""
     if match := _NETPBM.match(data):
         return int(match[4]) > 255
     bits, _ = containers.depth(data) or (tiff.bits(data), 0)
     return bits > 8
-
-
-def check_size(width: int, height: int, channels: int, limits: Limits) -> None:
-    """Refuse an 8-bit image that is over either limit."""
-    limits.check("pixels", width * height, "the image's pixel count")
-    limits.check("unpacked_bytes", width * height * channels, "the image's size in bytes")
 
 
 def _plain_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray | None:
@@ -170,18 +164,6 @@ def _open(data: bytes, *, metadata: bool = False) -> Iterator[Any]:
 def _check(image: Image, frames: int, limits: Limits) -> None:
     depth = 2 if image.mode.startswith("I;16") else 4 if image.mode in ("I", "F", "P") else 1
     check_size(image.width, image.height * frames, len(image.getbands()) * depth, limits)
-
-
-def is_animated(image: Image) -> bool:
-    """Whether it has several frames. A camera's JPEG may carry previews, which are none."""
-    return getattr(image, "n_frames", 1) > 1 and image.format != "MPO"
-
-
-def native_mode(image: Image) -> str:
-    """The Pillow mode of `native`'s result."""
-    if image.mode in ("P", "PA") or image.format == "GIF":
-        return "RGBA" if image.has_transparency_data else "RGB"
-    return {"1": "L", "YCbCr": "RGB"}.get(image.mode, image.mode)
 
 
 def _array(image: Image, mode: str) -> np.ndarray:

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from wdsray.errors import SampleError
-from wdsray.media.options import Audio, Video
+from wdsray.media.audio_video.decode_options import Audio, Video
 from wdsray.media.values import kind_of
 
 # The joined values of a chunk: the column that was chunked, and its bounds in that column's unit.

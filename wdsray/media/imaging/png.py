@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 from wdsray.common.limits import Limits
-from wdsray.media import containers
+from wdsray.media.imaging import containers
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _END = b"\0\0\0\0IEND"
@@ -25,8 +25,8 @@ def decode(data: bytes, limits: Limits) -> np.ndarray | None:
     if not ((native := extension()) and (imagecodecs := _libdeflate())):
         return None
     width, height = struct.unpack_from(">II", data, 16)
-    sound = zlib.crc32(data[12:29]).to_bytes(4) == data[29:33]
-    if not sound or not 0 < width * height <= min(limits.pixels, limits.unpacked_bytes // 2):
+    intact = zlib.crc32(data[12:29]).to_bytes(4) == data[29:33]
+    if not intact or not 0 < width * height <= min(limits.pixels, limits.unpacked_bytes // 2):
         return None
     chunks = list(containers.png_chunks(data))
     names = {name for name, _, _ in chunks[1:] if not containers.is_png_metadata(name)}

@@ -12,10 +12,10 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, require
-from wdsray.media import mp3, wav
-from wdsray.media.lazy import Data, as_file
-from wdsray.media.options import Audio
-from wdsray.media.segments import Segment
+from wdsray.media.audio_video import mp3, wav
+from wdsray.media.audio_video.decode_options import Audio
+from wdsray.media.audio_video.lazy_bytes import Data, as_file
+from wdsray.media.audio_video.segments import Segment
 from wdsray.media.values import damaged
 
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's length for a file that states none

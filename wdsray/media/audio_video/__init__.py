@@ -1,0 +1,1 @@
+"""Recordings and videos, whole or by segment."""

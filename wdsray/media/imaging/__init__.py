@@ -1,0 +1,1 @@
+"""Image formats. `images` decodes all of them, with the help of the modules for single formats."""

@@ -17,9 +17,9 @@ from benchmarks.measure import measure
 from benchmarks.scale import _forget_peak, _memory
 from benchmarks.throughput import Figures
 from wdsray.common.arrays import Ints
-from wdsray.index.columns import ColumnPart
+from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
-from wdsray.index.tar.index import MEMBER, SCHEMA, ShardIndex
+from wdsray.index.shard_index import MEMBER, SCHEMA, ShardIndex
 from wdsray.pipeline.planner import Planner
 
 SHARD, SITES, WELLS = 50_000, 4, 384

@@ -16,8 +16,8 @@ from benchmarks.measure import measure
 from benchmarks.scale import _forget_peak, _memory
 from benchmarks.throughput import Figures
 from wdsray.common.arrays import Ints
-from wdsray.index.build import IndexJob, build
 from wdsray.index.folder import IndexFolder
+from wdsray.index.indexer import IndexJob, build
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
 from wdsray.plan.picks import Picks

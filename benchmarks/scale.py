@@ -16,8 +16,8 @@ from benchmarks import data, sides
 from benchmarks.epochs import check
 from benchmarks.measure import Figures, measure
 from benchmarks.throughput import start_ray
-from wdsray.index.build import IndexJob, build
 from wdsray.index.folder import IndexFolder
+from wdsray.index.indexer import IndexJob, build
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.order import everything
 from wdsray.plan.ranks import Position, RankSpec

@@ -137,7 +137,7 @@ def trainer() -> Figures:
 
 def indexing(workload: str) -> Figures:
     """Samples a second on one core: building index files, and listing members with `tarfile`."""
-    from wdsray.index.build import IndexJob, build
+    from wdsray.index.indexer import IndexJob, build
 
     folder = getattr(data, workload)()
     shardset = wdsray.read(folder)._pipeline.root.shards

@@ -12,10 +12,10 @@ import wdsray
 from tests.support.catalogs import catalog_of, payloads, shardset
 from tests.support.datasets import numbered, write_shards
 from tests.support.tar_builder import make_tar
-from wdsray.index.columns import ColumnPart
+from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
+from wdsray.index.shard_index import ShardIndex
 from wdsray.index.summary import Summary
-from wdsray.index.tar.index import ShardIndex
 from wdsray.storage.access import Shard
 
 STORED = Path(__file__).parent / "stored"
@@ -129,7 +129,7 @@ def test_an_index_of_format_1_loses_its_clutter(tmp_path):
 
 @pytest.mark.usefixtures("cluster")
 def test_a_written_shard_of_format_1_is_read_through_its_sidecar(tmp_path):
-    from wdsray.index.build import sidecar_index
+    from wdsray.index.indexer import sidecar_index
 
     for name in ("part-000.tar", "part-000.tar.idx"):
         shutil.copy(STORED / name, tmp_path)

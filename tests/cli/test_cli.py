@@ -173,7 +173,7 @@ def test_index_leaves_nothing_for_later_runs_to_build(wells, tmp_path, monkeypat
     sound = path.read_bytes()
     path.write_bytes(sound.replace(b"pngcls", b"gifcls", 1))
     assert path.read_bytes() != sound and data(*command) == found and path.read_bytes() == sound
-    monkeypatch.setattr("wdsray.index.files.build", None)
+    monkeypatch.setattr("wdsray.index.index_files.build", None)
     assert len(wdsray.read(wells, index_dir=tmp_path).batch_by("json.experiment")) == 13
 
 

@@ -16,7 +16,7 @@ from tests.support.catalogs import catalog_of
 from tests.support.datasets import numbered, write_shards
 from wdsray.errors import WdsrayError
 from wdsray.index import folder as folder_module
-from wdsray.index.tar.checksums import BLOCK_ROWS
+from wdsray.index.shard_index import BLOCK_ROWS
 
 COLUMNS = ["cls", "txt", "json.tags"]
 

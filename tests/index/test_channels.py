@@ -91,7 +91,7 @@ def test_a_written_shard_needs_no_scan_to_be_read_by_channel(tmp_path, monkeypat
     Output.parse(tmp_path).put(0, [tar.entries([*files, ("c", "cls", b"1")]), tar.END], {})
     rule = {"channels": WELLS, "select_channels": selected}
     scanned = index_of((tmp_path / "part-000000.tar").read_bytes(), **rule)
-    monkeypatch.setattr("wdsray.index.build.scan", None)
+    monkeypatch.setattr("wdsray.index.indexer.scan", None)
     catalog, _ = catalog_of(tmp_path, **rule)
     index = catalog._files._opened(0, None)
     assert (index.rows, index.digest) == (scanned.rows, scanned.digest)

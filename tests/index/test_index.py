@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from tests.support.tar_builder import entry, index_of, keys_of, make_tar, samples_of, withheld
-from wdsray.index.tar import index as index_module
-from wdsray.index.tar.index import ShardIndex
+from wdsray.index import shard_index as index_module
+from wdsray.index.shard_index import ShardIndex
 from wdsray.index.tar.keys import KeyRule
 
 WELLS = r"_w(\d+)"
@@ -171,7 +171,7 @@ def test_another_format_version_is_refused(monkeypatch):
 
 def test_indexing_imports_no_heavy_package():
     code = (
-        "import sys; from wdsray.index.tar.index import *; data = sys.stdin.buffer.read();"
+        "import sys; from wdsray.index.shard_index import *; data = sys.stdin.buffer.read();"
         "index = scan(lambda at, n: data[at:at + n], len(data), rule=KeyRule(), limits=Limits());"
         "ShardIndex.from_buffer(index.to_bytes()).validate();"
         "print(len(index.rows), {'pandas', 'ray', 'torch'} & set(sys.modules))"

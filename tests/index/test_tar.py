@@ -24,7 +24,7 @@ from tests.support.tar_builder import (
 )
 from wdsray.common.limits import Limits
 from wdsray.errors import ShardError
-from wdsray.index.tar.index import scan
+from wdsray.index.shard_index import scan
 from wdsray.index.tar.keys import KeyRule
 
 seeded = settings(max_examples=150)

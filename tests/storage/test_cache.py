@@ -20,14 +20,14 @@ from tests.support.servers import http_server, s3_server
 from tests.support.storage_cases import read_all
 from wdsray.errors import DataError, WdsrayError, WdsrayWarning
 from wdsray.storage.access import Storage, cache_root
-from wdsray.storage.fetch import fetch
+from wdsray.storage.ranges import fetch
 
 SAMPLES, SIZE, STEP = 512, 3584, 4096  # Each payload follows a 512-byte header.
 DATA = [random.Random(seed).randbytes(SAMPLES * STEP) for seed in range(2)]
 
 RANK = """
 import pickle, sys
-from wdsray.storage.fetch import fetch
+from wdsray.storage.ranges import fetch
 storage, shards, calls = pickle.load(open(sys.argv[1], "rb"))
 pickle.dump([fetch(storage, shards, *call) for call in calls], open(sys.argv[1], "wb"))
 """

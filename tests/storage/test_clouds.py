@@ -11,9 +11,9 @@ import pytest
 from tests.support.mocks import REPO, Azure, Gcs, Hub
 from tests.support.servers import KEY, REGION, SECRET, http_server, serving
 from tests.support.storage_cases import DATA, expected, get, scattered
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage.access import Storage, _connect
-from wdsray.storage.store import digest
 
 FAR_APART = [(n % 3, n // 3 * 40_000, 100) for n in range(21)]
 

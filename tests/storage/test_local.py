@@ -51,7 +51,7 @@ def test_bad_arguments_are_named(options):
 
 
 def test_local_reading_imports_nothing_heavy():
-    code = "import sys, wdsray.storage.fetch; print(*sys.modules)"
+    code = "import sys, wdsray.storage.ranges; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"ray", "torch", "pandas", "pyarrow", "urllib3", "obstore"} & set(loaded)
 

@@ -7,7 +7,7 @@ import atheris
 
 with atheris.instrument_imports(include=["wdsray"]):
     from tests.support.tar_builder import entry, index_of, make_tar, with_checksum
-    from wdsray.index.tar.index import ShardIndex
+    from wdsray.index.shard_index import ShardIndex
 
 MEMBERS = [
     "a_w1.png",

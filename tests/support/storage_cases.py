@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from wdsray.storage.access import Storage
-from wdsray.storage.fetch import fetch
+from wdsray.storage.ranges import fetch
 
 DATA = [random.Random(seed).randbytes(300_000) for seed in range(3)]
 

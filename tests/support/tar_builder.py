@@ -5,7 +5,7 @@ import tarfile
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, ShardError
-from wdsray.index.tar.index import scan
+from wdsray.index.shard_index import scan
 from wdsray.index.tar.keys import KeyRule
 
 LIMITS = Limits()

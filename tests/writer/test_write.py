@@ -16,7 +16,7 @@ import wdsray
 from tests.support.datasets import image_bytes, numbered, write_shards, write_tar
 from tests.support.servers import SECRET, s3_server
 from wdsray.common.limits import Limits
-from wdsray.index.tar.index import ShardIndex, scan
+from wdsray.index.shard_index import ShardIndex, scan
 from wdsray.index.tar.keys import KeyRule
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -93,7 +93,7 @@ def test_shards_are_full_and_do_not_depend_on_blocks_or_tasks(tmp_path):
 
 
 def test_the_index_equals_a_scan_and_spares_readers_one(tmp_path, monkeypatch):
-    from wdsray.index import build
+    from wdsray.index import indexer as build
     from wdsray.ray_data import tasks
 
     [url] = wdsray.write(wdsray.read(write_shards(tmp_path / "in", ODD, 1)), tmp_path / "out")

@@ -14,7 +14,7 @@ from webdataset.tariterators import base_plus_ext
 import wdsray
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
-from wdsray.index.tar.index import scan
+from wdsray.index.shard_index import scan
 from wdsray.index.tar.keys import KeyRule
 from wdsray.writer import tar as writer
 from wdsray.writer.output import Output

@@ -11,12 +11,12 @@ import numpy as np
 from wdsray.columns.selected import AddSelected
 from wdsray.common.field_names import PLACE, dotted, suggestion
 from wdsray.errors import DataError, WdsrayError, examples, warn
-from wdsray.index.columns import readings
+from wdsray.index.column_parts import readings
 from wdsray.media import metadata
 from wdsray.pipeline.filters import WhereStep
 from wdsray.pipeline.step import PlanStep
 from wdsray.reader.steps import Map
-from wdsray.storage.fetch import fetch
+from wdsray.storage.ranges import fetch
 
 if TYPE_CHECKING:
     from wdsray.columns.indexed import IndexedSource

@@ -13,6 +13,7 @@ from wdsray.columns.additions import Addition
 from wdsray.columns.rows import Column, Side
 from wdsray.columns.tables import matching
 from wdsray.common.arrays import Ints, Mask
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.pipeline.step import FilterStep, PlanStep, call
@@ -20,7 +21,6 @@ from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Facts, Order
 from wdsray.plan.subset import Subset
 from wdsray.reader.steps import Select
-from wdsray.storage.store import digest
 from wdsray.storage.urls import redact
 
 if TYPE_CHECKING:

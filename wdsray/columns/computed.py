@@ -21,10 +21,11 @@ from wdsray.columns.rows import Column
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label
 from wdsray.common.generators import preserved
+from wdsray.common.hashing import digest
 from wdsray.common.identity import identify
 from wdsray.common.rng import derive, hashed
 from wdsray.errors import DataError, SampleError, WdsrayError
-from wdsray.index.columns import ColumnPart
+from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.epochs import TakeStep
 from wdsray.pipeline.pipeline import Branch
@@ -38,7 +39,6 @@ from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import ReadSpec, SourceSpec
 from wdsray.reader.steps import AddColumns, Context, Map
-from wdsray.storage.store import digest
 
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.

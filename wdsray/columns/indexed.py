@@ -18,9 +18,9 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.common.field_names import PLACE, FieldName
 from wdsray.errors import DataError, SampleError, WdsrayError, examples
-from wdsray.index.build import IndexJob
 from wdsray.index.catalog import Catalog
-from wdsray.index.columns import readings
+from wdsray.index.column_parts import readings
+from wdsray.index.indexer import IndexJob
 from wdsray.pipeline.ordering import WindowStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
 from wdsray.plan.picks import ROW_BITS, ROW_MASK

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from wdsray.common.arrays import Ints, Mask, ranges
 from wdsray.errors import DataError
 from wdsray.index.catalog import Catalog
-from wdsray.index.columns import readings
+from wdsray.index.column_parts import readings
 from wdsray.plan.subset import piece_columns
 from wdsray.storage.access import Storage
 

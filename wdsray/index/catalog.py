@@ -13,7 +13,7 @@ import pyarrow as pa
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.errors import DataError, SampleError, WdsrayError, examples, printable, warn
-from wdsray.index.files import Distribute, IndexFiles
+from wdsray.index.index_files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.grouping import WHOLE_STACKS
 from wdsray.index.tar.keys import natural_order

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, warn
 from wdsray.index.shardset import ShardSet
 from wdsray.storage import urls
 from wdsray.storage.access import Shard, Storage, cache_root
-from wdsray.storage.local import Draft
-from wdsray.storage.store import digest
+from wdsray.storage.disk import Draft
 
 _LOCAL = Storage()
 _SMALL = 64 << 10

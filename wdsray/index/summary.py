@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from zlib import crc32
 
+from wdsray.common.hashing import digest
 from wdsray.errors import DataError, SampleError, ShardError
-from wdsray.index.tar.index import ShardIndex
-from wdsray.storage.store import digest
+from wdsray.index.shard_index import ShardIndex
 
 FORMAT = 2
 

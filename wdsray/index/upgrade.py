@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from wdsray.index.columns import ColumnPart
-from wdsray.index.tar.clutter import is_passed_over, may_hold_clutter
-from wdsray.index.tar.index import ShardIndex
+from wdsray.index.column_parts import ColumnPart
+from wdsray.index.shard_index import ShardIndex
+from wdsray.index.tar.keys import is_passed_over, may_hold_clutter
 
 _CORRECTED_FACTS = ("channels",)
 

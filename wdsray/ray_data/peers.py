@@ -29,7 +29,7 @@ from wdsray.errors import ShardError
 from wdsray.ray_data.cluster import matches
 from wdsray.reader.resources import Readers
 from wdsray.storage.access import Shard, Storage
-from wdsray.storage.fetch import fetch
+from wdsray.storage.ranges import fetch
 
 # Runs that start in one stretch of a shard share a home. So although every pass cuts the runs
 # anew, it finds most of their bytes where the last pass left them.

@@ -17,7 +17,7 @@ from ray.data.block import BlockMetadata
 
 from wdsray.common.seeds import CHUNK
 from wdsray.errors import ShardError
-from wdsray.index.build import scan_shard, sidecar_index
+from wdsray.index.indexer import scan_shard, sidecar_index
 from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.planner import Planner

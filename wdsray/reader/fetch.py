@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from wdsray.common.arrays import by_label
+from wdsray.common.concurrency import cancellation
 from wdsray.errors import ShardError
 from wdsray.media.decoder import Decoder
 from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec
 from wdsray.reader.stored import StoredSamples
-from wdsray.storage.retry import cancellation
 
-# Takes the arguments of `wdsray.storage.fetch.fetch`.
+# Takes the arguments of `wdsray.storage.ranges.fetch`.
 Fetch = Callable[..., list[bytes | ShardError]]
 
 # A request is fetched in parts of about this size, whichever is less.

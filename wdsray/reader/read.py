@@ -14,7 +14,7 @@ from wdsray.reader.fetch import Fetch, fetched
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec
-from wdsray.storage.fetch import fetch as fetch_directly
+from wdsray.storage.ranges import fetch as fetch_directly
 
 _UNMONITORED = Monitor()
 

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, warn
 from wdsray.pipeline.planner import Planner, probe
 from wdsray.plan.order import Order
@@ -21,7 +22,6 @@ from wdsray.resume import report, upgrade
 from wdsray.resume.build import Start
 from wdsray.resume.history import Continued, History, change
 from wdsray.resume.survey import Survey
-from wdsray.storage.store import digest
 
 FORMAT = 2
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from wdsray.common.hashing import digest
 from wdsray.plan.order import UNMIXED
 from wdsray.resume.build import Start
 from wdsray.resume.history import History
 from wdsray.resume.outline import STEPS, CannotAdapt, Outline, arguments, below, name_of
 from wdsray.resume.survey import Survey
-from wdsray.storage.store import digest
 
 _FILTERS = ("where", "split", "join")
 _FIX = (

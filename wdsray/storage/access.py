@@ -17,15 +17,15 @@ from wdsray.common import checks
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls as url_rules
 from wdsray.storage.cache import Cache, cache_root
+from wdsray.storage.disk import LocalStore
 from wdsray.storage.listing import SHARDS, Kind, Lister
-from wdsray.storage.local import LocalStore
 from wdsray.storage.pipe import PipeStore
-from wdsray.storage.reader import Reader, open_reader
 from wdsray.storage.retry import AccessError, RetryPolicy
+from wdsray.storage.shard_reader import ShardReader, open_reader
 from wdsray.storage.store import Shard, Store
 from wdsray.storage.urls import PIPE, WEB, Headers, Parts, Urls, local_path, redact, split
 
-__all__ = ["Reader", "Shard", "Storage", "cache_root"]
+__all__ = ["Shard", "ShardReader", "Storage", "cache_root"]
 
 _LOCAL = LocalStore(RetryPolicy())
 _forked_with: set[str] = set()  # The modules that were loaded when this process was forked.
@@ -102,7 +102,7 @@ class Storage:
         info = store.ask(store.stat, url)
         return store.shard(url, info) if info else None
 
-    def reader(self, shard: Shard, *, whole: bool = False) -> AbstractContextManager[Reader]:
+    def reader(self, shard: Shard, *, whole: bool = False) -> AbstractContextManager[ShardReader]:
         """Open the shard's tar, decompressed. What it gave is of this version, or it raises.
 
         With `whole`, a remote shard is downloaded into the cache if it fits, for `fetch` to find.
@@ -192,11 +192,10 @@ def _connect(
 ) -> Store:
     # These imports are slow, and local reading needs none of them.
     if root.scheme in WEB or on_hub:
-        from wdsray.storage.hub import HubStore
-        from wdsray.storage.web import WebStore
+        from wdsray.storage.web import HubStore, WebStore
 
         return (HubStore if on_hub else WebStore)(policy, headers)
-    from wdsray.storage.clients import connect
+    from wdsray.storage.cloud import connect
 
     opening = partial(connect, root, endpoint, policy, "obstore" in _forked_with)
     brief = policy._replace(retries=policy.retries // 4)

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from wdsray.errors import ShardError, WdsrayError, warn
 from wdsray.storage import compression, urls
-from wdsray.storage.cache import Cache
-from wdsray.storage.checksums import CheckedFile, Corrupt
-from wdsray.storage.local import Draft
+from wdsray.storage.cache import Cache, CheckedFile, Corrupt
+from wdsray.storage.disk import Draft
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store, past_the_end
 

@@ -17,9 +17,10 @@ import pyarrow.fs as pafs
 from fsspec import AbstractFileSystem
 from fsspec.implementations.arrow import ArrowFSWrapper
 
+from wdsray.common.hashing import digest
 from wdsray.storage import urls
 from wdsray.storage.retry import RetryPolicy
-from wdsray.storage.store import Info, Shard, Store, digest
+from wdsray.storage.store import Info, Shard, Store
 
 _OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}  # An upload there is atomic.
 _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECASE)

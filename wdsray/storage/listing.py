@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
+from wdsray.common.concurrency import concurrently
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.storage import urls
-from wdsray.storage.retry import AccessError, concurrently
+from wdsray.storage.retry import AccessError
 from wdsray.storage.store import Info, Shard, Store
 
 _MOST = 10_000_000

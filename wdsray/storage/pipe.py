@@ -9,9 +9,10 @@ import subprocess
 from collections.abc import Generator
 from contextlib import suppress
 
+from wdsray.common.hashing import digest
 from wdsray.storage import urls
 from wdsray.storage.retry import Refused
-from wdsray.storage.store import Info, Shard, Store, digest
+from wdsray.storage.store import Info, Shard, Store
 
 
 class PipeStore(Store):

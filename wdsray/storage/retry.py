@@ -6,23 +6,19 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from itertools import count
 from typing import NamedTuple, TypeVar
 
+from wdsray.common.concurrency import cancellation
 from wdsray.errors import ShardError, WdsrayError, printable, warn
 from wdsray.storage import urls
 
 T = TypeVar("T")
-U = TypeVar("U")
 
-THREADS = 16  # Requests in flight for one call.
 _QUIET_SECONDS = 5
 _JITTER = random.SystemRandom()  # The global generator belongs to the user's augmentations.
-# Set in a thread that works for another, which ends its retries with this event.
-cancellation = ContextVar[threading.Event]("cancellation")
 
 # Arrow reports every fault as a plain OSError, so its text is all that tells them apart.
 _BUSY = re.compile(r"HTTP status (408|425|429|5(?!01)..)|SLOW_DOWN|UNAVAILABLE|_EXHAUSTED")
@@ -115,21 +111,3 @@ def _advice(url: str, verb: str, reason: str) -> str:
         mend = "free some space" if re.search("space|quota", reason) else "make the folder writable"
         return f"{mend}, or choose another folder"
     return "check the URL or command, and that every node has access to it"
-
-
-def concurrently(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """Map over threads, none of which outlives the call. An error or Ctrl-C ends their retries."""
-    if len(items) < 2:
-        return list(map(function, items))
-    cancelled = cancellation.get(threading.Event())
-    pool = ThreadPoolExecutor(THREADS, "wdsray-storage", cancellation.set, (cancelled,))
-    try:
-        futures = [pool.submit(function, item) for item in items]
-        for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-            future.result()
-        return [future.result() for future in futures]
-    except BaseException:
-        cancelled.set()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)

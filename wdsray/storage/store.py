@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple
 
+from wdsray.common.hashing import digest
 from wdsray.errors import ShardError
 from wdsray.storage import urls
 from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy, T
@@ -161,7 +161,3 @@ def changed(shard: Shard, how: str = "has changed") -> ShardError:
 def past_the_end(shard: Shard) -> ShardError:
     fix = "the index does not match the shard; delete it so that it is built again"
     return ShardError("a member lies beyond the end of the file", fix, shard.name)
-
-
-def digest(text: str, size: int = 16) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()

@@ -6,6 +6,7 @@ shows neither where a redirect led nor `Retry-After`.
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 import re
@@ -16,17 +17,19 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import quote, unquote, urljoin
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 from urllib3 import BaseHTTPResponse as Reply
 
+from wdsray.common.concurrency import THREADS
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
 from wdsray.storage.cache import cache_home
-from wdsray.storage.retry import THREADS, HttpError, RangeIgnored, Refused, RetryPolicy
-from wdsray.storage.store import Info, Shard, Store, digest, expect
+from wdsray.storage.retry import HttpError, RangeIgnored, Refused, RetryPolicy
+from wdsray.storage.store import Info, Shard, Store, expect
 
 _DENIED = 400, 401, 403
 
@@ -235,3 +238,63 @@ def _info(reply: Reply, default_size: int = -1) -> Info:
         mtime = parsedate_to_datetime(modified).timestamp()
     version = headers.get("ETag", modified).removeprefix("W/")
     return Info(int(size) if size.isdigit() else default_size, digest(version, 8), mtime)
+
+
+_HUB_URL = re.compile(
+    r"(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*)"
+)
+_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
+
+
+class HubStore(WebStore):
+    """`hf://datasets/owner/name@revision/path`. A file's version is its id in Git."""
+
+    lists = True
+    origin = digest("[HfFileSystem,[],[]]", 6)  # The same stamps as through fsspec.
+
+    def address(self, url: str) -> str:
+        kind, name, revision, path = _parse_hub_url(url)
+        repository = f"{kind}/{name}".removeprefix("models/")
+        return f"{hub_endpoint()}/{repository}/resolve/{revision}/{quote(path)}"
+
+    def confirm(self, shard: Shard, reply: Reply) -> None:
+        """The Hub names the version when it redirects, and then the target never changes."""
+        own = on_hub(reply.url or "") and reply.headers.get("ETag")
+        if tag := reply.headers.get("X-Linked-Etag") or own:
+            tag = tag.removeprefix("W/").strip('"')
+            pointer = _POINTER.format(tag, shard.size)  # What Git holds in place of a large file.
+            blob = hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()
+            if shard.version not in (digest(tag, 8), digest(blob, 8)):
+                self.check_once(shard)
+
+    def stat(self, url: str) -> Info | None:
+        kind, name, revision, path = _parse_hub_url(url)
+        api = f"{hub_endpoint()}/api/{kind}/{name}/paths-info/{revision}"
+        found = self._call("POST", api, {"paths": [path]}) if path else []
+        return _hub_info(found[0]) if found else None
+
+    def entries(self, folder: str) -> dict[str, Info | None]:
+        kind, name, revision, path = _parse_hub_url(folder)
+        api = f"{hub_endpoint()}/api/{kind}/{name}/tree/{revision}/{quote(path)}".rstrip("/")
+        return {item["path"].rpartition("/")[2]: _hub_info(item) for item in self._call("GET", api)}
+
+    def _call(self, method: str, url: str, json: Any = None) -> list[dict[str, Any]]:
+        """The items on all pages of an answer."""
+        items: list[dict[str, Any]] = []
+        while url:
+            with self.request(method, url, json=json) as reply:
+                items += reply.json()
+                more = re.search(r'<([^>]*)>; *rel="next"', reply.headers.get("Link", ""))
+            url = urljoin(url, more[1]) if more else ""
+        return items
+
+
+def _parse_hub_url(url: str) -> tuple[str, str, str, str]:
+    if not (match := _HUB_URL.fullmatch(urls.split(url).path)):
+        raise Refused("write it as hf://datasets/owner/name/path, with @revision after the name")
+    revision = quote(unquote(match[3] or "main"), safe="")
+    return match[1] or "models", match[2], revision, match[4].strip("/")
+
+
+def _hub_info(item: dict[str, Any]) -> Info | None:
+    return Info(item["size"], digest(item["oid"], 8), 0) if item["type"] == "file" else None

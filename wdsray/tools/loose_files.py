@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wdsray.errors import WdsrayError
-from wdsray.index.tar.clutter import is_clutter
-from wdsray.index.tar.keys import KeyRule
+from wdsray.index.tar.keys import KeyRule, is_clutter
 from wdsray.writer.tar import without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)

@@ -157,7 +157,7 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
 
 
 def _source(samples: list[Loose]) -> WriteInput:
-    from wdsray.storage.store import digest
+    from wdsray.common.hashing import digest
     from wdsray.writer.inputs import of_files
 
     identity = "".join(digest(json.dumps(vars(sample), default=str), 8) for sample in samples)

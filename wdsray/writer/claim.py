@@ -11,9 +11,9 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 
+from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.store import digest
 from wdsray.writer.output import Output
 
 _PAUSES = (0.05, 0.1, 0.25, 0.6, 1)  # For another run to give way.

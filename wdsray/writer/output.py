@@ -13,17 +13,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wdsray.common.concurrency import concurrently
+from wdsray.common.hashing import digest
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError, examples
-from wdsray.index.build import edge_ranges, sidecar_facts, sidecar_index
+from wdsray.index.indexer import edge_ranges, sidecar_facts, sidecar_index
+from wdsray.index.shard_index import scan
 from wdsray.index.shardset import ShardSet
-from wdsray.index.tar.index import scan
 from wdsray.index.tar.keys import KeyRule
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
-from wdsray.storage.local import pread
-from wdsray.storage.retry import concurrently
-from wdsray.storage.store import digest
+from wdsray.storage.disk import pread
 
 FORMAT = 1
 _PATTERN = re.compile(r"([^%]*)%(?:0\d+)?d([^%]*\.tar)")

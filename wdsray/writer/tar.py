@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable
 
 from wdsray.errors import SampleError
-from wdsray.index.tar.clutter import is_passed_over
 from wdsray.index.tar.headers import BLOCK, written_header
-from wdsray.index.tar.keys import KeyRule
+from wdsray.index.tar.keys import KeyRule, is_passed_over
 from wdsray.index.tar.padding import END_MARKER
 
 END = bytes(END_MARKER)

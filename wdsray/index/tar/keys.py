@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-from wdsray.index.tar.clutter import is_passed_over, may_hold_clutter
-
 _NAME = {
     rule: re.compile(rf"(?:\./+)*+(?:((?:[^\0]*/)?+{stem})\.({field})|[^\0]*)\0")
     for rule, stem, field in [
@@ -108,3 +106,35 @@ def _at_end(pattern: str) -> re.Pattern[str]:
     re.compile(pattern)  # wrapping could hide an unbalanced bracket
     body = re.sub(r"^(\(\?[a-zA-Z]+\))+", "", pattern)  # flags must stay in front
     return re.compile(rf"{pattern.removesuffix(body)}(?:{body})\Z")
+
+
+_FOLDERS = (
+    *("__macosx", ".appledouble", ".fseventsd", ".spotlight-v100", ".temporaryitems", ".trashes"),
+    *("$recycle.bin", "system volume information", "@eadir"),
+    *("__meta__", "__pycache__", ".ipynb_checkpoints", ".git"),
+)
+_FILES = (".ds_store", "thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini")
+_CLUTTER = re.compile(
+    rf"(?:^|/)(?:(?:{'|'.join(map(re.escape, _FOLDERS))}|\.trash-\d+)/"
+    rf"|(?:{'|'.join(map(re.escape, _FILES))}|\._[^/]*|~\$[^/]*|)\Z)"
+    r"|[:\uf03a]zone\.identifier\Z"  # Windows marks downloads so, and WSL shows it as a file.
+)
+_RESERVED = re.compile(r"(?:\./+)*__[^/]*__/")
+# Each name that has a key and is passed over holds one of these.
+_SIGNS = ("__", "/.", "\0.", "$", "@eadir", "system vol", ".db\0", "desktop.ini", "zone.id")
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a member is a folder, or a file that a system or an archiver added."""
+    return _CLUTTER.search(name.lower()) is not None
+
+
+def is_passed_over(name: str) -> bool:
+    """Whether it is clutter, or in a top folder like `__name__`, which WebDataset reserves."""
+    return is_clutter(name) or _RESERVED.match(name) is not None
+
+
+def may_hold_clutter(names: str) -> bool:
+    """A quick test of many names, each ended by NUL, that spares most shards a test of each."""
+    text = "\0" + names.lower().replace("\0./", "\0").removeprefix("./")
+    return any(sign in text for sign in _SIGNS)

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from wdsray.common.arrays import Ints
+from wdsray.common.concurrency import concurrently
 from wdsray.errors import ShardError, WdsrayError
-from wdsray.index.build import IndexJob, build
-from wdsray.index.columns import ColumnPart
+from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
+from wdsray.index.indexer import IndexJob, build
+from wdsray.index.shard_index import ShardIndex
 from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
-from wdsray.index.tar.index import ShardIndex
 from wdsray.index.upgrade import column_holds, index_holds
 from wdsray.storage.access import Shard
-from wdsray.storage.retry import concurrently
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from wdsray.common import arrow
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError, wrap_error
-from wdsray.index.tar.index import ShardIndex
+from wdsray.index.shard_index import ShardIndex
 from wdsray.media import metadata
 from wdsray.media.audio_video.lazy_bytes import Data, LazyBytes
 from wdsray.media.values import kind_of

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from wdsray.errors import ShardError, warn
-from wdsray.storage import compression, copies, local
+from wdsray.storage import compression, copies, disk
 from wdsray.storage.cache import Cache
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store
@@ -18,7 +18,7 @@ _FIRST_READ, _SHORT_READ = 256 << 10, 64 << 10
 _FAR = 4 << 20  # Reading more than this in vain costs more than another request.
 
 
-class Reader(NamedTuple):
+class ShardReader(NamedTuple):
     """A plain tar.
 
     Attributes:
@@ -38,7 +38,7 @@ def _read_local(shard: Shard, fd: int, offset: int, size: int) -> bytes:
     if offset + size > shard.size and (size := shard.size - offset) <= 0:
         return b""
     try:
-        return local.pread(fd, offset, size)
+        return disk.pread(fd, offset, size)
     except OSError as error:
         raise ShardError(f"cannot be read: {error.strerror}", None, shard.name) from None
 
@@ -71,7 +71,7 @@ class _ReadAhead:
 
 
 @contextmanager
-def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterator[Reader]:
+def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterator[ShardReader]:
     """See `Storage.reader`."""
     with ExitStack() as stack:
         reader = _open(stack, cache, store, shard, whole)
@@ -80,15 +80,15 @@ def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterat
         yield reader
 
 
-def _open(stack: ExitStack, cache: Cache, store: Store, shard: Shard, whole: bool) -> Reader:
-    def from_copy(head: bytes = b"") -> Reader:
+def _open(stack: ExitStack, cache: Cache, store: Store, shard: Shard, whole: bool) -> ShardReader:
+    def from_copy(head: bytes = b"") -> ShardReader:
         copy = stack.enter_context(closing(copies.Copy(cache, store, shard, head)))
-        return Reader(copy.pread, copy.size, copy.compressed, copy.damage)
+        return ShardReader(copy.pread, copy.size, copy.compressed, copy.damage)
 
-    if isinstance(store, local.LocalStore):
+    if isinstance(store, disk.LocalStore):
         stack.callback(os.close, fd := store.open(shard))
         pread = partial(_read_local, shard, fd)
-        return from_copy() if compression.codec(pread(0, 16)) else Reader(pread, shard.size)
+        return from_copy() if compression.codec(pread(0, 16)) else ShardReader(pread, shard.size)
     if cached := copies.find(cache, shard):
         cached.close()
     elif store.remote and not shard.compressed:
@@ -101,5 +101,5 @@ def _open(stack: ExitStack, cache: Cache, store: Store, shard: Shard, whole: boo
             head = bytes(store.get(shard, 0, min(shard.size, _FIRST_READ))) if shard.size else b""
             if compression.codec(head):
                 return from_copy(head)
-            return Reader(_ReadAhead(shard, store, head).pread, shard.size)
+            return ShardReader(_ReadAhead(shard, store, head).pread, shard.size)
     return from_copy()

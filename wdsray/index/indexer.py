@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from wdsray.errors import DataError, ShardError
-from wdsray.index import columns
+from wdsray.index import column_parts
 from wdsray.index.folder import IndexFolder
+from wdsray.index.shard_index import ShardIndex, index_listing, scan
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.headers import BLOCK, written_header
-from wdsray.index.tar.index import ShardIndex, index_listing, scan
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import Listing, list_members
 from wdsray.index.upgrade import index_holds
 from wdsray.storage.access import Shard
-from wdsray.storage.fetch import fetch
-from wdsray.storage.reader import Reader
+from wdsray.storage.ranges import fetch
+from wdsray.storage.shard_reader import ShardReader
 from wdsray.storage.urls import PIPE
 
 _EDGE = 16 << 10
@@ -37,14 +37,14 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
     folder, shard = IndexFolder(shards), job.shard
     try:
         index = sidecar_index(shards, shard)
-        if index and not columns.needs_payloads(job.columns, index.fields):
-            parts = columns.extract(index, job.columns, lambda *_: b"", shards.limits)
+        if index and not column_parts.needs_payloads(job.columns, index.fields):
+            parts = column_parts.extract(index, job.columns, lambda *_: b"", shards.limits)
         else:
             # Columns take a second trip through the shard, which the cache then serves.
             whole = bool(job.columns) and not _needs_only_heads(shards, job)
             with shards.storage.reader(shard, whole=whole) as reader:
                 index = index or scan_shard(shards, reader)
-                parts = columns.extract(index, job.columns, reader.pread, shards.limits)
+                parts = column_parts.extract(index, job.columns, reader.pread, shards.limits)
     except ShardError as error:
         return error.at(shard=shard.name)
     if shard.url.startswith(PIPE):
@@ -60,11 +60,11 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
 def _needs_only_heads(shards: ShardSet, job: IndexJob) -> bool:
     """Whether a remote shard begins with a long recording, and only such facts are wanted."""
     fields = [name.rpartition(".")[0].strip() for c in job.columns for name in c.split(";")]
-    if shards.storage.is_local(job.shard.url) or not all(map(columns.is_audio, fields)):
+    if shards.storage.is_local(job.shard.url) or not all(map(column_parts.is_audio, fields)):
         return False
     with shards.storage.reader(job.shard) as reader:
         sizes = list_members(reader.pread, min(reader.size, 4 * _EDGE), shards.limits).sizes
-    return max(sizes, default=0) > columns.LONG_MEMBER
+    return max(sizes, default=0) > column_parts.LONG_MEMBER
 
 
 def _of_command(error: DataError) -> DataError:
@@ -76,7 +76,7 @@ def _of_command(error: DataError) -> DataError:
     return ShardError(error.problem, fix) if isinstance(error, ShardError) else error
 
 
-def scan_shard(shards: ShardSet, reader: Reader) -> ShardIndex:
+def scan_shard(shards: ShardSet, reader: ShardReader) -> ShardIndex:
     index = scan(
         reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
     )

@@ -92,12 +92,12 @@ def joining(kind: str, millions: float) -> Figures:
     seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
     some = np.arange(0, count, 997)
     if kind == "attach":
-        [side] = planner.facts.leaves[0].rows.sides
+        [side] = planner.metadata.leaves[0].rows.sides
         keys = side.catalog.values("__key__", side.places[some])
         right = keys.cast(pa.string()).equals(_text("k", some))
     else:
         expected = some if kind == "key" else some // SITES
-        right = np.array_equal(planner.facts.values("n", some), expected)
+        right = np.array_equal(planner.metadata.values("n", some), expected)
     if length != count or not right:
         raise AssertionError(f"{kind} gave {length:,} samples, or the wrong rows")
     return {"seconds": seconds, "bytes": peak / count}

@@ -19,8 +19,7 @@ from wdsray.common.arrays import Ints
 from wdsray.index.folder import IndexFolder
 from wdsray.index.indexer import IndexJob, build
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.order import everything
-from wdsray.plan.picks import Picks
+from wdsray.plan.selection import Selection
 
 LENGTH, PER_SHARD, DISTINCT_SHARDS = 2048, 10_000, 10
 
@@ -70,10 +69,10 @@ def planning(millions: int, split: bool, window: int | None) -> Figures:
         if not (_index(count) / "done").exists():
             measure("packing.generate", count)
 
-    def plan(count: int) -> Picks:
+    def plan(count: int) -> Selection:
         samples = _documents(count).window(window) if window else _documents(count)
         batches = samples.shuffle().batch_packed("cls", LENGTH, split=split)
-        return everything(Planner(batches._pipeline, local=True).order, 0)
+        return Planner(batches._pipeline, local=True).order.whole(0)
 
     plan(DISTINCT_SHARDS)  # Imports are not planning.
     before, began = _forget_peak(), time.perf_counter()
@@ -90,7 +89,7 @@ def planning(millions: int, split: bool, window: int | None) -> Figures:
     return timing | figures | {"bytes": peak / (shards * PER_SHARD)}
 
 
-def _quality(picks: Picks, lengths: Ints, split: bool) -> Figures:
+def _quality(picks: Selection, lengths: Ints, split: bool) -> Figures:
     """The fill, and the attention balance on 8 ranks. Raises unless every token comes once."""
     starts, stops = picks.marks["start"], picks.marks["stop"]
     batches = np.repeat(np.arange(len(picks.sizes)), picks.sizes)
@@ -115,7 +114,7 @@ def pairs(count: int) -> Figures:
         planner = Planner(samples.batch_by("pair", 4)._pipeline, local=True)
         planner.order.parent.length(0)  # The join is not the carry.
         before, began = _forget_peak(), time.perf_counter()
-        picks = everything(planner.order, 0)
+        picks = planner.order.whole(0)
         seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
     if not np.array_equal(np.sort(picks.ids), np.arange(count)) or set(picks.sizes) != {2}:
         raise AssertionError("the pairs are not whole")

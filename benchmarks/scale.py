@@ -19,7 +19,6 @@ from benchmarks.throughput import start_ray
 from wdsray.index.folder import IndexFolder
 from wdsray.index.indexer import IndexJob, build
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.order import everything
 from wdsray.plan.ranks import Position, RankSpec
 
 GROUP = "group.txt"
@@ -74,10 +73,10 @@ def _pipeline(kind: str, shards: int) -> wdsray.Batches:
 def planning(kind: str, millions: int) -> Figures:
     """Listing the shards, opening the index and laying out every batch of an epoch."""
     count = millions * 1_000_000
-    everything(Planner(_pipeline(kind, 1)._pipeline).order, 0)  # Imports are not planning.
+    Planner(_pipeline(kind, 1)._pipeline).order.whole(0)  # Imports are not planning.
     batches, before = _pipeline(kind, millions * 100), _forget_peak()
     began = time.perf_counter()
-    picks = everything(Planner(batches._pipeline).order, 0)
+    picks = Planner(batches._pipeline).order.whole(0)
     seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
     check([picks.ids], count)
     del picks

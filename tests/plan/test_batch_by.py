@@ -43,7 +43,7 @@ def test_a_surplus_of_quota_samples_makes_more_pieces_unless_short_ones_are_drop
 def test_a_group_without_quota_samples_is_reported():
     order = order_of(imagine(20).batch_by("pair", 3, quota=("rare", {True: 2})))
     assert items(order) == [[1, 0, 0], [11, 10, 10]]
-    assert order.facts.rejected == set(range(20)) - {0, 1, 10, 11}
+    assert order.metadata.rejected == set(range(20)) - {0, 1, 10, 11}
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -64,7 +64,7 @@ def test_p_groups_of_k_samples(window, drop_last):
 def test_a_group_that_outweighs_the_others_does_not_pile_up_between_windows():
     order = order_of(imagine(20_000).window(100).shuffle().batch_by("rare", 2, groups=2))
     assert sorted(flat(counted(order))) == list(range(20_000))
-    assert order.facts.asked < 10 * 20_000
+    assert order.metadata.asked < 10 * 20_000
 
 
 def test_even_pieces_differ_by_one_at_most():
@@ -97,7 +97,7 @@ def test_groups_that_never_fill_a_piece_cost_linear_time_and_memory():
         order = order_of(imagine(count).window(256).shuffle().batch_by("pair", 4))
         tracemalloc.start()
         assert order.length(0) == count // 2
-        costs.append([order.facts.asked, tracemalloc.get_traced_memory()[1]])
+        costs.append([order.metadata.asked, tracemalloc.get_traced_memory()[1]])
         tracemalloc.stop()
     assert (np.divide(costs[1], costs[0]) < 4.5).all()
 

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 import wdsray
 from tests.support.plans import column, epoch_of, flat, imagine, items, leaves, order_of
 from wdsray.plan.bin_packing import pack
-from wdsray.plan.order import everything
 
 quick = settings(max_examples=60)
 
 
 def layout(order, epoch=0):
     """Each piece's id, batch, row, start and stop."""
-    picks = everything(order, epoch)
+    picks = order.whole(epoch)
     batch = np.repeat(np.arange(len(picks.sizes)), picks.sizes)
     return picks.ids, batch, *(picks.marks[name] for name in ("row", "start", "stop"))
 
@@ -109,17 +108,19 @@ def test_no_sample_of_an_endless_stream_waits_long():
 
 def test_the_first_batch_looks_at_one_window_and_a_long_walk_at_many_at_once(monkeypatch):
     order = order_of(windowed(10**12, 1024).batch_packed("document", 2048))
-    assert items(order, 0, [0]) and order.facts.asked == 1024
-    calls, values = [], order.facts.values
-    monkeypatch.setattr(order.facts, "values", lambda *asked: calls.append(asked) or values(*asked))
+    assert items(order, 0, [0]) and order.metadata.asked == 1024
+    calls, values = [], order.metadata.values
+    monkeypatch.setattr(
+        order.metadata, "values", lambda *asked: calls.append(asked) or values(*asked)
+    )
     assert items(order, 0, [10_000]) and len(calls) <= 6
 
 
 def test_a_sample_longer_than_a_row_is_reported():
     order = order_of(imagine(500).batch_packed("tokens", 10))
     kept = set(flat(items(order)))
-    assert order.facts.rejected == set(np.flatnonzero(column("tokens", range(500)) > 10))
-    assert kept == set(range(500)) - order.facts.rejected
+    assert order.metadata.rejected == set(np.flatnonzero(column("tokens", range(500)) > 10))
+    assert kept == set(range(500)) - order.metadata.rejected
 
 
 def test_lengths_must_be_whole_numbers():

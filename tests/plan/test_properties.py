@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import wdsray
 from tests.support.plans import counted, epoch_of, flat, imagine, items, order_of, steps_of
-from wdsray.plan.picks import ROW_BITS
 from wdsray.plan.ranks import Position, RankSpec
+from wdsray.plan.selection import ROW_BITS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 quick = settings(max_examples=80, suppress_health_check=list(HealthCheck))
@@ -164,7 +164,7 @@ def test_a_pass_holds_each_sample_once(count, steps, batching, passes, epoch):
     assume(isinstance(chain, wdsray.Batches))
     order = order_of(chain.repeat(passes))
     stream = flat(counted(order, epoch))
-    kept = [sample for sample in range(count) if sample not in order.facts.rejected]
+    kept = [sample for sample in range(count) if sample not in order.metadata.rejected]
     assert len(stream) == passes * len(kept)
     for number in range(passes):
         assert sorted(stream[number * len(kept) : (number + 1) * len(kept)]) == kept
@@ -204,7 +204,7 @@ def test_passes_count_what_was_delivered_after_later_steps(sizes, stop, steps, b
     order, seen = order_of(chain), Counter()
     for epoch in range(3):
         delivered = counted(order, epoch)
-        assume(not order.facts.rejected)
+        assume(not order.metadata.rejected)
         for number, batch in enumerate(delivered, 1):
             seen.update(sample >> ROW_BITS for sample in batch)
             expected = [seen[leaf] / size for leaf, size in enumerate(sizes)]

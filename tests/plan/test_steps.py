@@ -52,7 +52,7 @@ def test_a_window_is_long_runs_from_all_shards_cut_anew():
 def test_a_window_over_a_trillion_samples_looks_at_one_window():
     order = order_of(imagine(10**12).window(1024).shuffle().batch_by("group", 8).repeat())
     assert len(items(order, 0, range(50))) == 50
-    assert order.facts.asked == 1024
+    assert order.metadata.asked == 1024
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_window_over_a_trillion_samples_looks_at_one_window():
 def test_a_distant_epoch_is_reached_without_those_before(make):
     order = order_of(make(imagine(300)).with_epoch(20))
     assert len(items(order, 10**6)) == 20
-    assert order.facts.asked < 20_000
+    assert order.metadata.asked < 20_000
 
 
 def test_epochs_go_on_where_the_last_stopped():
@@ -155,8 +155,8 @@ def test_batches_taken_at_one_step_cost_about_the_same():
 def test_a_sample_over_the_budget_is_reported():
     order = order_of(imagine(500).batch_by_length("length", 10))
     kept = set(flat(items(order)))
-    assert order.facts.rejected == set(np.flatnonzero(column("length", range(500)) > 10))
-    assert kept == set(range(500)) - order.facts.rejected
+    assert order.metadata.rejected == set(np.flatnonzero(column("length", range(500)) > 10))
+    assert kept == set(range(500)) - order.metadata.rejected
 
 
 class Pairs:

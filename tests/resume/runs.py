@@ -33,7 +33,7 @@ class Run:
         self.position = replace(start, step=start.step + 1, batch=int(dealt[0].dealt[0]))
         numbers = np.concatenate([steps.numbers[~steps.padding] for steps in dealt])
         self.picks.append(picks := order.at(start.epoch, numbers))
-        keys = np.array(self.planner.facts.values("__key__", picks.ids).to_pylist())
+        keys = np.array(self.planner.metadata.values("__key__", picks.ids).to_pylist())
         return [batch.tolist() for batch in np.split(keys, np.cumsum(picks.sizes)[:-1])]
 
     def keys(self, steps):

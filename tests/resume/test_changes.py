@@ -159,7 +159,7 @@ def tokens(run):
         (key, token)
         for picks in run.picks
         for key, start, stop in zip(
-            run.planner.facts.values("__key__", picks.ids).to_pylist(),
+            run.planner.metadata.values("__key__", picks.ids).to_pylist(),
             picks.mark("start"),
             picks.mark("stop"),
             strict=True,

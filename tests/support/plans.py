@@ -5,9 +5,8 @@ import pandas as pd
 import pyarrow as pa
 
 import wdsray
-from wdsray.plan.order import everything
-from wdsray.plan.picks import ROW_BITS, ROW_MASK
 from wdsray.plan.ranks import Position
+from wdsray.plan.selection import ROW_BITS, ROW_MASK
 
 _LOG_NORMAL = np.random.default_rng(0).lognormal(np.log(400), 0.9, 100_003).clip(1, 2048)
 
@@ -76,7 +75,7 @@ def counted(order, epoch=0):
     """The epoch's batches, without the extra turns of reused samples and the rest of cut ones."""
     if not order.length(epoch):
         return []
-    picks = everything(order, epoch)
+    picks = order.whole(epoch)
     parts = np.split(np.where(picks.counted, picks.ids, -1), np.cumsum(picks.sizes)[:-1])
     return [part[part >= 0].tolist() for part in parts]
 

@@ -70,10 +70,12 @@ def runs():
         "long where": [mixed.where("tokens", range(2, 900)).batch(3)],
         "split": [mixed.split({"a": 2, "b": 1}, by="tokens")["a"].batch(3)],
         "expand": [texts.join(doubled, {"__key__": "key"}, duplicates="expand").batch(6)],
-        "attach": [wdsray.read(STORED / "media" / "0.tar").attach(sides(), missing="keep").batch(4)],
+        "attach": [
+            wdsray.read(STORED / "media" / "0.tar").attach(sides(), missing="keep").batch(4)
+        ],
         "with_column": [mixed.with_column("n", lambda s: len(s["json"]) % 3).batch_by("n", 4)],
         "chunk": [texts.chunk("json.nbytes", 9, overlap=1, fields="json").shuffle().batch(9)],
-        "content": [named.map(tuple).filter(bool).batch(4).map_batches(tuple)],
+        "content": [named.map(tuple).filter(bool).batch(4).map_batches(lambda batch: batch)],
         "whole groups": [mixed.batch_by(["group", "role"])],
         "pieces": [s.window(12).shuffle().batch_by("group", 3, True, missing="drop")],
         "even": [mixed.batch_by("group", 4, even=True, together=True)],

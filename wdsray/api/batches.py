@@ -9,9 +9,8 @@ import numpy as np
 
 from wdsray.api.chain import Chain
 from wdsray.common import checks
-from wdsray.pipeline.batch_maps import MapBatchesStep
-from wdsray.pipeline.batching import BatchWithStep
-from wdsray.plan.order import everything
+from wdsray.pipeline.map_batches import MapBatchesStep
+from wdsray.plan.batch_with import BatchWithStep
 from wdsray.plan.ranks import RankSpec, Tail
 from wdsray.reader.failures import Failures
 from wdsray.reader.local import read_locally
@@ -55,9 +54,9 @@ class Batches(Chain):
         """
         columns = checks.names("columns", columns, empty=True)
         planner = self._open("plan()", epoch, columns)
-        picks = everything(planner.order, epoch)
+        picks = planner.order.whole(epoch)
         sizes = picks.ids if picks.sizes is None else picks.sizes
-        frame = planner.facts.frame(columns, picks.ids)
+        frame = planner.metadata.frame(columns, picks.ids)
         own: dict[str, np.ndarray] = {"batch": np.repeat(np.arange(len(sizes)), sizes)}
         own |= {name: picks.marks[name] for name in ("row", "start", "stop") if name in picks.marks}
         if "reused" in picks.marks:

@@ -15,18 +15,15 @@ from wdsray.api.batches import Batches
 from wdsray.api.chain import MISSING, Chain, Columns
 from wdsray.common import checks
 from wdsray.errors import examples
-from wdsray.pipeline.batching import (
-    BatchByLengthStep,
-    BatchByStep,
-    BatchPackedStep,
-    BatchWithStep,
-    FixedBatchStep,
-)
 from wdsray.pipeline.pipeline import ShardSource
-from wdsray.pipeline.step import BatchStep
-from wdsray.plan.batch_by import Grouping, Quota
+from wdsray.plan.batch_by import BatchByStep, Grouping, Quota
+from wdsray.plan.batch_by_length import BatchByLengthStep
+from wdsray.plan.batch_fixed import FixedBatchStep
+from wdsray.plan.batch_packed import BatchPackedStep
+from wdsray.plan.batch_with import BatchWithStep
 from wdsray.plan.groups import Missing
 from wdsray.plan.sampler import Sampler
+from wdsray.plan.step import BatchStep
 from wdsray.reader.collate import Padding, adapted
 from wdsray.reader.collate import collate as default_collate
 from wdsray.reader.packing import PackedCollate

@@ -12,7 +12,7 @@ from wdsray.errors import WdsrayError
 from wdsray.pipeline.epochs import RepeatStep, TakeStep, WithEpochStep
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
-from wdsray.pipeline.step import PlanStep
+from wdsray.plan.step import PlanStep
 from wdsray.reader.result import BatchResult
 
 Columns = str | Sequence[str]

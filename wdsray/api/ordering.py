@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from wdsray.api.chain import MISSING, Chain, Columns
 from wdsray.common import checks
-from wdsray.pipeline.ordering import ResampleStep, ShuffleStep, WindowStep
 from wdsray.plan.groups import Missing
+from wdsray.plan.resample import ResampleStep
+from wdsray.plan.shuffle import ShuffleStep
+from wdsray.plan.window import WindowStep
 
 
 class OrderMethods(Chain):

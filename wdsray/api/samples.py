@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 
 from wdsray.api.batches import Batches
 from wdsray.api.batching import BatchMethods
-from wdsray.api.columns import ColumnMethods
+from wdsray.api.column_steps import ColumnMethods
 from wdsray.api.content import ContentMethods
 from wdsray.api.ordering import OrderMethods
 from wdsray.common import checks, seeds
 from wdsray.errors import examples
-from wdsray.pipeline.batching import FixedBatchStep
-from wdsray.plan.order import everything
+from wdsray.plan.batch_fixed import FixedBatchStep
 from wdsray.plan.ranks import RankSpec
 from wdsray.reader.local import read_locally
 from wdsray.reader.result import BatchResult
@@ -52,7 +51,7 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
             A frame in which row i is sample i.
         """
         planner = self._open("metadata()", 0, checks.names("columns", columns, empty=True))
-        return planner.facts.frame(columns, everything(planner.order, 0).ids)
+        return planner.metadata.frame(columns, planner.order.whole(0).ids)
 
     def get(self, key: str) -> Any:
         """Make one sample in this process, as epoch 0 first gives it.
@@ -68,7 +67,7 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
             The sample, after all content steps.
         """
         self._pipeline.require_end("get()")
-        keys = self._planner.facts.values("__key__", everything(self._planner.order, 0).ids)
+        keys = self._planner.metadata.values("__key__", self._planner.order.whole(0).ids)
         position = pc.index(keys, key).as_py() if len(keys) and isinstance(key, str) else -1
         if position < 0:
             raise KeyError(f"{key!r}; the keys look like {examples(keys[:4].to_pylist(), 3)}")

@@ -88,6 +88,6 @@ def read(
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
     )
-    additions = () if key_pattern is None else (KeyPattern(key_pattern),)
+    providers = () if key_pattern is None else (KeyPattern(key_pattern),)
     policy = Policy(on_error, failure_budget)
-    return Samples(Pipeline(ShardSource(shards, policy, readers or Readers(), additions=additions)))
+    return Samples(Pipeline(ShardSource(shards, policy, readers or Readers(), providers=providers)))

@@ -14,7 +14,7 @@ from wdsray.errors import DataError, WdsrayError, examples, warn
 from wdsray.index.column_parts import readings
 from wdsray.media import metadata
 from wdsray.pipeline.filters import WhereStep
-from wdsray.pipeline.step import PlanStep
+from wdsray.plan.step import PlanStep
 from wdsray.reader.steps import Map
 from wdsray.storage.ranges import fetch
 

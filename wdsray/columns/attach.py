@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from wdsray.columns.additions import Addition
+from wdsray.columns.provider import ColumnProvider
 from wdsray.columns.rows import Column, Side
 from wdsray.columns.tables import matching
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.pipeline.pipeline import Pipeline, ShardSource
-from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.groups import Missing, complain
-from wdsray.plan.order import Facts, Order
+from wdsray.plan.order import Metadata, Order
+from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Subset
 from wdsray.reader.steps import Select
 from wdsray.storage.urls import redact
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Attach(Addition):
+class Attach(ColumnProvider):
     other: ShardSource
 
     @classmethod
@@ -99,12 +99,12 @@ class AttachStep(FilterStep):
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Subset(parent, self._keep)
 
-    def _keep(self, facts: Facts, ids: Ints) -> Mask:
+    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
         match, like = self.attach.hidden
-        lacking = facts.values(match, ids).to_numpy() < 0
+        lacking = metadata.values(match, ids).to_numpy() < 0
         if lacking.all() or (lacking.any() and self.missing == "error"):
-            fix = f"the keys there look like {facts.values(like, ids[:1])[0].as_py()}"
-            problem = complain(facts, ids, lacking, f"are not in {self.attach.name}", fix)
+            fix = f"the keys there look like {metadata.values(like, ids[:1])[0].as_py()}"
+            problem = complain(metadata, ids, lacking, f"are not in {self.attach.name}", fix)
             if self.missing == "error":
                 raise WdsrayError(
                     f"{problem}. If they are right, pass missing='drop' to leave such samples "

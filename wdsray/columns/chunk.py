@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from wdsray.columns.additions import Addition
+from wdsray.columns.provider import ColumnProvider
 from wdsray.columns.rows import Column, PieceRows
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
-from wdsray.pipeline.step import FilterStep, PlanStep, call
-from wdsray.plan.order import Facts, Order
+from wdsray.plan.order import Metadata, Order
+from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Expand, Subset, piece_columns
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.steps import AddColumns, ContentStep, Context, Decode, Map
@@ -30,7 +30,7 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Chunk(Addition, FilterStep):
+class Chunk(ColumnProvider, FilterStep):
     """Pieces start every `size - overlap`, and the last one ends with the sample."""
 
     column: str
@@ -94,13 +94,15 @@ class Chunk(Addition, FilterStep):
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Expand(Subset(parent, self._keep), "chunk")
 
-    def _keep(self, facts: Facts, ids: Ints) -> Mask:
-        keep = facts.values(piece_columns("chunk")[1], ids).to_numpy() > 0
+    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+        keep = metadata.values(piece_columns("chunk")[1], ids).to_numpy() > 0
         if not keep.all():
-            facts.values(self.column, bad := ids[~keep])  # This reports those that are unreadable.
+            metadata.values(
+                self.column, bad := ids[~keep]
+            )  # This reports those that are unreadable.
             fix = "give it a length from 0 up, or leave it out with where() before chunk()"
             problem = "chunk() finds no usable length"
-            facts.reject(bad[~facts.unreadable(self.column, bad)], self.column, problem, fix)
+            metadata.reject(bad[~metadata.unreadable(self.column, bad)], self.column, problem, fix)
         return keep
 
 

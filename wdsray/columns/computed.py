@@ -15,8 +15,9 @@ from zlib import crc32
 
 import numpy as np
 
-from wdsray.columns.additions import Addition
-from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.columns.indexed import IndexedMetadata, IndexedSource
+from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.requests import request_for
 from wdsray.columns.rows import Column
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label
@@ -29,10 +30,9 @@ from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
 from wdsray.pipeline.epochs import TakeStep
 from wdsray.pipeline.pipeline import Branch
-from wdsray.pipeline.requests import request_for
-from wdsray.pipeline.step import FilterStep, PlanStep, call
-from wdsray.plan.order import Facts, Order, Stored, everything
-from wdsray.plan.picks import Picks
+from wdsray.plan.order import Metadata, Order, Stored
+from wdsray.plan.selection import Selection
+from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Subset
 from wdsray.reader.read import read
 from wdsray.reader.recipe import Recipe
@@ -46,7 +46,7 @@ _FILTERED = "filter() has dropped it"
 
 
 @dataclass(frozen=True)
-class Computed(Addition):
+class Computed(ColumnProvider):
     """Each shard's part is cached under a digest of all that it depends on.
 
     Attributes:
@@ -71,11 +71,11 @@ class Computed(Addition):
         return (self.name,)
 
     def apply(self, source: IndexedSource) -> str:
-        facts, rows = IndexFacts([source], threaded=False), source.rows
-        order: Order = Stored(facts, 0, 0)
+        metadata, rows = IndexedMetadata([source], threaded=False), source.rows
+        order: Order = Stored(metadata, 0, 0)
         for step in self.filters:
             order = step.order(order, ())
-        wanted = everything(order, 0).ids - rows.first
+        wanted = order.whole(0).ids - rows.first
         identity = identify([self.recipe.steps, source.source, source.history])
         places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
         places[wanted], arrays, done = np.arange(len(wanted)), [], 0
@@ -103,8 +103,8 @@ class ComputedStep(FilterStep):
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Subset(parent, self._keep)
 
-    def _keep(self, facts: Facts, ids: Ints) -> Mask:
-        return ~facts.unreadable(self.name, ids)
+    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+        return ~metadata.unreadable(self.name, ids)
 
 
 class AddComputed(AddColumns):
@@ -178,7 +178,9 @@ class _Cache:
         source, ids = self._source, rows + self._source.rows.first
         keys = source.values("__key__", ids).to_pylist()
         seeds = hashed(derive(0, "with_column"), np.array([crc32(key.encode()) for key in keys]))
-        request = request_for(IndexFacts([source], False), [self._recipe], Picks(ids), seeds)
+        request = request_for(
+            IndexedMetadata([source], False), [self._recipe], Selection(ids), seeds
+        )
         return (request.part(*cut) for cut in request.cuts(_JOB_BYTES, _JOB_SAMPLES))
 
 

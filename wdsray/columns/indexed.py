@@ -21,9 +21,9 @@ from wdsray.errors import DataError, SampleError, WdsrayError, examples
 from wdsray.index.catalog import Catalog
 from wdsray.index.column_parts import readings
 from wdsray.index.indexer import IndexJob
-from wdsray.pipeline.ordering import WindowStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
-from wdsray.plan.picks import ROW_BITS, ROW_MASK
+from wdsray.plan.selection import ROW_BITS, ROW_MASK
+from wdsray.plan.window import WindowStep
 from wdsray.reader.failures import Failures
 from wdsray.reader.recipe import Recipe
 from wdsray.storage.access import Shard
@@ -56,9 +56,9 @@ class IndexedSource:
         self.leaf, self.source = branch.leaf, branch.source
         self._failures, self._local, self._left_out = failures, local, 0
         self._keep_open = not branch.find(WindowStep)
-        additions = self.leaf.additions
-        self._added = dict.fromkeys(name for one in additions for name in one.names)
-        self._aliases = {name: to for one in additions for name, to in one.aliases.items()}
+        providers = self.leaf.providers
+        self._added = dict.fromkeys(name for one in providers for name in one.names)
+        self._aliases = {name: to for one in providers for name, to in one.aliases.items()}
         self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
         named = [*(name for step in branch.steps for name in step.reads), *columns]
         named += selected.candidates(self.leaf.recipe, self._selectable)
@@ -72,7 +72,7 @@ class IndexedSource:
         label = pa.scalar(self.source, pa.string())
         self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
         self.history: list[str] = []
-        for addition in additions:
+        for addition in providers:
             self._refuse_clashes()
             self.history.append(addition.apply(self))
         self._refuse_clashes()
@@ -155,7 +155,7 @@ class IndexedSource:
 
     def is_from_key(self, column: str) -> bool:
         """Whether the column is the sample's place, or a part of its key."""
-        patterns = (one for one in self.leaf.additions if isinstance(one, KeyPattern))
+        patterns = (one for one in self.leaf.providers if isinstance(one, KeyPattern))
         return column in PLACE or any(column in pattern.names for pattern in patterns)
 
     @property
@@ -198,8 +198,8 @@ class IndexedSource:
         return found.unreadable(local)
 
 
-class IndexFacts:
-    """The `Facts` of some leaves. With `threaded`, planning runs beside the caller's code."""
+class IndexedMetadata:
+    """The `Metadata` of some leaves. With `threaded`, planning runs beside the caller's code."""
 
     def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
         self.leaves, self._sandbox = leaves, workers.Sandbox() if threaded else None
@@ -209,7 +209,7 @@ class IndexFacts:
     def provenance(self) -> list[str]:
         """What decides the samples' contents, beyond their own shards and the steps' texts."""
         pairs = (
-            p for leaf in self.leaves for p in zip(leaf.leaf.additions, leaf.history, strict=True)
+            p for leaf in self.leaves for p in zip(leaf.leaf.providers, leaf.history, strict=True)
         )
         return [text for addition, text in pairs if not isinstance(addition, Join)]
 

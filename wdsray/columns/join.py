@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.additions import Addition
+from wdsray.columns.provider import ColumnProvider
 from wdsray.columns.rows import Column, PieceRows, Rows
 from wdsray.columns.tables import matching
 from wdsray.common import arrow
@@ -21,9 +21,9 @@ from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.media.values import kind_of
-from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.groups import Missing, complain
-from wdsray.plan.order import Facts, Order
+from wdsray.plan.order import Metadata, Order
+from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Expand, Subset
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _BLOCK = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
-class Join(Addition):
+class Join(ColumnProvider):
     """The table travels with the pipeline, so that no other node has to find its file.
 
     Attributes:
@@ -170,21 +170,21 @@ class JoinStep(FilterStep):
         kept = Subset(parent, self._keep)
         return kept if self.join.starts is None else Expand(kept, self.join.match_column)
 
-    def _keep(self, facts: Facts, ids: Ints) -> Mask:
-        matches = facts.values(self.join.match_column, ids).to_numpy()
+    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+        matches = metadata.values(self.join.match_column, ids).to_numpy()
         lacking = matches < 0
         if lacking.any():
             for column in self.join.on:
-                facts.values(column, ids[lacking])  # This reports the samples that are bad.
-                lacking &= ~facts.unreadable(column, ids)
+                metadata.values(column, ids[lacking])  # This reports the samples that are bad.
+                lacking &= ~metadata.unreadable(column, ids)
         if lacking.any():
-            self._explain(facts, ids, matches, lacking)
+            self._explain(metadata, ids, matches, lacking)
         return (matches >= 0) | (lacking & (self.missing == "keep"))
 
-    def _explain(self, facts: Facts, ids: Ints, matches: Ints, lacking: Mask) -> None:
+    def _explain(self, metadata: Metadata, ids: Ints, matches: Ints, lacking: Mask) -> None:
         """Raise, or warn where the lack looks like a mistake."""
         join, some = self.join, ids[lacking][:_COMPARED]
-        ours = _combinations([facts.values(column, some) for column in join.on])
+        ours = _combinations([metadata.values(column, some) for column in join.on])
         unused = np.bincount(matches[matches >= 0], minlength=len(join.keys[0])) == 0
         theirs = join.spelled(np.flatnonzero(unused if unused.any() else ~unused)[:_COMPARED])
         twins = matching.twins(ours, theirs)
@@ -197,7 +197,7 @@ class JoinStep(FilterStep):
             f"{examples(join.on.values())} look like {shown[1] or 'nothing: it has no rows'}"
             f"{'. Spell them alike, and with one type' * bool(twins)}"
         )
-        problem = complain(facts, ids, lacking, f"have no row in {join.name}", fix)
+        problem = complain(metadata, ids, lacking, f"have no row in {join.name}", fix)
         if self.missing == "error":
             raise WdsrayError(
                 f"{problem}. If both are right, pass missing='drop' to leave such samples out, or "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.additions import Addition
+from wdsray.columns.provider import ColumnProvider
 from wdsray.columns.rows import Column
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
@@ -24,7 +24,7 @@ _BLOCK = 1 << 18  # keys
 
 
 @dataclass(frozen=True)
-class KeyPattern(Addition):
+class KeyPattern(ColumnProvider):
     """A group's column holds text, and is null where the group matches nothing."""
 
     pattern: str

@@ -41,7 +41,7 @@ def candidates(recipe: Recipe, added: Collection[str]) -> list[str]:
 
 def needs_index(leaf: ShardSource) -> bool:
     """Whether the leaf's content steps may select a column."""
-    return bool(candidates(leaf.recipe, [name for one in leaf.additions for name in one.names]))
+    return bool(candidates(leaf.recipe, [name for one in leaf.providers for name in one.names]))
 
 
 def _named(step: ContentStep) -> list[FieldName]:

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 
 from wdsray.loader.feeds import Feed
 from wdsray.loader.steps import Delivery
-from wdsray.pipeline.batching import BatchWithStep
 from wdsray.pipeline.pipeline import Pipeline
+from wdsray.plan.batch_with import BatchWithStep
 from wdsray.plan.ranks import Position
 from wdsray.reader.resources import Readers
 

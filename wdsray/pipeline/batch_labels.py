@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from wdsray.common.arrays import Ints, by_label
-from wdsray.pipeline.batching import BatchByStep
 from wdsray.pipeline.planner import Planner
+from wdsray.plan.batch_by import BatchByStep
 from wdsray.plan.groups import group_names
-from wdsray.plan.picks import ROW_BITS
+from wdsray.plan.selection import ROW_BITS
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ def batch_labels(planner: Planner, epoch: int, numbers: Ints) -> list[BatchLabel
     labels = [BatchLabel()] * len(numbers)
     if not any(steps) or not len(numbers):
         return labels
-    picks = planner.order.at(epoch, numbers)
-    assert picks.sizes is not None
-    starts = np.cumsum(picks.sizes) - picks.sizes
-    reused = np.add.reduceat(picks.mark("reused"), starts).tolist()
-    for leaf, chosen in by_label(picks.ids[starts] >> ROW_BITS):
+    selection = planner.order.at(epoch, numbers)
+    assert selection.sizes is not None
+    starts = np.cumsum(selection.sizes) - selection.sizes
+    reused = np.add.reduceat(selection.mark("reused"), starts).tolist()
+    for leaf, chosen in by_label(selection.ids[starts] >> ROW_BITS):
         for grouping in (step.grouping for step in steps[leaf]):
-            sizes = picks.sizes[chosen] if grouping.groups else np.ones_like(starts[chosen])
-            ids = picks.batches(starts[chosen], sizes).ids
-            names = group_names(planner.facts, grouping.columns, ids)
+            sizes = selection.sizes[chosen] if grouping.groups else np.ones_like(starts[chosen])
+            ids = selection.batches(starts[chosen], sizes).ids
+            names = group_names(planner.metadata, grouping.columns, ids)
             bounds = pairwise([0, *np.cumsum(sizes).tolist()])
             for place, (start, stop) in zip(np.arange(len(starts))[chosen], bounds, strict=True):
                 own = [name for name, _ in groupby(names[start:stop])]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsray.pipeline.step import PlanStep, call
 from wdsray.plan import epochs
 from wdsray.plan.order import Order
+from wdsray.plan.step import PlanStep, call
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from wdsray.pipeline.step import FilterStep, PlanStep, call
 from wdsray.plan.order import Order
+from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Matches, Satisfies, Share, Subset
 
 

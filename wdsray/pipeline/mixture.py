@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from wdsray.pipeline.ordering import WindowStep
-from wdsray.pipeline.step import PlanStep, call, draw_seed
 from wdsray.plan.mix import Mix, Stop
 from wdsray.plan.order import Order
 from wdsray.plan.schedule import Shares
 from wdsray.plan.shuffle import Shuffle
+from wdsray.plan.step import PlanStep, call, draw_seed
 from wdsray.plan.weigh import mean_size
+from wdsray.plan.window import WindowStep
 
 if TYPE_CHECKING:
     from wdsray.pipeline.pipeline import Pipeline

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar, cast
 
-from wdsray.columns.additions import Addition
+from wdsray.columns.provider import ColumnProvider
 from wdsray.common.rng import derive
 from wdsray.errors import examples
 from wdsray.index.shardset import ShardSet
-from wdsray.pipeline.batch_maps import MapBatchesStep
+from wdsray.pipeline.map_batches import MapBatchesStep
 from wdsray.pipeline.mixture import Mixture
-from wdsray.pipeline.step import FilterStep, PlanStep
-from wdsray.plan.order import Facts, Order, Stored, Traits
+from wdsray.plan.order import Metadata, Order, Stored, Traits
+from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.reader.failures import Policy
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.resources import Readers
@@ -34,7 +34,7 @@ class ShardSource:
     policy: Policy
     readers: Readers
     recipe: Recipe = field(default_factory=Recipe)
-    additions: tuple[Addition, ...] = ()
+    providers: tuple[ColumnProvider, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Pipeline:
     @cached_property
     def traits(self) -> Traits:
         """Raises ValueError if the steps cannot work together."""
-        return self.order(cast(Facts, None)).traits
+        return self.order(cast(Metadata, None)).traits
 
     def then(self, step: PlanStep) -> Pipeline:
         """This pipeline with one more step, which is refused now if it cannot work."""
@@ -108,19 +108,19 @@ class Pipeline:
         leaves = range(first, first + len(self.branches()))
         yield from ((s.batch_map, leaves) for s in self.steps if isinstance(s, MapBatchesStep))
 
-    def order(self, facts: Facts) -> Order:
-        return self._order(facts, itertools.count(), 0, ())
+    def order(self, metadata: Metadata) -> Order:
+        return self._order(metadata, itertools.count(), 0, ())
 
     def _order(
-        self, facts: Facts, leaves: Iterator[int], entropy: int, outer: tuple[PlanStep, ...]
+        self, metadata: Metadata, leaves: Iterator[int], entropy: int, outer: tuple[PlanStep, ...]
     ) -> Order:
         """`outer` are the steps that follow the mixes that this pipeline is a source of."""
         root, steps = self.root, self.steps + outer
         if isinstance(root, ShardSource):
-            order: Order = Stored(facts, next(leaves), entropy)
+            order: Order = Stored(metadata, next(leaves), entropy)
         else:
             sources = {
-                name: source._order(facts, leaves, derive(entropy, root.seed, number), steps)
+                name: source._order(metadata, leaves, derive(entropy, root.seed, number), steps)
                 for number, (name, source) in enumerate(root.sources.items())
             }
             order = root.order(sources, steps)

@@ -9,16 +9,15 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from wdsray.columns import absent
-from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.columns import absent, requests
+from wdsray.columns.indexed import IndexedMetadata, IndexedSource
 from wdsray.common import seeds
 from wdsray.common.arrays import Ints
 from wdsray.errors import SampleError, WdsrayError
-from wdsray.pipeline import requests
 from wdsray.pipeline.pipeline import Pipeline
-from wdsray.pipeline.step import BatchStep
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Picks
+from wdsray.plan.selection import Selection
+from wdsray.plan.step import BatchStep
 from wdsray.reader.failures import Failures
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
@@ -49,12 +48,12 @@ class Planner:
         branches = pipeline.branches()
         leaves = [IndexedSource(branch, columns, self.failures, local) for branch in branches]
         absent.check_all(branches, leaves, columns)
-        self.facts = IndexFacts(leaves, threaded)
+        self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
-        self.follow(pipeline.order(self.facts))
+        self.follow(pipeline.order(self.metadata))
 
     def follow(self, order: Order) -> None:
-        """Plan by this order over the same facts."""
+        """Plan by this order over the same metadata."""
         with self.lock:
             self.order, self.probe = order, lru_cache(8)(self._probe)
 
@@ -64,20 +63,22 @@ class Planner:
 
     def request(self, epoch: int, numbers: Ints) -> ReadRequest:
         """These items of an epoch. A sample that is in no batch comes as a batch of one."""
-        picks, entropy = self.order.at(epoch, numbers), self.order.entropy
-        if picks.sizes is None:
-            return self.request_for(picks, seeds.of_samples(entropy, epoch, numbers))
-        return self.request_for(picks, seeds.of_batches(entropy, epoch, numbers, picks.sizes))
+        selection, entropy = self.order.at(epoch, numbers), self.order.entropy
+        if selection.sizes is None:
+            return self.request_for(selection, seeds.of_samples(entropy, epoch, numbers))
+        return self.request_for(
+            selection, seeds.of_batches(entropy, epoch, numbers, selection.sizes)
+        )
 
-    def request_for(self, picks: Picks, sample_seeds: seeds.Seeds) -> ReadRequest:
+    def request_for(self, selection: Selection, sample_seeds: seeds.Seeds) -> ReadRequest:
         """The same for any samples."""
-        recipes = [leaf.recipe for leaf in self.facts.leaves]
-        return requests.request_for(self.facts, recipes, picks, sample_seeds)
+        recipes = [leaf.recipe for leaf in self.metadata.leaves]
+        return requests.request_for(self.metadata, recipes, selection, sample_seeds)
 
     @cached_property
     def spec(self) -> ReadSpec:
         """How to read any request. Raises WdsrayError if a step names a field that none has."""
-        leaves = self.facts.leaves
+        leaves = self.metadata.leaves
         expected = [_outputs(leaf) for leaf in leaves]
         # Leaves that one batch step serves can share a batch, so each expects the others' fields.
         batchers = [next(iter(b.find(BatchStep)), None) for b in self.pipeline.branches()]
@@ -109,9 +110,9 @@ def probe(order: Order, epoch: int) -> str:
     return fingerprint(order.at(epoch, np.arange(count)))
 
 
-def fingerprint(picks: Picks) -> str:
+def fingerprint(selection: Selection) -> str:
     """A digest of which samples form which batch."""
-    digest = hashlib.blake2b(picks.ids.astype("<i8").tobytes(), digest_size=8)
-    if picks.sizes is not None:
-        digest.update(picks.sizes.astype("<i8").tobytes())
+    digest = hashlib.blake2b(selection.ids.astype("<i8").tobytes(), digest_size=8)
+    if selection.sizes is not None:
+        digest.update(selection.sizes.astype("<i8").tobytes())
     return digest.hexdigest()

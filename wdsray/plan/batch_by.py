@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,25 @@ from wdsray.plan.order import Order
 from wdsray.plan.pieces import Groups, Pieces
 from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.shuffle import renewed
+from wdsray.plan.step import BatchStep, PlanStep, call
+
+
+@dataclass(frozen=True)
+class BatchByStep(BatchStep):
+    grouping: Grouping
+
+    @property
+    def text(self) -> str:
+        options = asdict(self.grouping)
+        return call("batch_by", *options.pop("columns"), **options)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        quota = self.grouping.quota
+        return (*self.grouping.columns, *([quota.column] if quota else []))
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return BatchBy(parent, self.grouping)
 
 
 @dataclass(frozen=True)
@@ -59,12 +79,14 @@ class BatchBy(Regroup):
         return BatchBy(renewed(self.parent), self._grouping, may_shuffle=False)
 
     def carry(self) -> Carry:
-        hashes = partial(group_hashes, self.facts, self._grouping.columns)
+        hashes = partial(group_hashes, self.metadata, self._grouping.columns)
         return GroupCarry(hashes, self._grouping.size or 1)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
         grouping, ids = self._grouping, pool.samples.ids
-        groups = Groups(*members(group_codes(self.facts, grouping.columns, ids, grouping.missing)))
+        groups = Groups(
+            *members(group_codes(self.metadata, grouping.columns, ids, grouping.missing))
+        )
         leftovers = groups.places[:0]
         if grouping.size and not grouping.quota and (grouping.drop_last or not pool.last):
             spare = groups.sizes % grouping.size
@@ -119,12 +141,12 @@ class BatchBy(Regroup):
 
     def _by_kind(self, groups: Groups, quota: Quota, ids: Ints) -> Groups:
         """Each group's ordinary samples, then those of each quota. Groups lacking one go."""
-        codes, dictionary = encode(self.facts.values(quota.column, ids))
+        codes, dictionary = encode(self.metadata.values(quota.column, ids))
         held, width = to_python(dictionary), len(quota.values) + 1
         known = [quota.values.index(value) + 1 if value in quota.values else 0 for value in held]
         places = groups.places[ranges(groups.starts, groups.sizes)]
         owners = np.repeat(np.arange(len(groups.sizes)), groups.sizes)
-        readable = ~self.facts.unreadable(quota.column, ids[places])
+        readable = ~self.metadata.unreadable(quota.column, ids[places])
         places, owners = places[readable], owners[readable]
         kinds = owners * width + np.array([*known, 0])[codes[places]]
         sizes = np.bincount(kinds, minlength=len(groups.sizes) * width).reshape(-1, width)
@@ -133,14 +155,14 @@ class BatchBy(Regroup):
         complete = sizes[:, 1:].all(axis=1)
         for group in np.flatnonzero(~complete & sizes.any(axis=1)).tolist():
             own = ids[places[starts[group, 0] :][: sizes[group].sum()]]
-            [name] = group_names(self.facts, self._grouping.columns, own[:1])
+            [name] = group_names(self.metadata, self._grouping.columns, own[:1])
             value = quota.values[sizes[group, 1:].argmin()]
             problem = f"its group {name!r} has no sample with {value!r} to fill the quota"
             fix = (
                 f"the column holds {examples(held, 10)}. If {value!r} is spelled right, leave the "
                 "group out with where(), or pass on_error='warn' to read()"
             )
-            self.facts.reject(own, quota.column, problem, fix)
+            self.metadata.reject(own, quota.column, problem, fix)
         return Groups(places, starts[complete].ravel(), sizes[complete].ravel())
 
 

@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
 from wdsray.plan.regroup import Partition, Pool, Regroup
+from wdsray.plan.step import BatchStep, PlanStep, call
 
 # Samples whose lengths differ by less than this share may change places between passes.
 _JITTER = 0.04
 
 # Batches within this ratio of each other cost about the same.
 _SIMILAR_COST = 0.8
+
+
+@dataclass(frozen=True)
+class BatchByLengthStep(BatchStep):
+    column: str
+    budget: float
+    max_size: int | None
+
+    @property
+    def text(self) -> str:
+        return call("batch_by_length", self.column, budget=self.budget, max_size=self.max_size)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return BatchByLength(parent, self.column, self.budget, self.max_size)
 
 
 class BatchByLength(Regroup):
@@ -63,11 +85,11 @@ class BatchByLength(Regroup):
 
     def _lengths(self, ids: Ints) -> Floats:
         """The samples' lengths; NaN for those that were reported and are left out."""
-        lengths = lengths_of(self.facts, self._column, ids, "batch_by_length")
+        lengths = lengths_of(self.metadata, self._column, ids, "batch_by_length")
         if (over := lengths > self._budget).any():
             problem = f"it is longer than the whole budget of {self._budget:g}"
             fix = f"raise the budget to {lengths[over].max():g}, {LEAVE_OUT}"
-            self.facts.reject(ids[over], self._column, problem, fix)
+            self.metadata.reject(ids[over], self._column, problem, fix)
         return np.where(over, np.nan, lengths)
 
 

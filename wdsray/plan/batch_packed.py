@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,9 +12,10 @@ from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
 from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.picks import Picks, concat
 from wdsray.plan.regroup import Partition, Pool, Regroup
+from wdsray.plan.selection import Selection, concat
 from wdsray.plan.shuffle import renewed
+from wdsray.plan.step import BatchStep, PlanStep, call
 
 # Whole samples are packed about this many at a time, so that the order of a mix or a curriculum
 # survives; or more, where it takes more to make this many batches.
@@ -32,6 +34,27 @@ _MOST_AHEAD = 1 << 20
 
 
 @dataclass(frozen=True)
+class BatchPackedStep(BatchStep):
+    column: str
+    length: int
+    rows: int
+    split: bool = False
+
+    @property
+    def text(self) -> str:
+        options = {"length": self.length, "rows": self.rows, "split": self.split}
+        return call("batch_packed", self.column, **options)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        shape = Shape(self.column, self.length, self.rows)
+        return PackSplit(parent, shape) if self.split else PackWhole(parent, shape)
+
+
+@dataclass(frozen=True)
 class Shape:
     """A batch is `rows` rows of `length` items, and `column` counts a sample's items."""
 
@@ -46,10 +69,10 @@ class _Pack(Regroup):
     def __init__(self, parent: Order, shape: Shape, *, same_length: bool, varies: bool) -> None:
         super().__init__(parent, same_length=same_length, varies=varies)
         self._shape = shape
-        self._ahead: dict[tuple[int, int], Picks] = {}
+        self._ahead: dict[tuple[int, int], Selection] = {}
         self._next, self._stride = (0, 0), 1
 
-    def fresh(self, epoch: int, window: int) -> Picks:
+    def fresh(self, epoch: int, window: int) -> Selection:
         # A window touches hundreds of shards, so a walk looks up more and more windows at once.
         if (epoch, window) not in self._ahead:
             count = self._stride if self._next == (epoch, window) else 1
@@ -67,7 +90,9 @@ class _Pack(Regroup):
 
     def _lengths(self, ids: Ints) -> Ints:
         column = self._shape.column
-        lengths = lengths_of(self.facts, column, ids, "batch_packed") if len(ids) else np.empty(0)
+        lengths = (
+            lengths_of(self.metadata, column, ids, "batch_packed") if len(ids) else np.empty(0)
+        )
         counts = np.where(np.isfinite(lengths), lengths, -1).astype(np.int64)
         if len(odd := lengths[(counts != lengths) & ~np.isnan(lengths)]):
             raise WdsrayError(
@@ -88,7 +113,7 @@ class PackWhole(_Pack):
         if (over := lengths > shape.length).any():
             problem = f"it is longer than a whole row of {shape.length:,}"
             fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
-            self.facts.reject(ids[over], shape.column, problem, fix)
+            self.metadata.reject(ids[over], shape.column, problem, fix)
         places = np.flatnonzero(usable := (lengths >= 0) & ~over)
         waiting, fresh = np.split(places, [np.searchsorted(places, pool.carried)])
         batches = lengths.sum(where=usable) // (shape.length * shape.rows)

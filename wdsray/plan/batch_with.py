@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -13,16 +14,36 @@ from wdsray.common.arrays import Floats, Ints
 from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.epochs import Restarted
-from wdsray.plan.order import ENDLESS, Order, Tally, everything
-from wdsray.plan.picks import Picks
+from wdsray.plan.order import ENDLESS, Order, PassCounter
 from wdsray.plan.sampler import Sampler
+from wdsray.plan.selection import Selection
+from wdsray.plan.step import BatchStep, PlanStep, call
+
+
+@dataclass(frozen=True)
+class BatchWithStep(BatchStep):
+    sampler: Sampler
+    columns: tuple[str, ...]
+    seed: int
+
+    @property
+    def text(self) -> str:
+        keys = None if self.sampler.keys is None else len(self.sampler.keys)
+        return call("batch_with", columns=self.columns, seed=self.seed, keys=keys)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.columns
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return BatchWith(parent, self.sampler, self.columns, self.seed)
 
 
 @dataclass(frozen=True)
 class _Drawn:
-    picks: Picks
+    selection: Selection
     bounds: Ints
-    tally: Tally
+    counter: PassCounter
 
 
 class BatchWith(Restarted):
@@ -51,26 +72,30 @@ class BatchWith(Restarted):
         self._checked = False
 
     def _draw(self, epoch: int) -> _Drawn:
-        samples = everything(self.parent, epoch)
-        frame = self.facts.frame(self._columns, samples.ids) if self._sampler.is_factory else None
+        samples = self.parent.whole(epoch)
+        frame = (
+            self.metadata.frame(self._columns, samples.ids) if self._sampler.is_factory else None
+        )
         run = partial(self._sampler.run, frame, len(samples.ids), epoch, self.entropy)
-        items, sizes = self.facts.isolated(run)
+        items, sizes = self.metadata.isolated(run)
         if not self._checked:
-            again = self.facts.isolated(run)
+            again = self.metadata.isolated(run)
             if not items.equals(again[0]) or not np.array_equal(sizes, again[1]):
                 raise WdsrayError(DISAGREEMENT.format("two runs with the same seeds differ"))
             self._checked = True
         if pa.types.is_integer(items.type):
             self._sampler.inform()
-            picks = samples.take(items.to_numpy())
+            selection = samples.take(items.to_numpy())
         else:
-            picks = samples.take(self._rows(items, samples.ids))
-        return _Drawn(picks, np.append(0, np.cumsum(sizes)), Tally(self, lambda: picks.ids))
+            selection = samples.take(self._rows(items, samples.ids))
+        return _Drawn(
+            selection, np.append(0, np.cumsum(sizes)), PassCounter(self, lambda: selection.ids)
+        )
 
     def _rows(self, keys: pa.Array, ids: Ints) -> Ints:
         """Where the samples with these keys are among `ids`."""
         ids, places = np.unique(ids, return_index=True)  # A sample may come more than once.
-        ours = self.facts.values("__key__", ids).cast(keys.type)
+        ours = self.metadata.values("__key__", ids).cast(keys.type)
         found = pc.index_in(keys, ours)
         if found.null_count:
             lacking = keys.filter(found.is_null()).unique()
@@ -92,14 +117,14 @@ class BatchWith(Restarted):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return len(self._epoch(epoch).bounds) - 1
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         drawn = self._epoch(epoch)
         starts = drawn.bounds[positions]
-        return drawn.picks.batches(starts, drawn.bounds[positions + 1] - starts)
+        return drawn.selection.batches(starts, drawn.bounds[positions + 1] - starts)
 
     def passes_within(self, epoch: int, counts: Ints) -> Floats:
         drawn = self._epoch(epoch)
-        return drawn.tally.after(drawn.bounds[counts])
+        return drawn.counter.after(drawn.bounds[counts])
 
 
 DISAGREEMENT = (

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from wdsray.common.arrays import Ints, ranges
-from wdsray.plan.picks import NOTHING, Picks
+from wdsray.plan.selection import NOTHING, Selection
 
 # Up to so many windows' worth of leftovers are quicker to pool again than to look up.
 _FEW_WINDOWS = 2
 
-_GROUP, _ARRIVAL, _ID, _REACH = 0, 1, 2, slice(3, 5)
+_GROUP, _ARRIVAL, _ID, _NEIGHBOURS = 0, 1, 2, slice(3, 5)
 _GONE = -1
 _EMPTY = np.empty((5, 0), np.int64)
 
@@ -23,15 +23,15 @@ class Carry:
     def __init__(self) -> None:
         self._waiting = NOTHING
 
-    def release(self, fresh: Picks, last: bool) -> Picks:
+    def release(self, fresh: Selection, last: bool) -> Selection:
         """Give up the samples that are to be pooled with a window's `fresh` ones."""
         return self._waiting
 
-    def hold(self, leftovers: Picks, places: Ints) -> None:
+    def hold(self, leftovers: Selection, places: Ints) -> None:
         """Keep what that pool left over, which lay at these `places` in it."""
         self._waiting = leftovers
 
-    def waiting(self) -> Picks:
+    def waiting(self) -> Selection:
         """All that it holds, oldest first."""
         return self._waiting
 
@@ -40,7 +40,7 @@ class GroupCarry(Carry):
     """For leftovers that may pile up. Once they do, a group is released only when it is full.
 
     From then on, the samples lie in a few tables sorted by group, each at most half as long as the
-    one before. A table has a column for each sample: its group, turn to arrive, id and reach.
+    one before. A table has a column for each sample: its group, turn to arrive, id and neighbours.
 
     Args:
         groups: Gives a hash of each id's group. A collision only releases samples early.
@@ -55,7 +55,7 @@ class GroupCarry(Carry):
         self._full = NOTHING.ids  # Groups that were held although they fill a piece.
         self._arrived, self._hinted = 0, False
 
-    def release(self, fresh: Picks, last: bool) -> Picks:
+    def release(self, fresh: Selection, last: bool) -> Selection:
         if last or (not self._arrived and len(self._waiting.ids) <= _FEW_WINDOWS * len(fresh.ids)):
             waiting, self._tables, self._arrived = self.waiting(), [], 0
             return waiting
@@ -72,22 +72,25 @@ class GroupCarry(Carry):
             table[_ARRIVAL, wanted] = _GONE
         released = _by_arrival(parts)
         self._pool = np.hstack([released, arriving])
-        return self._picks(released)
+        return self._selection(released)
 
-    def hold(self, leftovers: Picks, places: Ints) -> None:
+    def hold(self, leftovers: Selection, places: Ints) -> None:
         if self._arrived:
             self._store(self._pool[:, places])
         else:
             self._waiting = leftovers
 
-    def waiting(self) -> Picks:
-        return self._picks(_by_arrival(self._tables)) if self._arrived else self._waiting
+    def waiting(self) -> Selection:
+        return self._selection(_by_arrival(self._tables)) if self._arrived else self._waiting
 
-    def _table(self, samples: Picks) -> Ints:
+    def _table(self, samples: Selection) -> Ints:
         ids, first = samples.ids, self._arrived
-        self._arrived, self._hinted = first + len(ids), self._hinted or samples.reach is not None
-        reach = [ids, ids] if samples.reach is None else samples.reach.T
-        return np.stack([self._groups(ids), first + np.arange(len(ids)), ids, *reach])
+        self._arrived, self._hinted = (
+            first + len(ids),
+            self._hinted or samples.neighbours is not None,
+        )
+        neighbours = [ids, ids] if samples.neighbours is None else samples.neighbours.T
+        return np.stack([self._groups(ids), first + np.arange(len(ids)), ids, *neighbours])
 
     def _store(self, table: Ints) -> None:
         groups, counts = np.unique(table[_GROUP], return_counts=True)
@@ -97,8 +100,8 @@ class GroupCarry(Carry):
         if table.size:
             self._tables.append(table.take(np.argsort(table[_GROUP], kind="stable"), axis=1))
 
-    def _picks(self, table: Ints) -> Picks:
-        return Picks(table[_ID].copy(), table[_REACH].T.copy() if self._hinted else None)
+    def _selection(self, table: Ints) -> Selection:
+        return Selection(table[_ID].copy(), table[_NEIGHBOURS].T.copy() if self._hinted else None)
 
 
 def _find(table: Ints, groups: Ints) -> tuple[Ints, Ints]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.errors import WdsrayError
-from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import Picks, gather
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order
+from wdsray.plan.selection import Selection, gather
 from wdsray.plan.shuffle import renewed
 
 _MOST_EMPTY_PASSES = 1000
@@ -59,7 +59,7 @@ class Stream:
             within[begun] = places + 1
         return passes, within
 
-    def at(self, positions: Ints) -> Picks:
+    def at(self, positions: Ints) -> Selection:
         return gather(*self.locate(positions), self.order.at)
 
     def passes(self, counts: Ints) -> Floats:
@@ -70,7 +70,7 @@ class Stream:
         return made
 
 
-class Repeat(Step):
+class Repeat(DerivedOrder):
     """Each epoch is `times` passes of the parent, or endlessly many, each in a new order."""
 
     def __init__(self, parent: Order, times: int | None) -> None:
@@ -96,14 +96,14 @@ class Repeat(Step):
                 total += self.parent.length(number, enough - total)
         return total
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return self.stream(epoch).at(positions)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         return self.stream(epoch).passes(counts)
 
 
-class Restarted(Step):
+class Restarted(DerivedOrder):
     """A step whose epochs do not go on from one another, so that no position sums them up.
 
     Every epoch is counted as worth the passes of the first. That is exact when all draw as much
@@ -148,7 +148,7 @@ class Take(Restarted):
         return self.parent.passes(epoch, counts) - self.parent.passes_at(epoch, 0)
 
 
-class WithEpoch(Step):
+class WithEpoch(DerivedOrder):
     """Epochs of `count` items, each going on in the parent's stream where the last stopped."""
 
     def __init__(self, parent: Order, count: int) -> None:
@@ -169,7 +169,7 @@ class WithEpoch(Step):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return 0 if self.stream.empty else self.start(epoch + 1) - self.start(epoch)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return self.stream.at(positions + self.start(epoch))
 
     def passes(self, epoch: int, counts: Ints) -> Floats:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.arrow import to_python
 from wdsray.errors import WdsrayError, examples
-from wdsray.plan.order import Facts
+from wdsray.plan.order import Metadata
 
 Missing = Literal["error", "drop", "keep"]
 
@@ -28,25 +28,25 @@ def encode(values: pa.Array) -> tuple[Ints, pa.Array]:
     return indices.to_numpy(), coded.dictionary
 
 
-def complain(facts: Facts, ids: Ints, lacking: Mask, problem: str, fix: str) -> WdsrayError:
+def complain(metadata: Metadata, ids: Ints, lacking: Mask, problem: str, fix: str) -> WdsrayError:
     """The error for samples that lack something, with a count and examples."""
-    some = facts.frame((), ids[lacking][:6])
+    some = metadata.frame((), ids[lacking][:6])
     return WdsrayError(
         f"{lacking.sum():,} of {len(ids):,} samples {problem}, such as {examples(some['__key__'])} "
         f"(the first is in shard {some['__url__'][0]!r}).\nFix: {fix}"
     )
 
 
-def group_codes(facts: Facts, columns: Sequence[str], ids: Ints, missing: Missing) -> Ints:
+def group_codes(metadata: Metadata, columns: Sequence[str], ids: Ints, missing: Missing) -> Ints:
     """One code per sample, equal where all columns are equal; -1 for samples to leave out."""
     combined = None
     for column in columns:
-        codes, _ = encode(facts.values(column, ids))
+        codes, _ = encode(metadata.values(column, ids))
         if (absent := codes < 0).any():
-            absent &= ~facts.unreadable(column, ids)
+            absent &= ~metadata.unreadable(column, ids)
             if missing == "error" and absent.any():
                 fix = "pass missing='drop' to leave them out, or missing='keep' to group them"
-                raise complain(facts, ids, absent, f"have no value for {column!r}", fix)
+                raise complain(metadata, ids, absent, f"have no value for {column!r}", fix)
             if missing == "keep":
                 codes = np.where(absent, codes.max() + 1, codes)
         if combined is not None:
@@ -57,20 +57,20 @@ def group_codes(facts: Facts, columns: Sequence[str], ids: Ints, missing: Missin
     return combined
 
 
-def group_hashes(facts: Facts, columns: Sequence[str], ids: Ints) -> Ints:
+def group_hashes(metadata: Metadata, columns: Sequence[str], ids: Ints) -> Ints:
     """Like `group_codes`, but equal from call to call in one process. Groups may collide."""
     hashes = np.zeros(len(ids), np.int64)
     for column in columns:
-        codes, dictionary = encode(facts.values(column, ids))
+        codes, dictionary = encode(metadata.values(column, ids))
         distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
         own = [hash(repr(v) if isinstance(v, list | dict) else v) for v in distinct]
         hashes = hashes * 0x5851F42D4C957F2D + np.array(own, np.int64)[codes]
     return hashes
 
 
-def group_names(facts: Facts, columns: Sequence[str], ids: Ints) -> list[Any]:
+def group_names(metadata: Metadata, columns: Sequence[str], ids: Ints) -> list[Any]:
     """Each sample's value, or a tuple of its values if there are several columns."""
-    values = [to_python(facts.values(column, ids)) for column in columns]
+    values = [to_python(metadata.values(column, ids)) for column in columns]
     return values[0] if len(columns) == 1 else list(zip(*values, strict=True))
 
 

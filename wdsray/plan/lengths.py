@@ -7,7 +7,7 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints
 from wdsray.common.arrow import to_floats, to_python
 from wdsray.errors import WdsrayError, examples
-from wdsray.plan.order import Facts
+from wdsray.plan.order import Metadata
 
 # So many batches in a row cost about the same, as ranks wait for each other at every step.
 NEIGHBOURS = 8
@@ -15,9 +15,9 @@ NEIGHBOURS = 8
 LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to read()"
 
 
-def lengths_of(facts: Facts, column: str, ids: Ints, step: str) -> Floats:
+def lengths_of(metadata: Metadata, column: str, ids: Ints, step: str) -> Floats:
     """The samples' lengths; NaN for those that were reported and are left out."""
-    values = facts.values(column, ids)
+    values = metadata.values(column, ids)
     if (lengths := to_floats(values)) is None:
         raise WdsrayError(
             f"{step} needs numbers, but {column!r} holds {examples(to_python(values[:6]))}. "
@@ -25,6 +25,6 @@ def lengths_of(facts: Facts, column: str, ids: Ints, step: str) -> Floats:
         )
     if (known := lengths >= 0).all():
         return lengths
-    if (unknown := ~known & ~facts.unreadable(column, ids)).any():
-        facts.reject(ids[unknown], column, "its length is missing or negative", LEAVE_OUT)
+    if (unknown := ~known & ~metadata.unreadable(column, ids)).any():
+        metadata.reject(ids[unknown], column, "its length is missing or negative", LEAVE_OUT)
     return np.where(known, lengths, np.nan)

@@ -14,8 +14,8 @@ from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, warn
 from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
-from wdsray.plan.picks import Picks, gather
 from wdsray.plan.schedule import Shares
+from wdsray.plan.selection import Selection, gather
 from wdsray.plan.shuffle import renewed
 from wdsray.plan.turns import Turns
 
@@ -61,7 +61,7 @@ class Mix(Order):
                     f"mix(): source {name!r} never ends, so it has no pass for max_passes or "
                     f"stop={stop!r} to count. Drop its repeat() or resample(), or add take(n)"
                 )
-        self.facts = self.orders[0].facts
+        self.metadata = self.orders[0].metadata
         self.entropy = derive(0, *(order.entropy for order in self.orders))
         self.leaves = range(self.orders[0].leaves.start, self.orders[-1].leaves.stop)
         self.sources, self.traits = self._sources(), self._traits()
@@ -180,8 +180,8 @@ class Mix(Order):
     def pass_size(self) -> int:
         return sum(o.pass_size() for o in self.orders) if self.traits.endless else self.length(0)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
-        def pick(source: int, slots: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
+        def pick(source: int, slots: Ints) -> Selection:
             stream, places = self.drawn(epoch, source, slots)
             return stream.at(places)
 

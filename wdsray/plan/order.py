@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, Mask
-from wdsray.plan.picks import ROW_BITS, Picks
+from wdsray.plan.selection import ROW_BITS, Selection
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ UNMIXED = "default"
 ENDLESS_WINDOW = 16_384
 
 
-class Facts(Protocol):
+class Metadata(Protocol):
     """What a plan may ask about its samples. The answers come from the index."""
 
     def count(self, leaf: int) -> int:
@@ -84,10 +84,10 @@ class Order(ABC):
     """A sequence of samples or batches for each epoch, with random access.
 
     Results are pure functions of the arguments; instances keep only caches. Constructors check
-    that the step can follow its parent and ask nothing of `facts`, so building is cheap.
+    that the step can follow its parent and ask nothing of `metadata`, so building is cheap.
     """
 
-    facts: Facts
+    metadata: Metadata
     traits: Traits
     entropy: int
     leaves: range
@@ -98,15 +98,15 @@ class Order(ABC):
         """The number of items. Counting may stop early, at any number from `enough` up."""
 
     @abstractmethod
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         """The items at `positions`, which lie below the length."""
 
     @abstractmethod
     def passes(self, epoch: int, counts: Ints) -> Floats:
         """Passes made through each source (columns) after each count of items (rows)."""
 
-    def whole(self, epoch: int) -> Picks:
-        """See `everything`. A step overrides it if finding the length would plan them all."""
+    def whole(self, epoch: int) -> Selection:
+        """All the items of an epoch that ends."""
         return self.at(epoch, np.arange(self.length(epoch)))
 
     def pass_size(self) -> int:
@@ -138,19 +138,19 @@ class Order(ABC):
         return self.passes(epoch, np.array([count]))[0]
 
 
-class Step(Order):
+class DerivedOrder(Order):
     """An order made from one other. By default it changes nothing."""
 
     def __init__(self, parent: Order, **traits: Any) -> None:
         self.parent = parent
         self.traits = replace(parent.traits, **traits)
-        self.facts, self.entropy = parent.facts, parent.entropy
+        self.metadata, self.entropy = parent.metadata, parent.entropy
         self.leaves, self.sources = parent.leaves, parent.sources
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return self.parent.length(epoch, enough)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return self.parent.at(epoch, positions)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
@@ -163,23 +163,23 @@ class Step(Order):
 class Stored(Order):
     """The samples of one `read`, as they lie in the shards."""
 
-    def __init__(self, facts: Facts, leaf: int, entropy: int) -> None:
-        self.facts, self.traits, self.entropy = facts, Traits(), entropy
+    def __init__(self, metadata: Metadata, leaf: int, entropy: int) -> None:
+        self.metadata, self.traits, self.entropy = metadata, Traits(), entropy
         self.leaves = range(leaf, leaf + 1)
         self.sources = (MixSource(UNMIXED, self.leaves, self),)
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        return self.facts.count(self.leaves.start)
+        return self.metadata.count(self.leaves.start)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         first = self.leaves.start << ROW_BITS
-        return Picks(positions + first if first else positions)
+        return Selection(positions + first if first else positions)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         return (epoch + counts / max(self.length(epoch), 1))[:, None]
 
 
-class Tally:
+class PassCounter:
     """Counts passes along samples that a step has put in an order of its own."""
 
     def __init__(self, order: Order, ids: Callable[[], Ints]) -> None:
@@ -209,8 +209,3 @@ def pass_sizes(order: Order) -> Ints:
 
 def positions_of(span: range) -> Ints:
     return np.arange(span.start, span.stop)
-
-
-def everything(order: Order, epoch: int) -> Picks:
-    """All the items of an epoch that ends."""
-    return order.whole(epoch)

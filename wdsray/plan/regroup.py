@@ -15,8 +15,8 @@ from wdsray.common.arrays import Floats, Ints, inverse
 from wdsray.common.rng import generator
 from wdsray.errors import WdsrayError
 from wdsray.plan.carry import Carry
-from wdsray.plan.order import ENDLESS, Order, Step, Tally, pass_sizes, positions_of
-from wdsray.plan.picks import NOTHING, Picks, concat
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order, PassCounter, pass_sizes, positions_of
+from wdsray.plan.selection import NOTHING, Selection, concat
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _BOOKMARKS_KEPT = 512
@@ -31,7 +31,7 @@ class Pool:
     The `last` pool of an epoch must leave nothing over.
     """
 
-    samples: Picks
+    samples: Selection
     carried: int
     last: bool
 
@@ -40,7 +40,7 @@ class Pool:
 class Partition:
     """How a pool is cut: batch i is `places[starts[i]:][:sizes[i]]`.
 
-    `marks` are the `Picks.marks` of the `places`, and `leftover_marks` those of the `leftovers`.
+    `marks` belong to the `places`, and `leftover_marks` to the `leftovers`. See `Selection`.
     """
 
     places: Ints
@@ -64,7 +64,7 @@ class _Bookmark:
 
     window: int
     batch: int
-    carried: Picks
+    carried: Selection
     waiting: Ints | int
 
 
@@ -87,9 +87,9 @@ class _Batches:
     def __init__(self, order: Order, pool: Pool, cut: Partition) -> None:
         self._samples = replace(pool.samples.take(cut.places), marks=cut.marks)
         self._starts, self.sizes = cut.starts, cut.sizes
-        self._tally = Tally(order, lambda: _counted(self.at(np.arange(len(self.sizes)))))
+        self._counter = PassCounter(order, lambda: _counted(self.at(np.arange(len(self.sizes)))))
 
-    def at(self, numbers: Ints) -> Picks:
+    def at(self, numbers: Ints) -> Selection:
         return self._samples.batches(self._starts[numbers], self.sizes[numbers])
 
     @cached_property
@@ -102,11 +102,11 @@ class _Batches:
 
     def passes(self, counts: Ints) -> Floats:
         """The passes that the first `counts` batches amount to."""
-        return self._tally.after(self._drawn[counts])
+        return self._counter.after(self._drawn[counts])
 
 
-def _counted(picks: Picks) -> Ints:
-    return picks.ids[picks.counted] if picks.marks else picks.ids
+def _counted(selection: Selection) -> Ints:
+    return selection.ids[selection.counted] if selection.marks else selection.ids
 
 
 def _make_room(cache: dict[Any, Any], most: int) -> None:
@@ -114,7 +114,7 @@ def _make_room(cache: dict[Any, Any], most: int) -> None:
         del cache[next(iter(cache))]
 
 
-class Regroup(Step):
+class Regroup(DerivedOrder):
     """Cuts one window after another. Subclasses say how a pool of samples becomes batches."""
 
     def __init__(self, parent: Order, *, same_length: bool, varies: bool) -> None:
@@ -140,7 +140,7 @@ class Regroup(Step):
         """A new place for an epoch's leftovers to wait in."""
         return Carry()
 
-    def fresh(self, epoch: int, window: int) -> Picks:
+    def fresh(self, epoch: int, window: int) -> Selection:
         """A window's own samples."""
         seen = self.parent.seen(epoch, window)
         return self.parent.at(epoch, positions_of(seen)) if seen else NOTHING
@@ -182,9 +182,9 @@ class Regroup(Step):
             self._totals[epoch] = scan.ahead.batch
         return len(cut.sizes)
 
-    def _by_source(self, picks: Picks) -> Ints:
-        ids = _counted(picks)
-        return Tally(self, lambda: ids).drawn(np.array([len(ids)]))
+    def _by_source(self, selection: Selection) -> Ints:
+        ids = _counted(selection)
+        return PassCounter(self, lambda: ids).drawn(np.array([len(ids)]))
 
     def _find(self, epoch: int, batch: int) -> _Bookmark:
         """The window that holds `batch`, or the last one."""
@@ -220,7 +220,7 @@ class Regroup(Step):
             self._find(epoch, enough)
         return self._totals.get(epoch, enough)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         parts, asked = [], []
         for at, batches, places in self._visit(epoch, positions):
             parts.append(batches.at(positions[places] - at.batch))
@@ -229,7 +229,7 @@ class Regroup(Step):
             return concat(parts or [NOTHING])
         return concat(parts).take(inverse(asked))
 
-    def whole(self, epoch: int) -> Picks:
+    def whole(self, epoch: int) -> Selection:
         parts, done = [NOTHING], 0
         while done < self._totals.get(epoch, ENDLESS):
             at = self._find(epoch, done)
@@ -246,7 +246,7 @@ class Regroup(Step):
             made[places] = drawn - waiting + batches.passes(counts[places] - at.batch)
         return made
 
-    def undelivered(self, epoch: int, count: int) -> tuple[int, Picks]:
+    def undelivered(self, epoch: int, count: int) -> tuple[int, Selection]:
         """After `count` > 0 batches: the samples that the parent has given, and those to come."""
         self._scans.pop(epoch, None)  # Only a scan that stops at that window has its leftovers.
         at = self._find(epoch, count - 1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -11,11 +13,36 @@ from wdsray.common.rng import below, derive
 from wdsray.errors import WdsrayError
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
-from wdsray.plan.order import ENDLESS, Order, Step, positions_of
-from wdsray.plan.picks import Picks, gather
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order, positions_of
+from wdsray.plan.selection import Selection, gather
+from wdsray.plan.step import PlanStep, call
 
 
-class Resample(Step):
+@dataclass(frozen=True)
+class ResampleStep(PlanStep):
+    seed: int
+    balance: tuple[str, ...]
+    missing: Missing
+    keeps_all = True
+
+    @property
+    def text(self) -> str:
+        missing = self.missing if self.balance else None
+        return call("resample", seed=self.seed, balance=self.balance, missing=missing)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.balance
+
+    @property
+    def draw_seed(self) -> int:
+        return self.seed
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Resample(parent, self.seed, self.balance, self.missing)
+
+
+class Resample(DerivedOrder):
     """Each draw is uniform over the current window: over its samples, or first over its groups.
 
     A window is drawn from as many times as it has samples, and then the next takes its place.
@@ -40,12 +67,12 @@ class Resample(Step):
 
     def _group(self, number: int, window: int) -> tuple[Ints, Ints, Ints]:
         ids = self.parent.at(number, positions_of(self.parent.seen(number, window))).ids
-        groups = members(group_codes(self.facts, self._balance, ids, self._missing))
+        groups = members(group_codes(self.metadata, self._balance, ids, self._missing))
         if not len(groups[1]):
             raise WdsrayError(f"resample(balance=): no sample has a value for {self._balance}")
         return groups
 
-    def _draw(self, entropy: int, number: int, window: int, counters: Ints) -> Picks:
+    def _draw(self, entropy: int, number: int, window: int, counters: Ints) -> Selection:
         seen = self.parent.seen(number, window)
         if self._balance:
             places, starts, sizes = self._groups(number, window)
@@ -55,13 +82,13 @@ class Resample(Step):
             drawn = below(len(seen), entropy, counters)
         return self.parent.at(number, seen.start + drawn)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         entropy, traits = derive(self.entropy, epoch), self.parent.traits
         if traits.same_samples and not traits.window:
             return self._draw(entropy, 0, 0, positions)
         numbers, places = self._stream(epoch).locate(positions)
 
-        def from_pass(number: int, asked: Ints) -> Picks:
+        def from_pass(number: int, asked: Ints) -> Selection:
             windows = places[asked] // self.parent.span(number)
             return gather(windows, positions[asked], lambda w, c: self._draw(entropy, number, w, c))
 

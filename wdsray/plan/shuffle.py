@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.common.rng import derive, generator
-from wdsray.plan.order import Order, Step, Tally
-from wdsray.plan.picks import Picks, gather
+from wdsray.plan.order import DerivedOrder, Order, PassCounter
+from wdsray.plan.selection import Selection, gather
+from wdsray.plan.step import PlanStep, call
 
 
-class Shuffle(Step):
+@dataclass(frozen=True)
+class ShuffleStep(PlanStep):
+    seed: int
+    keeps_all = per_pass = True
+
+    @property
+    def text(self) -> str:
+        return call("shuffle", seed=self.seed)
+
+    @property
+    def draw_seed(self) -> int:
+        return self.seed
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Shuffle(parent, self.seed)
+
+
+class Shuffle(DerivedOrder):
     """Every order of a window's items is equally likely, and each epoch draws its own."""
 
     def __init__(self, parent: Order, seed: int) -> None:
@@ -20,7 +40,7 @@ class Shuffle(Step):
         self.entropy = derive(parent.entropy, "shuffle", seed)
         kept = 8 if parent.traits.window else 2
         self._permutation = lru_cache(kept)(self._permute)
-        self._tally = lru_cache(kept)(self._count)
+        self._counter = lru_cache(kept)(self._count)
 
     def _permute(self, epoch: int, window: int) -> Ints:
         seen = self.parent.seen(epoch, window)
@@ -28,13 +48,15 @@ class Shuffle(Step):
         generator(self.entropy, epoch, window).shuffle(positions)
         return positions
 
-    def _count(self, epoch: int, window: int) -> Tally:
-        return Tally(self, lambda: self.parent.at(epoch, self._permutation(epoch, window)).ids)
+    def _count(self, epoch: int, window: int) -> PassCounter:
+        return PassCounter(
+            self, lambda: self.parent.at(epoch, self._permutation(epoch, window)).ids
+        )
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         span = self.parent.span(epoch)
 
-        def pick(window: int, places: Ints) -> Picks:
+        def pick(window: int, places: Ints) -> Selection:
             offsets = places - window * span if window else places
             return self.parent.at(epoch, self._permutation(epoch, window)[offsets])
 
@@ -46,7 +68,7 @@ class Shuffle(Step):
         span = self.parent.span(epoch)
         made = np.empty((len(counts), len(self.sources)))
         for window, places in by_label(np.maximum(counts - 1, 0) // span):
-            within = self._tally(epoch, window).after(counts[places] - window * span)
+            within = self._counter(epoch, window).after(counts[places] - window * span)
             made[places] = self.parent.passes_at(epoch, window * span) + within
         return made
 
@@ -54,7 +76,7 @@ class Shuffle(Step):
 class Reshuffle(Shuffle):
     """Leaves the first pass as it is, and gives every later one a new order."""
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return super().at(epoch, positions) if epoch else self.parent.at(epoch, positions)
 
 

@@ -16,14 +16,14 @@ from wdsray.common.arrays import Floats, Ints, Mask, ranges
 from wdsray.common.arrow import to_numpy, to_python
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.plan.groups import complain, encode
-from wdsray.plan.order import ENDLESS, UNMIXED, Facts, MixSource, Order, Step, everything
-from wdsray.plan.picks import ROW_MASK, Picks
+from wdsray.plan.order import ENDLESS, UNMIXED, DerivedOrder, Metadata, MixSource, Order
+from wdsray.plan.selection import ROW_MASK, Selection
 
 
-class Subset(Step):
+class Subset(DerivedOrder):
     """The samples that `keep` chooses, in the parent's order."""
 
-    def __init__(self, parent: Order, keep: Callable[[Facts, Ints], Mask]) -> None:
+    def __init__(self, parent: Order, keep: Callable[[Metadata, Ints], Mask]) -> None:
         super().__init__(parent, same_length=parent.traits.same_samples)
         if not parent.mixed:
             self.sources = (MixSource(UNMIXED, self.leaves, self),)
@@ -31,8 +31,8 @@ class Subset(Step):
         self._choice = lru_cache(2)(self._choose)
 
     def _choose(self, epoch: int) -> Ints:
-        ids = everything(self.parent, epoch).ids
-        return np.flatnonzero(self._keep(self.facts, ids)) if len(ids) else ids
+        ids = self.parent.whole(epoch).ids
+        return np.flatnonzero(self._keep(self.metadata, ids)) if len(ids) else ids
 
     def kept(self, epoch: int) -> Ints:
         """The parent's positions that stay."""
@@ -41,7 +41,7 @@ class Subset(Step):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return len(self.kept(epoch))
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return self.parent.at(epoch, self.kept(epoch)[positions])
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
@@ -56,7 +56,7 @@ def piece_columns(name: str) -> tuple[str, str]:
     return f"__first_{name}__", f"__count_{name}__"
 
 
-class Expand(Step):
+class Expand(DerivedOrder):
     """Each sample's pieces in its place, one after another."""
 
     def __init__(self, parent: Order, name: str) -> None:
@@ -68,10 +68,10 @@ class Expand(Step):
 
     def _expand(self, epoch: int) -> tuple[Ints, Ints]:
         """The pieces' ids, and where among them each of the parent's samples ends."""
-        ids = everything(self.parent, epoch).ids
+        ids = self.parent.whole(epoch).ids
         if not len(ids):
             return ids, ids
-        first, count = (self.facts.values(column, ids).to_numpy() for column in self._columns)
+        first, count = (self.metadata.values(column, ids).to_numpy() for column in self._columns)
         return ranges(ids & ~ROW_MASK | first, count), np.cumsum(count)
 
     def _pieces(self, epoch: int) -> tuple[Ints, Ints]:
@@ -80,8 +80,8 @@ class Expand(Step):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return len(self._pieces(epoch)[0])
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
-        return Picks(self._pieces(epoch)[0][positions])
+    def at(self, epoch: int, positions: Ints) -> Selection:
+        return Selection(self._pieces(epoch)[0][positions])
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         ids, ends = self._pieces(epoch)
@@ -97,11 +97,11 @@ class Matches:
     column: str
     values: Collection[Any]
 
-    def __call__(self, facts: Facts, ids: Ints) -> Mask:
-        codes, dictionary = encode(facts.values(self.column, ids))
+    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
+        codes, dictionary = encode(metadata.values(self.column, ids))
         distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
         hits = [not isinstance(v, list | dict) and v in self.values for v in distinct]
-        mask = np.array(hits)[codes] & ~facts.unreadable(self.column, ids)
+        mask = np.array(hits)[codes] & ~metadata.unreadable(self.column, ids)
         if not mask.any() and self.column != "__source__":
             warn(
                 f"where({self.column!r}, {examples(self.values)}) keeps no sample; the column "
@@ -117,9 +117,9 @@ class Satisfies:
     columns: tuple[str, ...]
     test: Callable[..., Any]
 
-    def __call__(self, facts: Facts, ids: Ints) -> Mask:
-        arrays = [facts.values(column, ids) for column in self.columns]
-        mask = ~np.logical_or.reduce([facts.unreadable(column, ids) for column in self.columns])
+    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
+        arrays = [metadata.values(column, ids) for column in self.columns]
+        mask = ~np.logical_or.reduce([metadata.unreadable(column, ids) for column in self.columns])
         if all(pa.types.is_null(array.type) for array in arrays):
             return np.zeros_like(mask)  # As in a source of a mix that lacks the columns.
         gaps = pa.nulls(len(ids), pa.float64())  # NaN compares, where None would raise.
@@ -154,14 +154,14 @@ class Share:
     seed: int
     depth: int
 
-    def __call__(self, facts: Facts, ids: Ints) -> Mask:
+    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
         bits, readable = np.zeros(len(ids), np.uint64), np.ones(len(ids), bool)
         for number, column in enumerate(self.columns):
-            codes, dictionary = encode(facts.values(column, ids))
-            readable &= ~facts.unreadable(column, ids)
+            codes, dictionary = encode(metadata.values(column, ids))
+            readable &= ~metadata.unreadable(column, ids)
             if (absent := (codes < 0) & readable).any():
                 fix = "give them a value, or leave them out with where() before split()"
-                raise complain(facts, ids, absent, f"have no {column!r} to split by", fix)
+                raise complain(metadata, ids, absent, f"have no {column!r} to split by", fix)
             hashes = [self._hash(number, value) for value in to_python(dictionary)]
             bits ^= np.array([*hashes, 0], np.uint64)[codes]
         fraction = (bits >> np.uint64(11)) / (1 << 53)

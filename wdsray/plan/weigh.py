@@ -25,18 +25,18 @@ def mean_size(source: Order, column: str, name: str) -> float:
         most = min(most, _PASSES_OF_ENDLESS * source.pass_size())
     if not (count := min(source.length(1, most), most)):
         return 1.0
-    picks, facts = source.at(1, np.arange(count)), source.facts
-    ids = picks.ids[picks.counted]
-    values = decoded(facts.values(column, ids))
+    selection, metadata = source.at(1, np.arange(count)), source.metadata
+    ids = selection.ids[selection.counted]
+    values = decoded(metadata.values(column, ids))
     if (sizes := to_floats(values)) is None:
         raise WdsrayError(
             f"mix(weigh_by={column!r}) needs numbers, but source {name!r} holds "
             f"{examples(to_python(values[:6]))}. Name a column such as 'wav.duration'"
         )
     known = np.isfinite(sizes) & (sizes >= 0)
-    if (lacking := ~known & ~facts.unreadable(column, ids)).any():
+    if (lacking := ~known & ~metadata.unreadable(column, ids)).any():
         problem = f"of source {name!r} have no {column!r} from 0 up to weigh by"
-        raise complain(facts, ids, lacking, problem, "leave them out with where()")
+        raise complain(metadata, ids, lacking, problem, "leave them out with where()")
     if not (total := math.fsum(sizes[known].tolist())):
         raise WdsrayError(
             f"mix(weigh_by={column!r}): it is 0 throughout source {name!r}, which so can never "

@@ -6,20 +6,37 @@ every stratum. So each window is a miniature of the whole, however the shards ar
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from wdsray.common.arrays import Ints, ranges
 from wdsray.common.rng import derive, generator
-from wdsray.plan.order import Order, Step
-from wdsray.plan.picks import Picks, gather
+from wdsray.plan.order import DerivedOrder, Order
+from wdsray.plan.selection import Selection, gather
+from wdsray.plan.step import PlanStep, call, draw_seed
 
 RUN = 32
 _FEWEST_RUNS = 8
 
 # Neighbours further apart than this, after a filter, are not worth fetching as one.
 _WIDEST_GAP = 4
+
+
+@dataclass(frozen=True)
+class WindowStep(PlanStep):
+    samples: int
+    run: int | None
+    keeps_all = per_pass = True
+
+    @property
+    def text(self) -> str:
+        return call("window", self.samples, run=self.run)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return window(parent, self.samples, self.run, drawn_by=draw_seed(later))
 
 
 class Strata:
@@ -58,7 +75,7 @@ class Strata:
         return self.starts + self.lengths * chosen, self.lengths
 
 
-class Spread(Step):
+class Spread(DerivedOrder):
     """Rearranges a pass into windows of evenly spread runs, cut anew on each pass."""
 
     def __init__(self, parent: Order, size: int, run: int, drawn_by: int | None) -> None:
@@ -72,30 +89,30 @@ class Spread(Step):
         rng = generator(self.entropy, epoch) if self._drawn or epoch else None
         return Strata(self.length(epoch), self._size, self._run, rng)
 
-    def _cut(self, epoch: int, window: int) -> Picks:
+    def _cut(self, epoch: int, window: int) -> Selection:
         strata = self._strata(epoch)
         starts, lengths = strata.runs(window)
         ids = self.parent.at(epoch, ranges(starts, lengths) % strata.total).ids
-        return Picks(ids, _reach(ids, np.repeat(np.arange(len(lengths)), lengths)))
+        return Selection(ids, _neighbours(ids, np.repeat(np.arange(len(lengths)), lengths)))
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         windows, offsets = np.divmod(positions, self._size)
         return gather(windows, offsets, lambda w, places: self._window(epoch, w).take(places))
 
 
-def _reach(ids: Ints, runs: Ints) -> Ints:
+def _neighbours(ids: Ints, runs: Ints) -> Ints:
     """For each sample, the first and last id of the unbroken stretch of its run."""
     order = np.lexsort((ids, runs))
     rising = ids[order]
     begins = np.append(True, (np.diff(rising) > _WIDEST_GAP) | (np.diff(runs[order]) != 0))
     bounds = np.column_stack([rising[begins], rising[np.append(begins[1:], True)]])
-    reach = np.empty((len(ids), 2), np.int64)
-    reach[order] = bounds[np.cumsum(begins) - 1]
-    return reach
+    neighbours = np.empty((len(ids), 2), np.int64)
+    neighbours[order] = bounds[np.cumsum(begins) - 1]
+    return neighbours
 
 
 def window(parent: Order, samples: int, run: int | None, drawn_by: int | None = None) -> Order:
     """Windows over `parent`. `drawn_by` is the seed of a later step that draws the runs."""
     if parent.traits.varies:  # Shuffled, drawn or mixed: spread already, with no neighbours left.
-        return Step(parent, window=samples)
+        return DerivedOrder(parent, window=samples)
     return Spread(parent, samples, run or max(1, min(RUN, samples // _FEWEST_RUNS)), drawn_by)

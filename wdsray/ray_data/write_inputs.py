@@ -23,8 +23,7 @@ from wdsray.common.arrays import Ints
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.order import everything
-from wdsray.plan.picks import Picks
+from wdsray.plan.selection import Selection
 from wdsray.ray_data import background, cluster, datasets, session, settings
 from wdsray.ray_data.datasink import encode_rows
 from wdsray.ray_data.dispatcher import Dispatcher
@@ -55,10 +54,10 @@ def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
     planner = Planner(pipeline.each_leaf(partial(with_encoding, undot=undot)))
     spec = pickled(planner.spec)  # Refuses misnamed fields and unpicklable functions now.
     order, readers = planner.order, pipeline.readers
-    flat = Picks(everything(order, 0).ids) if order.traits.batched else None
+    flat = Selection(order.whole(0).ids) if order.traits.batched else None
     length = order.length(0) if flat is None else len(flat.ids)
 
-    def picks(start: int, stop: int) -> Iterator[tuple[Ints, Picks]]:
+    def picks(start: int, stop: int) -> Iterator[tuple[Ints, Selection]]:
         for first in range(start, stop, _PLANNED_SAMPLES):
             positions = np.arange(first, min(first + _PLANNED_SAMPLES, stop))
             yield positions, order.at(0, positions) if flat is None else flat.take(positions)
@@ -76,14 +75,14 @@ def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
     plan = hashlib.sha256()
     for _, chosen in picks(0, length):
         plan.update(chosen.ids.astype("<i8").tobytes())
-    shards = [shard for leaf in planner.facts.leaves for shard in leaf.catalog.shards]
+    shards = [shard for leaf in planner.metadata.leaves for shard in leaf.catalog.shards]
     steps = [(b.leaf.shards.rule, b.leaf.recipe.steps) for b in pipeline.branches()]
     identity = [[shard.id for shard in shards], plan.digest(), pipeline.describe(), steps]
-    catalogs = [catalog for leaf in planner.facts.leaves for catalog in leaf.catalogs]
+    catalogs = [catalog for leaf in planner.metadata.leaves for catalog in leaf.catalogs]
     return WriteInput(
         lambda start, stop: _stream(encoded(start, stop), readers),
         length,
-        [*identity, *planner.facts.provenance],
+        [*identity, *planner.metadata.provenance],
         [shard.url for catalog in catalogs for shard in catalog.shards],
         partial(_store, readers),
         _most_waiting(),

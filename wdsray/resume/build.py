@@ -9,15 +9,16 @@ from itertools import takewhile
 
 from wdsray.common.arrays import Ints
 from wdsray.common.rng import derive
-from wdsray.pipeline.batching import BatchPackedStep
 from wdsray.pipeline.epochs import RepeatStep, TakeStep, WithEpochStep
 from wdsray.pipeline.mixture import scattered
-from wdsray.pipeline.ordering import ResampleStep, ShuffleStep, WindowStep
-from wdsray.pipeline.step import PlanStep
+from wdsray.plan.batch_packed import BatchPackedStep
 from wdsray.plan.mix import Mix
-from wdsray.plan.order import UNMIXED, Order, Step
+from wdsray.plan.order import UNMIXED, DerivedOrder, Order
+from wdsray.plan.resample import ResampleStep
 from wdsray.plan.schedule import Shares
-from wdsray.plan.shuffle import renewed
+from wdsray.plan.shuffle import ShuffleStep, renewed
+from wdsray.plan.step import PlanStep
+from wdsray.plan.window import WindowStep
 from wdsray.resume import orders
 from wdsray.resume.ledger import Owed
 from wdsray.resume.outline import Outline, arguments, below, name_of, step_from
@@ -99,7 +100,7 @@ class Plan:
 
     def _read(self, name: str, entropy: int, steps: Steps, reordering: int, mixed: bool) -> Order:
         stored, places = self._reads(name, self._numbers[name])
-        order: Order = Step(stored)
+        order: Order = DerivedOrder(stored)
         order.entropy, later = entropy, steps[reordering:]
         for place, step in enumerate(steps[:reordering], 1):
             order = step.order(order, steps[place:])

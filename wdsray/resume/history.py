@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
 
 from wdsray.common.arrays import Floats, Ints
-from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import Picks
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order
+from wdsray.plan.selection import Selection
 from wdsray.resume.build import Plan, Start
 from wdsray.resume.names import renamed, renamings
 from wdsray.resume.outline import Outline
@@ -55,7 +55,7 @@ class History:
         return cls(lines, Outline.from_json(outline), Start(**start), tuple(earlier))
 
 
-class Continued(Step):
+class Continued(DerivedOrder):
     """The order of a run that has changed. Epochs before the change are the pipeline's own.
 
     Args:
@@ -84,7 +84,7 @@ class Continued(Step):
         order, epoch = self._at_epoch(epoch)
         return order.length(epoch, enough)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         order, epoch = self._at_epoch(epoch)
         return order.at(epoch, positions)
 

@@ -13,15 +13,15 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.epochs import Repeat, Take, WithEpoch
 from wdsray.plan.mix import Mix
-from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import ROW_MASK, Picks
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order
+from wdsray.plan.selection import ROW_MASK, Selection
 from wdsray.resume.ledger import Owed
 
 _AT_A_TIME = 1 << 20
 _UNEVEN: dict[str, Any] = {"same_length": False, "same_samples": False}
 
 
-class Passes(Step):
+class Passes(DerivedOrder):
     """The passes through one read, from pass `first` on.
 
     Args:
@@ -42,7 +42,7 @@ class Passes(Step):
     def pass_size(self) -> int:
         return self.parent.length(0)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         return self.parent.at(self.first + epoch, positions)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
@@ -92,13 +92,15 @@ class Remainder(Passes):
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         return self.pass_size() - (0 if epoch else self.gone)
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         if epoch or self._left is None:
             return super().at(epoch, positions)
         in_pass, starts = self._rest
-        picks, starts = super().at(0, in_pass[positions]), starts.take(positions, mode="clip")
+        selection, starts = super().at(0, in_pass[positions]), starts.take(positions, mode="clip")
         return (
-            replace(picks, marks={"start": starts}) if self._in_pieces and starts.any() else picks
+            replace(selection, marks={"start": starts})
+            if self._in_pieces and starts.any()
+            else selection
         )
 
     def passes(self, epoch: int, counts: Ints) -> Floats:

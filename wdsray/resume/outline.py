@@ -9,10 +9,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from wdsray.errors import WdsrayError
-from wdsray.pipeline import batching, epochs, ordering
-from wdsray.pipeline.step import PlanStep
-from wdsray.plan.batch_by import Grouping
+from wdsray.pipeline import epochs
+from wdsray.plan.batch_by import BatchByStep, Grouping
+from wdsray.plan.batch_by_length import BatchByLengthStep
+from wdsray.plan.batch_fixed import FixedBatchStep
+from wdsray.plan.batch_packed import BatchPackedStep
 from wdsray.plan.order import UNMIXED
+from wdsray.plan.resample import ResampleStep
+from wdsray.plan.shuffle import ShuffleStep
+from wdsray.plan.step import PlanStep
+from wdsray.plan.window import WindowStep
 
 
 class CannotAdapt(WdsrayError):
@@ -103,25 +109,25 @@ def name_of(text: str) -> str:
 def _batch_by(*columns: str, **options: Any) -> PlanStep:
     if "quota" in options:
         raise CannotAdapt("what is left of a pass may lack the samples for batch_by()'s quota")
-    return batching.BatchByStep(Grouping(columns, **{"size": None, "drop_last": False, **options}))
+    return BatchByStep(Grouping(columns, **{"size": None, "drop_last": False, **options}))
 
 
 # The steps that a run can be adapted across. Each takes the arguments in that step's text.
 STEPS: dict[str, Callable[..., PlanStep]] = {
-    "shuffle": ordering.ShuffleStep,
-    "window": lambda samples, run=None: ordering.WindowStep(samples, run),
-    "resample": lambda seed, balance=(), missing="error": ordering.ResampleStep(
+    "shuffle": ShuffleStep,
+    "window": lambda samples, run=None: WindowStep(samples, run),
+    "resample": lambda seed, balance=(), missing="error": ResampleStep(
         seed, tuple(balance), missing
     ),
     "repeat": lambda n=None: epochs.RepeatStep(n),
     "take": epochs.TakeStep,
     "with_epoch": epochs.WithEpochStep,
-    "batch": batching.FixedBatchStep,
+    "batch": FixedBatchStep,
     "batch_by": _batch_by,
-    "batch_by_length": lambda column, budget, max_size=None: batching.BatchByLengthStep(
+    "batch_by_length": lambda column, budget, max_size=None: BatchByLengthStep(
         column, budget, max_size
     ),
-    "batch_packed": lambda column, length, rows, split=False: batching.BatchPackedStep(
+    "batch_packed": lambda column, length, rows, split=False: BatchPackedStep(
         column, length, rows, split
     ),
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wdsray.common.arrays import Ints, Mask, by_label
-from wdsray.plan.picks import ROW_BITS, ROW_MASK
+from wdsray.plan.selection import ROW_BITS, ROW_MASK
 from wdsray.resume.outline import CannotAdapt, Outline
 from wdsray.resume.survey import Supply, Survey
 
@@ -51,14 +51,14 @@ class _PastRead:
         return (self.ids_now(places) & ROW_MASK) + self._moves[self._shard_of(places)]
 
 
-class PastFacts:
-    """The `Facts` of an outline. Its ids number only the samples that the filters kept.
+class PastMetadata:
+    """The `Metadata` of an outline. Its ids number only the samples that the filters kept.
 
     Most steps ask only how many samples there are, and so can be replayed without the shards.
     """
 
     def __init__(self, outline: Outline, survey: Survey) -> None:
-        self._facts = survey.facts
+        self._metadata = survey.metadata
         self._reads = [
             _PastRead(name, read, survey.supply_for(name, read.shards))
             for name, read in outline.reads().items()
@@ -79,16 +79,16 @@ class PastFacts:
         return int(self._reads[leaf].starts[-1])
 
     def values(self, column: str, ids: Ints) -> pa.Array:
-        return self._facts.values(column, self._each(ids, _PastRead.ids_now))
+        return self._metadata.values(column, self._each(ids, _PastRead.ids_now))
 
     def unreadable(self, column: str, ids: Ints) -> Mask:
-        return self._facts.unreadable(column, self._each(ids, _PastRead.ids_now))
+        return self._metadata.unreadable(column, self._each(ids, _PastRead.ids_now))
 
     def frame(self, columns: Sequence[str], ids: Ints) -> pd.DataFrame:
-        return self._facts.frame(columns, self._each(ids, _PastRead.ids_now))
+        return self._metadata.frame(columns, self._each(ids, _PastRead.ids_now))
 
     def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
         """They were reported when the run met them."""
 
     def isolated(self, function: Callable[[], Any]) -> Any:
-        return self._facts.isolated(function)
+        return self._metadata.isolated(function)

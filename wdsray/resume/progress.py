@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsray.common.arrays import Ints
-from wdsray.plan.batch import Batch
+from wdsray.plan.batch_fixed import Batch
 from wdsray.plan.epochs import Repeat, Stream, Take, WithEpoch
 from wdsray.plan.mix import Mix
-from wdsray.plan.order import Order, Step
-from wdsray.plan.picks import NOTHING, ROW_BITS, ROW_MASK, Picks, concat
+from wdsray.plan.order import DerivedOrder, Order
 from wdsray.plan.regroup import Regroup
 from wdsray.plan.resample import Resample
+from wdsray.plan.selection import NOTHING, ROW_BITS, ROW_MASK, Selection, concat
 from wdsray.plan.shuffle import Shuffle
 from wdsray.resume.build import Plan
 from wdsray.resume.ledger import Owed
@@ -35,12 +35,12 @@ class Cursor:
     order: Passes
     epoch: int
     count: int
-    held: Picks
+    held: Selection
 
     def drawn(self) -> Ints:
         """The places of the `count` samples."""
-        picks = self.order.at(self.epoch, np.arange(self.count)) if self.count else NOTHING
-        return picks.ids & ROW_MASK
+        selection = self.order.at(self.epoch, np.arange(self.count)) if self.count else NOTHING
+        return selection.ids & ROW_MASK
 
     def settle(self, owed: Owed) -> Owed:
         """What is owed now, if `owed` was at the start of the epoch."""
@@ -70,7 +70,7 @@ class Progress:
         self.done: dict[str, int] = {}
         self._follow(plan.order, epoch, count, NOTHING)
 
-    def _follow(self, order: Order, epoch: int, count: int, held: Picks) -> None:
+    def _follow(self, order: Order, epoch: int, count: int, held: Selection) -> None:
         """`held` are the samples that have left `order` but not the plan."""
         match order:
             case Passes():
@@ -91,11 +91,11 @@ class Progress:
             case Take():
                 self._count(order, epoch, count - len(held.ids))
                 self._follow(order.parent, epoch, count, held)
-            case Step():
+            case DerivedOrder():
                 drawn, waiting = _drawn_by(order, epoch, count) if count else (0, NOTHING)
                 self._follow(order.parent, epoch, drawn, concat([held, waiting]))
 
-    def _along(self, stream: Stream, count: int, held: Picks) -> int:
+    def _along(self, stream: Stream, count: int, held: Selection) -> int:
         """Follow a count into a stream, and return the pass that it ends in."""
         number, within = _locate(stream, count)
         self._follow(stream.order, number, within, held)
@@ -105,7 +105,7 @@ class Progress:
         key = self._plan.keys[order]
         self.done[key] = done + (0 if epoch else self._plan.start.done.get(key, 0))
 
-    def _mix(self, mix: Mix, epoch: int, count: int, held: Picks) -> None:
+    def _mix(self, mix: Mix, epoch: int, count: int, held: Selection) -> None:
         path, leaves = self._plan.keys[mix], held.ids >> ROW_BITS
         self.done[path] = mix.position(epoch) + count - len(held.ids)
         for source, (name, order) in enumerate(zip(mix.names, mix.orders, strict=True)):
@@ -134,7 +134,7 @@ def _passes_at(stream: Stream, count: int, continued: bool) -> float:
     return number + 1 - (stream.order.length(number) - within) / max(whole, 1)
 
 
-def _drawn_by(step: Step, epoch: int, count: int) -> tuple[int, Picks]:
+def _drawn_by(step: DerivedOrder, epoch: int, count: int) -> tuple[int, Selection]:
     """How many items a step has drawn to give `count`, and the samples that it is still holding."""
     match step:
         case Batch():
@@ -145,13 +145,15 @@ def _drawn_by(step: Step, epoch: int, count: int) -> tuple[int, Picks]:
         case Regroup():
             drawn, waiting = step.undelivered(epoch, count)
             return drawn, _samples(waiting)
-    assert type(step) is Step, f"{type(step).__name__} is in STEPS, so it must be followed here"
+    assert type(step) is DerivedOrder, (
+        f"{type(step).__name__} is in STEPS, so it must be followed here"
+    )
     return count, NOTHING
 
 
-def _samples(picks: Picks) -> Picks:
+def _samples(selection: Selection) -> Selection:
     """Each sample once: no batches, no extra turns, and only the first piece of one that is cut."""
-    ids, starts, stops = picks.ids, picks.mark("start"), picks.mark("stop")
-    firsts = picks.mark("reused") == 0
+    ids, starts, stops = selection.ids, selection.mark("start"), selection.mark("stop")
+    firsts = selection.mark("reused") == 0
     firsts[1:] &= (starts[1:] == 0) | (ids[1:] != ids[:-1]) | (starts[1:] != stops[:-1])
-    return Picks(ids[firsts], marks={"start": starts[firsts]})
+    return Selection(ids[firsts], marks={"start": starts[firsts]})

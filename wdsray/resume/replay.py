@@ -8,13 +8,13 @@ from functools import partial
 
 from wdsray.common.arrays import Ints
 from wdsray.pipeline.planner import probe
-from wdsray.plan.order import Order, Step, Stored
-from wdsray.plan.picks import Picks
+from wdsray.plan.order import DerivedOrder, Order, Stored
+from wdsray.plan.selection import Selection
 from wdsray.resume.build import Plan, Start
 from wdsray.resume.ledger import BLANK, Ledger
 from wdsray.resume.orders import Remainder
 from wdsray.resume.outline import CannotAdapt, Outline
-from wdsray.resume.past import PastFacts
+from wdsray.resume.past import PastMetadata
 from wdsray.resume.progress import Progress
 from wdsray.resume.survey import Survey
 
@@ -57,16 +57,19 @@ class Replay:
 
     def __init__(self, phase: Phase, survey: Survey, earlier: Callable[[], Ledgers]) -> None:
         start, shards = phase.start, phase.outline.shards_by_read()
-        facts, opening = PastFacts(phase.outline, survey), partial(opening_ledger, start, earlier)
+        metadata, opening = (
+            PastMetadata(phase.outline, survey),
+            partial(opening_ledger, start, earlier),
+        )
         plan = Plan(
             phase.outline,
             start,
-            lambda name, number: (Stored(facts, number, 0), lambda rows: rows),
+            lambda name, number: (Stored(metadata, number, 0), lambda rows: rows),
             lambda name: opening(name).owed(name, shards[name]),
         )
         epoch = phase.epoch - start.epoch
-        self.phase = phase = phase if facts.whole else replace(phase, probe="")
-        if phase.probe and probe(_AsItWas(plan.order, facts), epoch) != phase.probe:
+        self.phase = phase = phase if metadata.whole else replace(phase, probe="")
+        if phase.probe and probe(_AsItWas(plan.order, metadata), epoch) != phase.probe:
             raise CannotAdapt(
                 "its own batches no longer come out as they did, so a column or a where() "
                 "function has changed"
@@ -92,13 +95,13 @@ def ledgers_after(phases: Sequence[Phase], survey: Survey) -> Ledgers:
     return ledgers
 
 
-class _AsItWas(Step):
+class _AsItWas(DerivedOrder):
     """A replayed order with the ids that its own pipeline gave."""
 
-    def __init__(self, parent: Order, facts: PastFacts) -> None:
+    def __init__(self, parent: Order, metadata: PastMetadata) -> None:
         super().__init__(parent)
-        self._ids_then = facts.ids_then
+        self._ids_then = metadata.ids_then
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
-        picks = self.parent.at(epoch, positions)
-        return replace(picks, ids=self._ids_then(picks.ids))
+    def at(self, epoch: int, positions: Ints) -> Selection:
+        selection = self.parent.at(epoch, positions)
+        return replace(selection, ids=self._ids_then(selection.ids))

@@ -36,7 +36,7 @@ _unchanged_runs: WeakKeyDictionary[Planner, tuple[Order, History]] = WeakKeyDict
 
 def identity(planner: Planner) -> dict[str, Any]:
     """The shards' contents and the steps, but not where the shards lie or how many ranks read."""
-    catalogs = [catalog for leaf in planner.facts.leaves for catalog in leaf.catalogs]
+    catalogs = [catalog for leaf in planner.metadata.leaves for catalog in leaf.catalogs]
     lines = planner.pipeline.describe()
     shown = [line[:_LINE_CHARACTERS] for line in lines]
     while len(json.dumps(shown)) > _STEP_BYTES:
@@ -56,7 +56,7 @@ def _unchanged(planner: Planner) -> tuple[Order, History]:
     """The order and history of a run that has never changed. The survey is too large to keep."""
     if planner not in _unchanged_runs:
         with planner.lock:
-            survey = Survey(planner.pipeline, planner.facts, planner.order)
+            survey = Survey(planner.pipeline, planner.metadata, planner.order)
         _unchanged_runs[planner] = survey.plain, History(survey.lines, survey.outline, Start())
     return _unchanged_runs[planner]
 
@@ -77,7 +77,7 @@ def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[st
     if found and not adapt:
         raise _foreign(found, position, "pass adapt=True to go on in each source's pass, ")
     order, new = _unchanged(planner)
-    survey = cache(partial(Survey, planner.pipeline, planner.facts, order))
+    survey = cache(partial(Survey, planner.pipeline, planner.metadata, order))
     again: list[str] = []
     with planner.lock:
         if old is None:

@@ -8,15 +8,15 @@ from itertools import pairwise, takewhile
 
 import numpy as np
 
-from wdsray.columns.indexed import IndexFacts
+from wdsray.columns.indexed import IndexedMetadata
 from wdsray.common.arrays import Ints
-from wdsray.pipeline.batch_maps import MapBatchesStep
 from wdsray.pipeline.epochs import TakeStep
+from wdsray.pipeline.map_batches import MapBatchesStep
 from wdsray.pipeline.mixture import Mixture, WeighStep
 from wdsray.pipeline.pipeline import Pipeline
-from wdsray.pipeline.step import FilterStep, PlanStep
-from wdsray.plan.order import UNMIXED, Order, Stored, everything
-from wdsray.plan.picks import ROW_MASK
+from wdsray.plan.order import UNMIXED, Order, Stored
+from wdsray.plan.selection import ROW_MASK
+from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.resume.outline import Outline, ShardOutline, below
 
 
@@ -32,13 +32,13 @@ class Supply:
         row_spans: For each of those, its rows, kept or not.
     """
 
-    def __init__(self, facts: IndexFacts, leaf: int, filters: list[PlanStep]) -> None:
-        self.order: Order = Stored(facts, leaf, 0)
+    def __init__(self, metadata: IndexedMetadata, leaf: int, filters: list[PlanStep]) -> None:
+        self.order: Order = Stored(metadata, leaf, 0)
         self.filters = [step.text for step in filters]
         for step in filters:
             self.order = step.order(self.order, ())
-        self._rows = everything(self.order, 0).ids & ROW_MASK if filters else None
-        source = facts.leaves[leaf]
+        self._rows = self.order.whole(0).ids & ROW_MASK if filters else None
+        source = metadata.leaves[leaf]
         starts = source.shard_starts
         self.first_row = int(starts[0])
         spans = zip(pairwise(starts.tolist()), pairwise(self.places(starts).tolist()), strict=True)
@@ -72,8 +72,8 @@ class Survey:
         supplies: By the name of the read.
     """
 
-    def __init__(self, pipeline: Pipeline, facts: IndexFacts, plain: Order) -> None:
-        self.facts, self.plain, self.lines = facts, plain, pipeline.describe()
+    def __init__(self, pipeline: Pipeline, metadata: IndexedMetadata, plain: Order) -> None:
+        self.metadata, self.plain, self.lines = metadata, plain, pipeline.describe()
         self.supplies: dict[str, Supply] = {}
         self.outline = self._outline(pipeline, "")
 
@@ -81,7 +81,7 @@ class Survey:
         steps = [s for s in pipeline.steps if not isinstance(s, MapBatchesStep | WeighStep)]
         if not isinstance(root := pipeline.root, Mixture):
             filters = list(takewhile(lambda step: isinstance(step, FilterStep | TakeStep), steps))
-            supply = Supply(self.facts, len(self.supplies), filters)
+            supply = Supply(self.metadata, len(self.supplies), filters)
             self.supplies[path or UNMIXED] = supply
             texts = [step.text for step in steps[len(filters) :]]
             return Outline(texts, supply.shards, supply.first_row)

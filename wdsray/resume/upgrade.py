@@ -26,7 +26,7 @@ def history_of(state: Mapping[str, Any], survey: Survey) -> History:
     if digest("\n".join(lines), 8) != state["steps_digest"]:
         raise CannotAdapt("it has version 1, and its steps were too long to be kept whole", _FIX)
     outline = _outline(lines, "", survey)
-    leaves = dict(zip(survey.supplies, survey.facts.leaves, strict=True))
+    leaves = dict(zip(survey.supplies, survey.metadata.leaves, strict=True))
     digests = (leaves[name].catalog.summary.digest for name in outline.reads())
     if digest("".join(digests), 8) != state["shards"]["digest"]:
         raise CannotAdapt("it has version 1, which does not say which shards it had", _FIX)

@@ -31,7 +31,7 @@ def index(samples: Samples, columns: Sequence[str] = ()) -> dict[str, Any]:
         The numbers of `shards` and `samples`, the `columns`, and the `problems` that were met.
     """
     problems = Problems()
-    leaves = Planner(problems.watch(samples)._pipeline, columns).facts.leaves
+    leaves = Planner(problems.watch(samples)._pipeline, columns).metadata.leaves
     for leaf in leaves:
         for catalog in leaf.catalogs:
             catalog.store(columns)

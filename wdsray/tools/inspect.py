@@ -20,8 +20,7 @@ from wdsray.media.decoder import Decoder
 from wdsray.media.values import NeedsPickle, kind_of
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode
-from wdsray.plan.order import everything
-from wdsray.plan.picks import Picks
+from wdsray.plan.selection import Selection
 from wdsray.reader.local import read_locally
 from wdsray.reader.steps import Decode, apply
 from wdsray.tools import contact_sheet
@@ -70,7 +69,7 @@ def inspect(
     checks.whole("top", top, 0)
     problems = Problems()
     planner = Planner(problems.watch(samples)._pipeline, columns)
-    [leaf], ids = planner.facts.leaves, np.sort(everything(planner.order, 0).ids)
+    [leaf], ids = planner.metadata.leaves, np.sort(planner.order.whole(0).ids)
     limits = leaf.leaf.shards.limits
     decode = Decode(Decoder(allow_pickle=allow_pickle, limits=limits, video=Video(frames=1)))
     fields, pictured = {}, {}
@@ -152,7 +151,7 @@ def _members(
 
 def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:
     """Fetch a few samples in this process, so that a cached index means no Ray."""
-    request = planner.request_for(Picks(ids), np.zeros(len(ids), np.uint64))
+    request = planner.request_for(Selection(ids), np.zeros(len(ids), np.uint64))
     for sample, result in zip(ids.tolist(), read_locally(planner.spec, request), strict=True):
         if result.fatal:
             raise result.fatal

@@ -14,13 +14,14 @@ from wdsray.common import arrow, checks
 from wdsray.common.arrays import Floats, Ints
 from wdsray.errors import WdsrayError
 from wdsray.pipeline.batch_labels import batch_labels
-from wdsray.pipeline.batching import BatchByLengthStep, BatchByStep, BatchPackedStep
 from wdsray.pipeline.planner import Planner
-from wdsray.pipeline.step import BatchStep
+from wdsray.plan.batch_by import BatchByStep
+from wdsray.plan.batch_by_length import BatchByLengthStep
+from wdsray.plan.batch_packed import BatchPackedStep
 from wdsray.plan.groups import encode, group_codes
-from wdsray.plan.order import everything
-from wdsray.plan.picks import ROW_BITS, Picks
 from wdsray.plan.ranks import Position, RankSpec, Tail
+from wdsray.plan.selection import ROW_BITS, Selection
+from wdsray.plan.step import BatchStep
 
 S = TypeVar("S", bound=BatchStep)
 T = TypeVar("T")
@@ -59,10 +60,10 @@ def plan(
     group = list(group or _shared(batches, BatchByStep, lambda step: step.grouping.columns) or ())
     length = length or _shared(batches, BatchByLengthStep, lambda step: step.column)
     planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])
-    picks = everything(planner.order, epoch)
+    picks = planner.order.whole(epoch)
     if picks.sizes is None or not len(picks.ids):
         raise WdsrayError(f"Epoch {epoch} has no batches: no sample is left by {batches!r}")
-    ids, sizes, facts = picks.ids, picks.sizes, planner.facts
+    ids, sizes, facts = picks.ids, picks.sizes, planner.metadata
     batch = np.repeat(np.arange(len(sizes)), sizes)
     series: dict[str, np.ndarray] = {"batch": np.arange(len(sizes)), "size": sizes}
     result: dict[str, Any] = {
@@ -147,7 +148,7 @@ def _plain(group: Any) -> Any:
 
 
 def _packing(
-    planner: Planner, picks: Picks, batch: Ints, ranks: int
+    planner: Planner, picks: Selection, batch: Ints, ranks: int
 ) -> tuple[dict[str, Any], Floats]:
     """The figures of the packed batches, and each batch's fill. One that is not packed has 0."""
     steps = [branch.find(BatchPackedStep) for branch in planner.pipeline.branches()]
@@ -205,7 +206,7 @@ def _sources(planner: Planner, ids: Ints, epoch: int) -> dict[str, Any]:
 def _positions(planner: Planner, ids: Ints) -> Floats:
     """Where each sample lies in its own source's shards, from 0 to 1."""
     positions = np.empty(len(ids))
-    for leaf, rows, places in planner.facts.by_leaf(ids):
+    for leaf, rows, places in planner.metadata.by_leaf(ids):
         positions[places] = (leaf.stored(rows) + 0.5) / len(leaf.catalog)
     return positions
 

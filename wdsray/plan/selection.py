@@ -15,12 +15,12 @@ ROW_MASK = (1 << ROW_BITS) - 1
 
 
 @dataclass(frozen=True)
-class Picks:
+class Selection:
     """Samples in delivery order.
 
     Attributes:
         ids: One id per sample.
-        reach: Per sample, the first and last id of the neighbours that will be wanted at about
+        neighbours: Per sample, the first and last id of the neighbours that will be wanted at about
             the same time. Readers fetch them in one request. None where there is no such hint.
         sizes: The size of each batch, or None if the items are single samples.
         marks: What a batch step says of each sample; a mark that is absent counts as 0.
@@ -29,7 +29,7 @@ class Picks:
     """
 
     ids: Ints
-    reach: Ints | None = None
+    neighbours: Ints | None = None
     sizes: Ints | None = None
     marks: Mapping[str, Ints] = field(default_factory=dict)
 
@@ -41,44 +41,47 @@ class Picks:
         """True once for each sample that a pass draws, however often it is reused or cut."""
         return (self.mark("reused") == 0) & (self.mark("start") == 0)
 
-    def take(self, items: Ints) -> Picks:
+    def take(self, items: Ints) -> Selection:
         """The given items: whole batches if there are batches, else samples."""
         if self.sizes is None:
             return self._samples(items, None)
         starts = np.cumsum(self.sizes) - self.sizes
         return self.batches(starts[items], self.sizes[items])
 
-    def batches(self, starts: Ints, sizes: Ints) -> Picks:
+    def batches(self, starts: Ints, sizes: Ints) -> Selection:
         """One batch for each stretch of samples."""
         return self._samples(ranges(starts, sizes), sizes)
 
-    def _samples(self, places: Ints, sizes: Ints | None) -> Picks:
-        reach = None if self.reach is None else self.reach.take(places, axis=0)
+    def _samples(self, places: Ints, sizes: Ints | None) -> Selection:
+        neighbours = None if self.neighbours is None else self.neighbours.take(places, axis=0)
         marks = {name: mark[places] for name, mark in self.marks.items()}
-        return Picks(self.ids[places], reach, sizes, marks)
+        return Selection(self.ids[places], neighbours, sizes, marks)
 
 
-NOTHING = Picks(np.empty(0, np.int64))
+NOTHING = Selection(np.empty(0, np.int64))
 
 
-def concat(parts: Sequence[Picks]) -> Picks:
+def concat(parts: Sequence[Selection]) -> Selection:
     """The parts, one after another."""
     parts = [part for part in parts if len(part.ids)] or [parts[0]]
     if len(parts) == 1:
         return parts[0]
-    reach = None
-    if any(part.reach is not None for part in parts):
-        reach = np.concatenate(
-            [np.column_stack([p.ids, p.ids]) if p.reach is None else p.reach for p in parts]
+    neighbours = None
+    if any(part.neighbours is not None for part in parts):
+        neighbours = np.concatenate(
+            [
+                np.column_stack([p.ids, p.ids]) if p.neighbours is None else p.neighbours
+                for p in parts
+            ]
         )
     sizes = [part.sizes for part in parts if part.sizes is not None]
     ids = np.concatenate([part.ids for part in parts])
     names = dict.fromkeys(name for part in parts for name in part.marks)
     marks = {name: np.concatenate([part.mark(name) for part in parts]) for name in names}
-    return Picks(ids, reach, np.concatenate(sizes) if sizes else None, marks)
+    return Selection(ids, neighbours, np.concatenate(sizes) if sizes else None, marks)
 
 
-def gather(labels: Ints, positions: Ints, pick: Callable[[int, Ints], Picks]) -> Picks:
+def gather(labels: Ints, positions: Ints, pick: Callable[[int, Ints], Selection]) -> Selection:
     """Call `pick` once for each label's positions, and return the items in the order asked."""
     groups = list(by_label(labels))
     parts = [pick(label, positions[places]) for label, places in groups]

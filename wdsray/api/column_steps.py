@@ -10,18 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from wdsray.api.chain import MISSING, Chain, Columns
-from wdsray.columns.additions import Addition
 from wdsray.columns.attach import Attach, AttachStep
 from wdsray.columns.chunk import Chunk, Slice
 from wdsray.columns.computed import AddComputed, Computed, ComputedStep
 from wdsray.columns.join import Duplicates, Join, JoinStep
+from wdsray.columns.provider import ColumnProvider
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
 from wdsray.pipeline.filters import SplitStep, WhereStep
 from wdsray.pipeline.pipeline import Branch, ShardSource
-from wdsray.pipeline.step import PlanStep
 from wdsray.plan.groups import Missing
+from wdsray.plan.step import PlanStep
 from wdsray.plan.subset import Share
 from wdsray.reader.steps import AddColumns, Select, ToTuple
 
@@ -151,18 +151,21 @@ class ColumnMethods(Chain):
         return self._add(lambda _: chunk, chunk, Slice((), column, named))
 
     def _refuse_known(self, method: str, names: Collection[str], fix: str) -> None:
-        additions = (one for b in self._pipeline.branches() for one in b.leaf.additions)
-        if twice := {*PLACE, *(name for one in additions for name in one.names)} & {*names}:
+        providers = (one for b in self._pipeline.branches() for one in b.leaf.providers)
+        if twice := {*PLACE, *(name for one in providers for name in one.names)} & {*names}:
             raise ValueError(f"{method}(): {examples(sorted(twice))} is a column already; {fix}")
 
     def _add(
-        self, make: Callable[[Branch], Addition], step: PlanStep, content: AddColumns | None = None
+        self,
+        make: Callable[[Branch], ColumnProvider],
+        step: PlanStep,
+        content: AddColumns | None = None,
     ) -> Self:
         branches = iter(self._pipeline.branches())
 
         def extended(leaf: ShardSource) -> ShardSource:
             recipe = leaf.recipe if content is None else leaf.recipe.then(content, step.text)
-            return replace(leaf, additions=(*leaf.additions, make(next(branches))), recipe=recipe)
+            return replace(leaf, providers=(*leaf.providers, make(next(branches))), recipe=recipe)
 
         return type(self)(self._pipeline.each_leaf(extended).then(step))
 

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, ranges
-from wdsray.plan.order import ENDLESS, Order, Step
-from wdsray.plan.picks import Picks
+from wdsray.plan.order import ENDLESS, DerivedOrder, Order
+from wdsray.plan.selection import Selection
+from wdsray.plan.step import BatchStep, PlanStep, call
 
 
-class Batch(Step):
+@dataclass(frozen=True)
+class FixedBatchStep(BatchStep):
+    size: int
+    drop_last: bool = False
+    per_pass = False  # A batch may hold the end of one pass and the start of the next.
+
+    @property
+    def text(self) -> str:
+        return call("batch", self.size, drop_last=self.drop_last)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Batch(parent, self.size, self.drop_last)
+
+
+class Batch(DerivedOrder):
     """Consecutive samples, `size` at a time. Only the last batch can be short."""
 
     def __init__(self, parent: Order, size: int, drop_last: bool = False) -> None:
@@ -29,7 +45,7 @@ class Batch(Step):
         most = int(counts.max(initial=0)) * self._size
         return np.minimum(counts * self._size, self.parent.length(epoch, most))
 
-    def at(self, epoch: int, positions: Ints) -> Picks:
+    def at(self, epoch: int, positions: Ints) -> Selection:
         starts = positions * self._size
         sizes = self._samples_in(epoch, positions + 1) - starts
         return replace(self.parent.at(epoch, ranges(starts, sizes)), sizes=sizes)

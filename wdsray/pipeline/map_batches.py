@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wdsray.pipeline.step import PlanStep
 from wdsray.plan.order import Order
+from wdsray.plan.step import PlanStep
 from wdsray.reader.spec import BatchMap
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from wdsray.columns.indexed import IndexedSource
 
 
-class Addition(ABC):
+class ColumnProvider(ABC):
     """An addition as the user wrote it. It holds only its arguments, so it is picklable."""
 
     @property

@@ -10,28 +10,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.indexed import IndexedSource, IndexFacts
+from wdsray.columns.indexed import IndexedMetadata, IndexedSource
 from wdsray.columns.rows import Side
 from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds
-from wdsray.plan.picks import ROW_BITS, ROW_MASK, Picks
+from wdsray.plan.selection import ROW_BITS, ROW_MASK, Selection
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import Attached, ReadRequest
 from wdsray.storage.access import Shard
 
 
 def request_for(
-    facts: IndexFacts, recipes: Sequence[Recipe], picks: Picks, seeds: Seeds
+    metadata: IndexedMetadata, recipes: Sequence[Recipe], selection: Selection, seeds: Seeds
 ) -> ReadRequest:
     """`recipes` has the one that each leaf's samples will go through."""
-    sizes = np.ones_like(picks.ids) if picks.sizes is None else picks.sizes
-    groups = list(facts.by_leaf(picks.ids))
+    sizes = np.ones_like(selection.ids) if selection.sizes is None else selection.sizes
+    groups = list(metadata.by_leaf(selection.ids))
     shards: list[Shard] = []
     parts = []
     for leaf, rows, places in groups:
-        reach = None if picks.reach is None else leaf.stored(picks.reach[places] & ROW_MASK)
+        neighbours = (
+            None
+            if selection.neighbours is None
+            else leaf.stored(selection.neighbours[places] & ROW_MASK)
+        )
         part = _renumbered(
-            leaf.catalog.locate(leaf.stored(rows), reach), leaf.catalog.shards, shards
+            leaf.catalog.locate(leaf.stored(rows), neighbours), leaf.catalog.shards, shards
         )
         if leaf.rows is not leaf.stored_rows:
             part = _with(part, "key", leaf.values("__key__", rows).cast(part["key"].type))
@@ -39,17 +43,17 @@ def request_for(
     samples = pa.concat_batches(parts)
     if len(parts) > 1:
         samples = samples.take(inverse([places for _, _, places in groups]))
-    samples = samples.append_column("leaf", pa.array(picks.ids >> ROW_BITS))
+    samples = samples.append_column("leaf", pa.array(selection.ids >> ROW_BITS))
     samples = samples.append_column("seed", pa.array(seeds))
     joined: dict[tuple[int | None, str], pa.Array] = {
-        (None, f"__{name}__"): pa.array(mark) for name, mark in picks.marks.items()
+        (None, f"__{name}__"): pa.array(mark) for name, mark in selection.marks.items()
     }
     for leaf, _, _ in groups:
-        number = facts.leaves.index(leaf)
+        number = metadata.leaves.index(leaf)
         for name in (*recipes[number].joined, *leaf.rows.hidden):
-            joined[number, name] = facts.gather(picks.ids, partial(_joined, leaf, name))
+            joined[number, name] = metadata.gather(selection.ids, partial(_joined, leaf, name))
     request = ReadRequest(shards, samples, joined, sizes)
-    sides = (s for leaf, _, at in groups for s in _attached(leaf, request, picks, at))
+    sides = (s for leaf, _, at in groups for s in _attached(leaf, request, selection, at))
     return replace(request, attached=tuple(sides))
 
 
@@ -71,17 +75,19 @@ def _joined(owner: IndexedSource, column: str, leaf: IndexedSource, rows: Ints) 
 
 
 def _attached(
-    leaf: IndexedSource, request: ReadRequest, picks: Picks, places: Ints | slice
+    leaf: IndexedSource, request: ReadRequest, selection: Selection, places: Ints | slice
 ) -> Iterator[Attached]:
     for side in leaf.rows.sides:
-        rows = side.places[(picks.ids[places] & ROW_MASK) - leaf.rows.first]
-        own, rows = np.arange(len(picks.ids))[places][rows >= 0], rows[rows >= 0]
+        rows = side.places[(selection.ids[places] & ROW_MASK) - leaf.rows.first]
+        own, rows = np.arange(len(selection.ids))[places][rows >= 0], rows[rows >= 0]
         if not len(own):
             continue
-        reach, shards = None, list[Shard]()
-        if picks.reach is not None:
-            reach = _reach(side, rows, (picks.reach[own] & ROW_MASK) - leaf.rows.first)
-        samples = _only(side.catalog.locate(rows, reach), side)
+        neighbours, shards = None, list[Shard]()
+        if selection.neighbours is not None:
+            neighbours = _neighbours(
+                side, rows, (selection.neighbours[own] & ROW_MASK) - leaf.rows.first
+            )
+        samples = _only(side.catalog.locate(rows, neighbours), side)
         samples = _renumbered(samples, side.catalog.shards, shards)
         samples = _with(samples, "key", request.samples["key"].take(own))
         for name in ("leaf", "seed"):
@@ -90,14 +96,14 @@ def _attached(
         yield Attached(side.storage, own, ReadRequest(shards, samples, joined, np.ones_like(own)))
 
 
-def _reach(side: Side, rows: Ints, reach: Ints) -> Ints:
+def _neighbours(side: Side, rows: Ints, neighbours: Ints) -> Ints:
     """The neighbours there, where the side shards keep the samples' order."""
-    first, last = side.places[reach].T
+    first, last = side.places[neighbours].T
     near = (
         (first >= 0)
         & (first <= rows)
         & (rows <= last)
-        & (last - first <= 2 * np.ptp(reach, axis=1))
+        & (last - first <= 2 * np.ptp(neighbours, axis=1))
     )
     return np.column_stack([np.where(near, first, rows), np.where(near, last, rows)])
 

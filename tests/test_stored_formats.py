@@ -6,16 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import wdsray
 from tests.support.catalogs import catalog_of, payloads, shardset
 from tests.support.datasets import numbered, write_shards
 from tests.support.tar_builder import make_tar
-from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
 from wdsray.index.shard_index import ShardIndex
-from wdsray.index.summary import Summary
 from wdsray.storage.access import Shard
 
 STORED = Path(__file__).parent / "stored"
@@ -52,27 +51,14 @@ def test_states_of_format_1_resume_the_same_batches(tmp_path):
             assert [", ".join(batch["seen"]) for batch in loader] == stored[name]["rest"], name
 
 
-def test_index_files_of_format_1_open():
-    index = ShardIndex.from_buffer((STORED / "1.index").read_bytes())
-    index.validate()
-    assert index.rows["key"].to_pylist() == ["s00000", "s00001"]
-    assert index.rows["members"][1].as_py() == [
-        {"field": "cls", "offset": 2560, "size": 1, "channel": -1},
-        {"field": "txt", "offset": 3584, "size": 6, "channel": -1},
-    ]
-    assert ColumnPart.from_buffer((STORED / "1.column").read_bytes()).values.to_pylist() == [0, 1]
-    summary = Summary.from_bytes((STORED / "1.json").read_bytes())
-    assert (summary.counts, summary.fields) == ([2], {"cls": 2, "txt": 2})
-
-
 def test_cached_files_keep_their_names():
     folder, shard = IndexFolder(shardset("/data")), Shard("/data/0.tar", 1, "2")
-    assert folder.index_name(shard) == "3cc56bbe5622b6dadeba89ef24767e21.index"
+    assert folder.index_name(shard) == "8fe03529fedc82924018302560708f11.index"
     assert (
         folder.column_name(shard, "cls")
-        == "3cc56bbe5622b6dadeba89ef24767e21-f33dee40d526a237.column"
+        == "8fe03529fedc82924018302560708f11-f33dee40d526a237.column"
     )
-    assert folder.summary_name([shard]) == "3cc56bbe5622b6dadeba89ef24767e21.json"
+    assert folder.summary_name([shard]) == "8fe03529fedc82924018302560708f11.json"
 
 
 def cache_of(shard, index, column=None, summary=None, **rule):
@@ -90,26 +76,18 @@ def cache_of(shard, index, column=None, summary=None, **rule):
     return shard.parent / "index"
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_cache_is_used_without_opening_the_shard(tmp_path, version):
+@pytest.mark.parametrize(("version", "jobs"), [(1, 2), (2, 0)])
+def test_a_stored_cache_is_used_if_it_is_current_and_else_built_again(tmp_path, version, jobs):
     shard, built = Path(write_shards(tmp_path, numbered(2), 1), "part-000.tar"), []
     folder = cache_of(shard, *(f"{version}.{kind}" for kind in ("index", "column", "json")))
-    catalog, _ = catalog_of(shard, ["cls"], built, index_dir=folder)
-    assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}
-    assert (catalog.values("cls", np.arange(2)).to_pylist(), built) == ([0, 1], [])
-    assert catalog.summary.digests == [
-        ShardIndex.from_buffer((STORED / "1.index").read_bytes()).digest[:10]
-    ]
+    for _ in range(2):  # The second time, nothing more is built.
+        catalog, _ = catalog_of(shard, ["cls"], built, index_dir=folder)
+        assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}
+        assert catalog.values("cls", np.arange(2)).to_pylist() == [0, 1]
+        assert len(built) == jobs
+    # States hold these digests, so a rebuilt index must have those of the stored one.
     assert catalog.summary.digest == json.loads((STORED / "1.json").read_text())["digest"]
-    assert ShardIndex.from_buffer(next(folder.glob("*.index")).read_bytes()).format == 2
-
-
-def test_a_summary_of_format_1_is_not_believed(tmp_path):
-    shard = Path(write_shards(tmp_path, numbered(2), 1), "part-000.tar")
-    folder = cache_of(shard, "1.index", None, "1.json")
-    [summary] = folder.glob("*.json")
-    summary.write_text(summary.read_text().replace("[2]", "[1]"))
-    assert len(catalog_of(shard, index_dir=folder)[0]) == 2
+    assert catalog.summary.digests == json.loads((STORED / "2.json").read_text())["digests"]
 
 
 def test_an_index_of_format_1_gains_its_channel_labels_and_keeps_its_digest(tmp_path):
@@ -117,8 +95,9 @@ def test_an_index_of_format_1_gains_its_channel_labels_and_keeps_its_digest(tmp_
     folder = cache_of(shard, "1-channels.index", **rule)
     catalog, _ = catalog_of(shard, index_dir=folder, **rule)
     assert catalog.channels == {"png": ["1", "2", "3"]}
-    old, new = STORED / "1-channels.index", next(folder.glob("*.index"))
-    assert len({ShardIndex.from_buffer(path.read_bytes()).digest for path in (old, new)}) == 1
+    old = pa.ipc.open_file(STORED / "1-channels.index").schema.metadata[b"wdsray.about"]
+    new = ShardIndex.from_buffer(next(folder.glob("*.index")).read_bytes())
+    assert new.digest == json.loads(old)["digest"]
 
 
 def test_an_index_of_format_1_loses_its_clutter(tmp_path):
@@ -127,13 +106,37 @@ def test_an_index_of_format_1_loses_its_clutter(tmp_path):
     assert payloads(catalog) == {"d/a": [b"d/a.png"]}
 
 
-@pytest.mark.usefixtures("cluster")
-def test_a_written_shard_of_format_1_is_read_through_its_sidecar(tmp_path):
-    from wdsray.index.indexer import sidecar_index
-
+def test_a_shard_with_a_sidecar_of_format_1_is_scanned(tmp_path):
     for name in ("part-000.tar", "part-000.tar.idx"):
         shutil.copy(STORED / name, tmp_path)
-    samples = wdsray.read(tmp_path)
-    shards = samples._pipeline.root.shards
-    assert sidecar_index(shards, shards.storage.list(shards.urls)[0])
-    assert [sample["txt"] for sample in samples.decode()] == ["text 0", "text 1"]
+    catalog, problems = catalog_of(tmp_path)
+    assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}
+    assert catalog.shards[0].sidecar and not problems
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_rerun_changes_no_shard_whose_sidecar_has_format_1(tmp_path):
+    """Without the record in its sidecar, a shard is kept only if it comes out the same again."""
+    (note := tmp_path / "note").write_text("text")
+    path, out = str(note), tmp_path / "out"
+    samples = wdsray.read(write_shards(tmp_path / "in", numbered(6), 1))
+    samples = samples.map(
+        lambda sample: sample | {"txt": sample["txt"].replace(b"text", Path(path).read_bytes())}
+    )
+
+    def rerun():
+        shutil.copy(STORED / "part-000.tar.idx", out / "part-000000.tar.idx")
+        wdsray.write(samples, out, max_samples=2)
+
+    def shards():
+        return {shard.name: shard.read_bytes() for shard in out.glob("*.tar")}
+
+    wdsray.write(samples, out, max_samples=2)
+    before = shards()
+    assert before["part-000000.tar"] == (STORED / "part-000.tar").read_bytes()
+    rerun()
+    assert shards() == before and len(before) == 3
+    note.write_text("other")
+    with pytest.raises(wdsray.WdsrayError, match="overwrite=True"):
+        rerun()
+    assert shards() == before

@@ -33,7 +33,6 @@ class ColumnPart:
 
     values: pa.Array
     errors: dict[int, DataError]
-    format: int = FORMAT
 
     def to_bytes(self) -> bytes:
         errors = json.dumps({row: error.args for row, error in self.errors.items()})
@@ -47,29 +46,26 @@ class ColumnPart:
 
     @classmethod
     def from_buffer(cls, buffer: bytes | pa.Buffer, *, checked: bool = False) -> ColumnPart:
-        """Raises ValueError if the file is damaged or has a later version of the format.
-
-        Version 1 has no checksum, so only its structure can be checked.
+        """Raises ValueError if the file is damaged or has another version of the format.
 
         Args:
-            checked: Whether this very file has been opened before, and need not be read through.
+            checked: Whether this file's checksum has been verified already.
         """
         try:
-            content, version = pa.py_buffer(buffer), 1
-            if (trailer := content[-_TRAILER:].to_pybytes()).endswith(_MAGIC):
-                content, version = content[:-_TRAILER], FORMAT
-                if not checked and trailer != _trailer(content):
-                    raise ValueError("it is damaged")
+            file = pa.py_buffer(buffer)
+            content, trailer = file[:-_TRAILER], file[-_TRAILER:].to_pybytes()
+            if not checked and trailer != _trailer(content):
+                raise ValueError("it is damaged")
             reader = pa.ipc.open_file(content)
-            if int(reader.schema.metadata[b"wdsray.format"]) != version:
+            if int(reader.schema.metadata[b"wdsray.format"]) != FORMAT:
                 raise ValueError("it has another format version")
             stored = json.loads(reader.schema.metadata[b"wdsray.errors"]).items()
             errors: dict[int, DataError] = {int(row): SampleError(*args) for row, args in stored}
             array = reader.get_batch(0)["value"]
-            array.validate(full=version == 1 and not checked)
+            array.validate()
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(f"not a usable column: {error}") from error
-        return cls(array, errors, version)
+        return cls(array, errors)
 
 
 def _trailer(content: bytes | pa.Buffer) -> bytes:

@@ -7,7 +7,6 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 
@@ -22,11 +21,6 @@ from wdsray.storage.disk import Draft
 
 _LOCAL = Storage()
 _SMALL = 64 << 10
-# The options that every name depends on. Later ones count only when set, so that names stay.
-_FIRST_OPTIONS = (
-    *("key", "channels"),
-    *("member_bytes", "header_bytes", "pixels", "unpacked_bytes", "json_depth"),
-)
 
 
 class IndexFolder:
@@ -39,7 +33,7 @@ class IndexFolder:
 
     def __init__(self, shards: ShardSet) -> None:
         folder, storage = shards.index_dir, shards.storage
-        self._options = _options(shards)
+        self._options = repr((shards.rule, shards.limits))
         self._shared = folder if folder and not _LOCAL.is_local(folder) else None
         self._storage = storage
         self._path = Path(storage.cache_dir or cache_root()).expanduser() / "index"
@@ -176,10 +170,3 @@ def _write(path: Path, data: bytes) -> None:
     with Draft(str(path.parent)) as draft:
         draft.file.write(data)
         draft.publish(str(path))
-
-
-def _options(shards: ShardSet) -> str:
-    given = [(f, getattr(own, f.name)) for own in (shards.rule, shards.limits) for f in fields(own)]
-    first = [str(value) for f, value in given if f.name in _FIRST_OPTIONS]
-    later = [f"{f.name}={v}" for f, v in given if f.name not in _FIRST_OPTIONS and v != f.default]
-    return ":".join([*first, *later])

@@ -18,7 +18,6 @@ from wdsray.index.indexer import IndexJob, build
 from wdsray.index.shard_index import ShardIndex
 from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
-from wdsray.index.upgrade import column_holds, index_holds
 from wdsray.storage.access import Shard
 
 T = TypeVar("T")
@@ -94,10 +93,8 @@ class IndexFiles:
             self._folder.store(self._name)
 
     def _summary(self) -> Summary | None:
-        """One of version 1 has no checksum, so it is made anew from the indexes."""
         buffer = self._folder.read(self._name)
-        summary = None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
-        return summary if summary and summary.format > 1 else None
+        return None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
 
     def _complete(self, summary: Summary | None, columns: Sequence[str]) -> Summary:
         done = summary.columns if summary else []
@@ -172,19 +169,16 @@ class IndexFiles:
             ) from None
 
     def _open(self, number: int, column: str | None) -> ShardIndex | ColumnPart:
-        name = self._file_name(number, column)
-        buffer = self._folder.read(name) or b""
+        buffer = self._folder.read(self._file_name(number, column)) or b""
         file: ShardIndex | ColumnPart
         if column is None:
             file = ShardIndex.from_buffer(buffer)
-            count, holds = len(file.rows), index_holds(file)
+            count = len(file.rows)
         else:
             file = ColumnPart.from_buffer(buffer, checked=(number, column) in self._checked)
-            count, holds = len(file.values), column_holds(column, file)
-        if not holds or (self._counts and self._counts[number] not in (0, count)):
+            count = len(file.values)
+        if self._counts and self._counts[number] not in (0, count):
             raise ValueError("it does not have the samples that it should")
         if column is not None and len(buffer) > _LARGE_COLUMN:
             self._checked.add((number, column))
-        if column is None and file.format == 1:
-            self._folder.keep(name, file.to_bytes())  # Or each opening would read all of it.
         return file

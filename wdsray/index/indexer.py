@@ -15,7 +15,6 @@ from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.headers import BLOCK, written_header
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import Listing, list_members
-from wdsray.index.upgrade import index_holds
 from wdsray.storage.access import Shard
 from wdsray.storage.ranges import fetch
 from wdsray.storage.shard_reader import ShardReader
@@ -103,14 +102,14 @@ def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
         index = ShardIndex.from_buffer(data)
         index.validate()
     except ValueError:
-        return None  # Another tool's .idx, or a damaged one: scanning is always right.
+        return None  # It is damaged, of another version or another tool's, so the shard is scanned.
     sizes = np.from_dlpack(index.rows["members"].values.field("size"))
     if index.facts.get("size") != shard.size or sizes.max(initial=0) > shards.limits.member_bytes:
         return None
     offsets, lengths = np.array(edge_ranges(shard.size)).T
     edges = fetch(shards.storage, [shard], np.zeros(2, np.int64), offsets, lengths)
     found = sidecar_facts(shard.size, [edge for edge in edges if isinstance(edge, bytes)])
-    if not (found.items() <= index.facts.items() and index_holds(index)):
+    if not found.items() <= index.facts.items():
         return None
     return index if shards.rule == KeyRule() else _regrouped(index, shards)
 

@@ -42,7 +42,6 @@ class ShardIndex:
         ignored: The number of files that belong to no sample, such as `README`.
         channels: For each field with channels, all of their labels in natural order.
         facts: JSON values about the shard as a whole, stored as they are.
-        format: The version of the file that it came from.
     """
 
     rows: pa.RecordBatch
@@ -52,7 +51,6 @@ class ShardIndex:
     ignored: int = 0
     channels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
-    format: int = dataclasses.field(default=FORMAT, compare=False)
     _checker: Checker | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def to_bytes(self) -> bytes:
@@ -78,31 +76,28 @@ class ShardIndex:
 
     @classmethod
     def from_buffer(cls, buffer: bytes | memoryview | pa.Buffer) -> ShardIndex:
-        """Open an index without copying or reading its rows. One of version 1 is checked whole.
+        """Open an index without copying or reading its rows.
 
-        Raises ValueError if the file is damaged or has a later version of the format.
+        Raises ValueError if the file is damaged or has another version of the format.
         """
         try:
             reader = pa.ipc.open_file(pa.py_buffer(buffer))
             schema = reader.schema
             metadata = schema.metadata
-            if (version := int(metadata[b"wdsray.format"])) not in (1, FORMAT):
-                raise ValueError(f"it has format version {version}, and we read up to {FORMAT}")
+            if (version := int(metadata[b"wdsray.format"])) != FORMAT:
+                raise ValueError(f"it has format version {version}, not {FORMAT}")
             about = metadata[b"wdsray.about"]
             if crc32(about) != int(metadata[b"wdsray.about_crc"]) or not schema.equals(SCHEMA):
                 raise ValueError("its description is damaged")
             rows = reader.get_batch(0).replace_schema_metadata()
-            rows.validate(full=version == 1)
+            rows.validate()
             members = rows["members"].values
             if any(array.null_count for array in (*rows.columns, members, *members.flatten())):
                 raise ValueError("it has missing values")
             parts = json.loads(about)
-            if version != 1:
-                parts["_checker"] = Checker(rows, **parts.pop("checksums"))
-            elif crc32(b"".join(_content(rows))) != int(metadata[b"wdsray.rows_crc"]):
-                raise ValueError("its rows are damaged")
+            checker = Checker(rows, **parts.pop("checksums"))
             problems = tuple(_ERRORS[kind](*args) for kind, *args in parts.pop("problems"))
-            return cls(rows, problems=problems, format=version, **parts)
+            return cls(rows, problems=problems, _checker=checker, **parts)
         except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(f"not a usable wdsray index: {error}") from error
 

@@ -33,7 +33,6 @@ class Summary:
             labels. None of its samples is counted.
         pack_channels: The `channels` that `pack` was given for any of the shards.
         doubtful: The shards whose long padding could also be a lost end, with its length.
-        format: The version of the file that it came from.
     """
 
     counts: list[int] = field(default_factory=list)
@@ -48,7 +47,6 @@ class Summary:
     lacking: list[list] = field(default_factory=list)
     pack_channels: str | None = None
     doubtful: list[list[int]] = field(default_factory=list)
-    format: int = FORMAT
 
     @classmethod
     def of(cls, indexes: Iterable[ShardIndex | ShardError], all_channels: bool) -> Summary:
@@ -88,17 +86,17 @@ class Summary:
         return [(n, (ShardError if own else SampleError)(*args)) for n, own, *args in self.problems]
 
     def to_bytes(self) -> bytes:
-        parts = asdict(self)
+        parts = {**asdict(self), "format": FORMAT}
         parts["packed"] = parts.pop("compressed")
         return json.dumps({**parts, "crc": _crc(parts)}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Summary | None:
-        """None if the file is damaged or has a later version. Version 1 has no checksum."""
+        """None if the file is damaged or has another version of the format."""
         try:
             parts = json.loads(data)
-            crc = parts.pop("crc", None)
-            if (parts["format"], crc) not in ((1, None), (FORMAT, _crc(parts))):
+            crc = parts.pop("crc")
+            if crc != _crc(parts) or parts.pop("format") != FORMAT:
                 return None
             return cls(compressed=parts.pop("packed"), **parts)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

@@ -2,9 +2,11 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import random
 import shutil
+import signal
 
 import fsspec
 import numpy as np
@@ -12,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import wdsray
-from tests.support.catalogs import catalog_of
+from tests.support.catalogs import catalog_of, shardset
 from tests.support.datasets import numbered, write_shards
 from wdsray.errors import WdsrayError
 from wdsray.index import folder as folder_module
@@ -154,6 +156,20 @@ def test_an_index_dir_that_is_a_file_is_named(data, tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(match="(?s)index folder .*file.* cannot be written.*writable folder"):
         assert len(catalog_of(data / "small", index_dir=tmp_path / "file")[0]) == 12
+
+
+@pytest.mark.timeout(60)
+def test_a_worker_forked_while_indexing_does_not_keep_the_lock(data, tmp_path):
+    folder = folder_module.IndexFolder(shardset(data / "small", tmp_path))
+    worker = multiprocessing.get_context("fork").Process(target=signal.pause)
+    try:
+        with folder.turn("name"):
+            worker.start()
+        with folder.turn("name"):
+            assert worker.is_alive()
+    finally:
+        worker.kill()
+        worker.join()
 
 
 def test_damage_changes_no_batch(data, tmp_path):

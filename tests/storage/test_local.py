@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import wdsray
 from tests.support.servers import SECRET
 from tests.support.storage_cases import DATA, expected, get, one_shard, read_all
 from wdsray.errors import ShardError, WdsrayError
@@ -129,6 +130,15 @@ def test_what_precedes_damage_stays_readable(tmp_path, codec, harm):
         data, reader = read_all(Storage(), shard)
         assert harm in reader.damage
         assert len(data) > 280_000 and (DATA[0] + DATA[1]).startswith(data)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("codec", COMPRESSORS)
+@pytest.mark.parametrize("rest", [b"", b"\xff" * 500], ids=["cut short", "corrupt"])
+def test_a_stream_that_gives_no_byte_is_a_shard_error(tmp_path, codec, rest):
+    (tmp_path / "a.tar").write_bytes(COMPRESSORS[codec](DATA[0])[:10] + rest)
+    with pytest.raises(ShardError, match="the compressed stream is"):
+        wdsray.read(tmp_path / "a.tar").batch(1).loader(local=True)
 
 
 def test_pipes_are_opt_in_and_run_once(tmp_path, folder):

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import pyarrow.fs as pafs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from tests.support.servers import SECRET, http_server, s3_server
 from tests.support.storage_cases import DATA, expected, get, one_shard, read_all, scattered
@@ -145,6 +146,11 @@ def test_the_endpoint_is_part_of_an_id_however_it_is_given(s3, monkeypatch):
                 assert not storage.is_local(url)
                 ids.add(shard.id)
     assert len(ids) == 4
+
+
+def test_a_pyarrow_filesystem_wrapped_for_fsspec_is_read_from_its_first_byte(s3):
+    storage = Storage(ArrowFSWrapper(s3.filesystem()), retries=0, outage_timeout=0)
+    assert get(storage, storage.list(f"{s3.bucket}/set"), [(0, 0, 5)]) == [DATA[0][:5]]
 
 
 def test_a_sidecar_on_the_web_counts_only_if_it_is_no_older(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +16,7 @@ from wdsray.errors import WdsrayError, warn
 from wdsray.index.shardset import ShardSet
 from wdsray.storage import urls
 from wdsray.storage.access import Shard, Storage, cache_root
-from wdsray.storage.disk import Draft
+from wdsray.storage.disk import Draft, locked
 
 _LOCAL = Storage()
 _SMALL = 64 << 10
@@ -158,8 +157,7 @@ class IndexFolder:
             for folder in filter(None, (self._path, self._spare)):
                 with suppress(OSError):  # A read-only folder, or one without locks.
                     folder.mkdir(parents=True, exist_ok=True)
-                    file = stack.enter_context(open(folder / f".{name}.lock", "w"))
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    stack.enter_context(locked(folder / f".{name}.lock"))
                     break
             self.refresh()
             yield

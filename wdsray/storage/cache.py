@@ -5,14 +5,16 @@
     data/<shard id>/tar.<ending>     a compressed shard, decompressed
     data/.used                       the bytes held; its lock guards every addition and removal
 
-Files appear whole and never change, so readers take no lock, and one that is evicted while open
-stays readable. A kill can only leave `.used` too high or `extents` out of date, which costs an
-early recount or a miss. So can damage to them; payloads end in checksums.
+Files appear whole and never change, so readers take no lock, and a file that is evicted while open
+stays readable. A download holds its own lock, and takes that of `.used` last. Nothing is locked
+under `.used`, so no two locks can wait for each other.
+
+A kill or damage can leave `.used` too high or `extents` out of date, which costs only an early
+recount or a miss. Payloads end in a checksum for each block, and a read verifies those it touches.
 """
 
 from __future__ import annotations
 
-import fcntl
 import io
 import os
 import re
@@ -29,7 +31,7 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
 from wdsray.errors import WdsrayError, warn
-from wdsray.storage.disk import Draft, pread
+from wdsray.storage.disk import Draft, locked, pread
 
 _DISK_BLOCK = 4096  # What a small file takes on disk.
 _SHARD_ID = re.compile(r"[0-9a-f]{32}")
@@ -63,8 +65,9 @@ class Cache:
         """The size asked for, or else half of the room on the disk, up to 100 GiB."""
         if self._size:
             return self._size
-        with suppress(OSError), self._locked(".used") as ledger:
-            room = shutil.disk_usage(self.folder).free + self._used(ledger)
+        with suppress(OSError):
+            self._make_folder()
+            room = shutil.disk_usage(self.folder).free + self._used()
             return min(room // 2, 100 << 30)
         return 100 << 30  # Writing will fail too, and say why.
 
@@ -99,11 +102,11 @@ class Cache:
         append_checksums(draft, f"{shard}/{name}")
         size = _on_disk(os.fstat(draft.fd).st_size)
         _touch(draft.fd)
-        with self._locked(".used") as ledger:
-            used = self._used(ledger)
+        with locked(f"{self.folder}/.used") as counter:
+            used = self._used()
             if used + size > self.limit:  # Free a tenth more, so that recounts are rare.
                 used = self._evict(min(self.limit - size, self.limit * 9 // 10))
-            os.pwrite(ledger, _record(used + size), 0)
+            os.pwrite(counter, _counter_bytes(used + size), 0)
             os.makedirs(f"{self.folder}/{shard}", exist_ok=True)
             draft.publish(f"{self.folder}/{shard}/{name}")
             with open(f"{self.folder}/{shard}/extents", "ab") as file:
@@ -111,12 +114,13 @@ class Cache:
 
     @contextmanager
     def lock(self, shard: str, name: str) -> Iterator[None]:
-        """Exclude other threads and processes that want the same thing. Dies with its holder."""
+        """Make other threads and processes that want the same download wait for this one."""
         path = f"{self.folder}/.{shard}-{name}.lock"
         with ExitStack() as stack:
             with suppress(OSError):  # Without a lock, the worst outcome is a second download.
+                self._make_folder()
                 while True:
-                    fd = stack.enter_context(self._locked(os.path.basename(path)))
+                    fd = stack.enter_context(locked(path))
                     with suppress(FileNotFoundError):
                         if os.path.samestat(os.fstat(fd), os.stat(path)):
                             break
@@ -124,26 +128,25 @@ class Cache:
                 stack.callback(_remove, path)
             yield
 
-    @contextmanager
-    def _locked(self, name: str) -> Iterator[int]:
+    def _make_folder(self) -> None:
         if not os.path.isdir(self.folder):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)  # The data may be private.
-        fd = os.open(f"{self.folder}/{name}", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield fd
-        finally:
-            with suppress(OSError):  # Closing is not enough if a fork has copied the descriptor.
-                fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
 
-    def _used(self, ledger: int) -> int:
-        record = os.pread(ledger, 16, 0)
-        used = int.from_bytes(record[:8], "little", signed=True)
-        return used if record == _record(used) else self._evict(1 << 62)
+    def _used(self) -> int:
+        """The bytes held: from `.used`, or counted if that is absent or damaged."""
+        with suppress(OSError), open(f"{self.folder}/.used", "rb", buffering=0) as file:
+            stored = file.read(16)
+            used = int.from_bytes(stored[:8], "little", signed=True)
+            if stored == _counter_bytes(used):
+                return used
+        return sum(size for _, size, _, _ in self._scan())
 
-    def _evict(self, target: int) -> int:
-        """Recount, and remove the oldest files down to `target` bytes. Only ever our own."""
+    def _scan(self) -> list[tuple[int, int, str, str]]:
+        """Each cached file's last use, size on disk, folder and name.
+
+        This also removes what killed processes left over an hour ago. Files that are not the
+        cache's own are neither listed nor removed.
+        """
         files = []
         for entry in list(os.scandir(self.folder)):
             with suppress(OSError):
@@ -152,14 +155,20 @@ class Cache:
                 elif _SHARD_ID.fullmatch(entry.name):
                     for name in filter(_PAYLOAD.fullmatch, os.listdir(entry)):
                         status = os.stat(f"{entry.path}/{name}")
-                        files.append((status.st_mtime_ns, status.st_size, entry.path, name))
-        used = sum(_on_disk(size) for _, size, _, _ in files)
+                        size = _on_disk(status.st_size)
+                        files.append((status.st_mtime_ns, size, entry.path, name))
+        return files
+
+    def _evict(self, target: int) -> int:
+        """Remove the least recently used files down to `target` bytes, and return what is left."""
+        files = self._scan()
+        used = sum(size for _, size, _, _ in files)
         thinned = set()
         for _, size, folder, name in sorted(files):
             if used <= target:
                 break
             _remove(f"{folder}/{name}")
-            used -= _on_disk(size)
+            used -= size
             thinned.add(folder)
         for folder in thinned:
             _remove(f"{folder}/extents")
@@ -170,7 +179,7 @@ class Cache:
         return used
 
 
-def _record(used: int) -> bytes:
+def _counter_bytes(used: int) -> bytes:
     return struct.pack("<qq", used, zlib.crc32(b"%d" % used))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import stat
 import uuid
@@ -95,6 +96,22 @@ class Draft:
         os.close(self.fd)
         with suppress(FileNotFoundError):
             os.unlink(self._hidden)
+
+
+@contextmanager
+def locked(path: str | os.PathLike[str]) -> Iterator[int]:
+    """Lock a file against other threads and processes, and give its descriptor.
+
+    The lock ends with its holder. It is not reentrant: taking it twice waits for ever.
+    """
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield fd
+    finally:
+        with suppress(OSError):  # Closing is not enough if a fork has copied the descriptor.
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
 
 
 def info(status: os.stat_result) -> Info:

@@ -153,6 +153,8 @@ def wrap(fs: Any, policy: RetryPolicy) -> Store:
     """The store for a user's file system."""
     if isinstance(fs, pafs.PyFileSystem) and isinstance(fs.handler, pafs.FSSpecHandler):
         fs = fs.handler.fs
+    if isinstance(fs, ArrowFSWrapper):  # It cannot read a range that starts at byte 0.
+        fs = fs.fs
     return (ArrowStore if isinstance(fs, pafs.FileSystem) else FsspecStore)(fs, policy)
 
 

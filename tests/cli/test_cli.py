@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from typer.main import get_command
 
 import wdsray
 from tests.support.command_line import data, text
@@ -22,7 +23,8 @@ from tests.support.datasets import (
     write_tar,
 )
 from tests.support.videos import all_frames, film
-from wdsray.cli.options import size
+from wdsray.cli import app
+from wdsray.cli.reading_options import size
 
 on_ray = pytest.mark.usefixtures("cluster")
 
@@ -219,6 +221,11 @@ def test_errors_have_a_message_and_an_exit_code(wells, options, code, words):
     result = text("inspect", wells, *options, "--json", code=code)
     assert words in result.stderr
     assert words in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize("name", get_command(app).commands)
+def test_every_option_has_help(name):
+    assert [p.name for p in get_command(app).commands[name].params if len(p.help or "") < 15] == []
 
 
 def test_sizes_have_units():

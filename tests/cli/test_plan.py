@@ -10,7 +10,7 @@ import pytest
 import wdsray
 from tests.support.command_line import data, text
 from tests.support.datasets import numbered, screen, write_shards
-from wdsray.tools.plan import drift_of
+from wdsray.tools.epoch_stats import drift_of
 
 
 @pytest.fixture(scope="module")

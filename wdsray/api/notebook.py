@@ -16,14 +16,15 @@ from PIL import Image
 
 from wdsray.errors import WdsrayError
 from wdsray.media.decoder import Decoder
+from wdsray.media.imaging.thumbnails import thumbnail
 from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.reader.failures import Policy
 from wdsray.reader.local import read_locally
 from wdsray.reader.steps import Decode, apply
-from wdsray.tools.contact_sheet import picture
 
 _SAMPLES = 6
+_SIDE = 160  # Of a thumbnail.
 _MOST_SHARD_BYTES = 4 << 30
 
 
@@ -79,6 +80,6 @@ def _field(name: Any, value: Any) -> str:
     text = escape(f"{name}: {value.dtype} {value.shape}")
     if value.ndim < 2 or value.dtype.kind not in "biuf" or sorted(value.shape)[-2] < 3:
         return text
-    picture(value).save(file := io.BytesIO(), "PNG")
+    thumbnail(value, _SIDE).save(file := io.BytesIO(), "PNG")
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return f'{text}<br><img src="{source}">'

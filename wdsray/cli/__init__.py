@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import typer
 
-from wdsray.cli import check, make, plan
+from wdsray.cli.batching_options import Batching
 from wdsray.cli.command import register
+from wdsray.cli.reading_options import Reading, ReadingOrSkipping
+from wdsray.tools import index, inspect, pack, plan, reshard, verify
 
 app = typer.Typer(
     help="Make, check and plan WebDataset tar shards, with Ray.",
@@ -17,8 +19,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (check.inspect, check.verify, check.index, make.pack, make.reshard, plan.plan):
-    register(app, _command)
+register(app, inspect.inspect, Reading, columns="--column -c")
+register(app, verify.verify, Reading)
+register(app, index.index, Reading, columns="--column -c")
+register(app, pack.pack, sheet="--table-sheet")
+register(app, reshard.reshard, ReadingOrSkipping, group_by="--group --group-by")
+register(app, plan.plan, Batching, group="--purity")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,27 +1,30 @@
-"""What all commands share: `--json`, `--address`, error messages and exit codes."""
+"""Turns a tool into a command: its options, `--json`, `--address`, messages and exit codes."""
 
 import dataclasses
 import inspect
 import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from enum import IntEnum
-from functools import partial
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO, get_type_hints
 
 import typer
 from rich.console import Console
 
 from wdsray import loopback
 from wdsray.cli import show
+from wdsray.cli.reading_options import Reading, size
 from wdsray.errors import DataError, WdsrayError, printable
 
 Result = dict[str, Any]
 
-# The library's messages name its arguments. These are the same on the command line.
+_DOCUMENTED = re.compile(r"^    (\w+): (.+(?:\n {8}.+)*)", re.MULTILINE)  # An entry under "Args:".
+
+# The library's messages name its arguments. These are their flags.
 _FLAGS = {
     "key='last_dot'": "--key last_dot",
     "select_channels=": "--select-channels",
@@ -62,31 +65,80 @@ class Common:
     ] = None
 
 
-def register(app: typer.Typer, command: Callable[..., Result]) -> None:
-    """Add a command. A parameter whose type is a dataclass stands for one option per field."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)
-    }
-    plain = [parameter for name, parameter in own.items() if name not in groups]
-    for group in (*groups.values(), Common):
-        plain += inspect.signature(group).parameters.values()
+def register(
+    app: typer.Typer, tool: Callable[..., Result], source: type[Reading] | None = None, **flags: str
+) -> None:
+    """Make a command of a function in `wdsray.tools`, with an option for each of its parameters.
+
+    Args:
+        app: What to add it to.
+        tool: The function.
+        source: The options that build its first argument, if that is a pipeline.
+        flags: By parameter, the flags that are not simply its name.
+    """
+    own = _options(tool, flags, skip=1 if source else 0)
+    listed = [*(_parameters(source) if source else ()), *own.values(), *_parameters(Common)]
+    declared = {p.name: p for p in listed}  # An option that `source` shares is the tool's.
 
     def run(context: typer.Context, **given: Any) -> None:
-        def gather(group: Any) -> Any:
-            return group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
+        def filled(group: Any) -> Any:
+            return group(**{field.name: given[field.name] for field in dataclasses.fields(group)})
 
-        common, gathered = gather(Common), {name: gather(kind) for name, kind in groups.items()}
-        flags = {flag for parameter in context.command.params for flag in parameter.opts}
-        work, out = partial(command, **gathered, **given), sys.stdout
+        def work() -> Result:
+            arguments = {name: given[option.name] for name, option in own.items()}
+            arguments = {
+                name: size(value) if _is_size(name) else value
+                for name, value in arguments.items()
+                if value is not None
+            }
+            return tool(filled(source).build(), **arguments) if source else tool(**arguments)
+
+        known = {flag for parameter in context.command.params for flag in parameter.opts}
+        out = sys.stdout
         with redirect_stdout(sys.stderr):
-            raise typer.Exit(_run(command.__name__, work, common, flags, out))
+            raise typer.Exit(_run(tool.__name__, work, filled(Common), known, out))
 
-    parameters = [inspect.signature(run).parameters["context"], *plain]
+    parameters = [_parameters(run)[0], *declared.values()]
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in parameters}
-    app.command(command.__name__, help=command.__doc__)(run)
+    app.command(tool.__name__, help=(tool.__doc__ or "").partition("\n")[0])(run)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def _options(
+    tool: Callable[..., Result], flags: dict[str, str], skip: int
+) -> dict[str, inspect.Parameter]:
+    """Each parameter as Typer takes it: named as its flag, with its help from the docstring."""
+    # The tools do not import these two classes, which is slow.
+    types = get_type_hints(tool, localns={"Samples": Any, "Batches": Any})
+    helps = dict(_DOCUMENTED.findall(inspect.getdoc(tool) or ""))
+    options = {}
+    for parameter in _parameters(tool)[skip:]:
+        name, kind, default = parameter.name, types[parameter.name], parameter.default
+        spellings = flags.get(name, "--" + name.replace("_", "-")).split()
+        help, metavar = " ".join(helps.get(name, "").split()), None
+        if kind == Sequence[str]:
+            kind, default, help, metavar = list[str] | None, None, f"{help} Repeatable.", "COLUMN"
+        elif _is_size(name):
+            kind, help, metavar = str | None, f"{help} Takes units, as in 500MB or 1GiB.", "SIZE"
+        if default is parameter.empty:
+            info = typer.Argument(help=help, metavar=name.upper())
+        else:
+            info = typer.Option(*spellings, help=help, metavar=metavar)
+        options[name] = parameter.replace(
+            name=spellings[0].removeprefix("--").replace("-", "_"),
+            annotation=Annotated[kind, info],
+            default=default,
+        )
+    return options
+
+
+def _is_size(name: str) -> bool:
+    return name.endswith("_bytes")
 
 
 def _run(

@@ -14,18 +14,18 @@ from wdsray.common.limits import Limits
 from wdsray.errors import DataError, WdsrayError, printable
 from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.decoder import Decoder
+from wdsray.media.imaging.thumbnails import thumbnail
 from wdsray.media.values import kind_of
 from wdsray.reader.steps import Decode, apply
 from wdsray.tools.problems import Problems
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16
-_MOST_CHANNELS = 8
 
 Tile = tuple[Mapping[str, Any], str, Sequence[str]]  # A stored sample, its field and captions.
 
 
 def choose(ids: np.ndarray) -> np.ndarray:
-    """One sample from each of as many equal stretches as the sheet has places.
+    """Split the samples into as many equal parts as the sheet has places, and draw one from each.
 
     A fixed stride could meet the period of the data, and show one class only.
     """
@@ -44,7 +44,7 @@ def draw(tiles: Sequence[Tile], limits: Limits, path: str, problems: Problems) -
         x, y = _GAP + number % _ACROSS * width, _GAP + number // _ACROSS * height
         pen.rectangle((x, y, x + _SIDE - 1, y + _SIDE - 1), "#eef0f3")
         try:
-            tile = _thumbnail({field: sample[field]}, limits)
+            tile = _picture({field: sample[field]}, limits)
             sheet.paste(tile, (x + (_SIDE - tile.width) // 2, y + (_SIDE - tile.height) // 2))
         except WdsrayError as error:
             if isinstance(error, DataError):  # Otherwise an extra is not installed.
@@ -67,33 +67,11 @@ def _font() -> tuple[Any, str]:
         return ImageFont.load_default(12), "ascii"
 
 
-def _thumbnail(stored: dict[str, Any], limits: Limits) -> Image.Image:
+def _picture(stored: dict[str, Any], limits: Limits) -> Image.Image:
     decoder = Decoder(limits=limits, video=Video(frames=1))
     [pixels] = apply([Decode(decoder)], stored, 0, {}).values()
     if kind_of(*stored) == "video":
-        return picture(pixels[0])
+        return thumbnail(pixels[0], _SIDE)
     if pixels.dtype == np.uint8 and type(*stored.values()) is bytes and pixels.shape[2:] == (4,):
         [pixels] = apply([Decode(Decoder("rgb", limits=limits))], stored, 0, {}).values()
-    return picture(pixels)
-
-
-def picture(pixels: np.ndarray) -> Image.Image:
-    """A thumbnail of an image of any depth and number of channels."""
-    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
-        pixels = _stretched(pixels)
-    image = Image.fromarray(pixels).convert("RGB")
-    smooth = Image.Resampling.NEAREST if max(image.size) < _SIDE else Image.Resampling.BICUBIC
-    scale = _SIDE / max(image.size)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    return image.resize(size, smooth)
-
-
-def _stretched(pixels: np.ndarray) -> np.ndarray:
-    """The first three channels as RGB, each over its own range: 12-bit data would look black."""
-    if pixels.ndim > 3 or pixels.shape[-1] > _MOST_CHANNELS:  # A stack, whose pages come first.
-        pixels = np.moveaxis(pixels, sorted(np.argsort(pixels.shape, kind="stable")[-2:]), (0, 1))
-    planes = pixels.reshape(*pixels.shape[:2], -1)
-    planes = np.nan_to_num(planes[..., :3].astype(np.float32), posinf=0, neginf=0)
-    low, high = np.percentile(planes, [0.5, 99.5], axis=(0, 1))
-    shown = (np.clip((planes - low) / np.maximum(high - low, 1e-12), 0, 1) * 255).astype(np.uint8)
-    return shown[..., [0, 0, 0] if shown.shape[2] == 1 else [0, 1, shown.shape[2] - 1]]
+    return thumbnail(pixels, _SIDE)

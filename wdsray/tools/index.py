@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from wdsray.api.samples import Samples
-from wdsray.pipeline.planner import Planner
-from wdsray.tools.problems import Problems
+if TYPE_CHECKING:
+    from wdsray.api.samples import Samples
 
 _ROWS = 1 << 20
 
 
 def index(samples: Samples, columns: Sequence[str] = ()) -> dict[str, Any]:
-    """Index every shard and extract `columns`, so that later runs open no shard to plan.
+    """Build indexes and columns ahead of time, so that later runs open no shard to plan.
 
     Cached files are checked whole, and only those that are missing or damaged are built. Unlike
     reading, this fails if the index folder cannot be written.
@@ -25,11 +22,16 @@ def index(samples: Samples, columns: Sequence[str] = ()) -> dict[str, Any]:
 
     Args:
         samples: What to index.
-        columns: The columns to extract, such as "cls" or "wav.duration".
+        columns: Columns to extract, such as cls, json.plate or wav.duration.
 
     Returns:
         The numbers of `shards` and `samples`, the `columns`, and the `problems` that were met.
     """
+    import numpy as np
+
+    from wdsray.pipeline.planner import Planner
+    from wdsray.tools.problems import Problems
+
     problems = Problems()
     leaves = Planner(problems.watch(samples)._pipeline, columns).metadata.leaves
     for leaf in leaves:

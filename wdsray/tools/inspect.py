@@ -1,42 +1,12 @@
-"""Describes a set of shards from its index, and from a few samples."""
+"""Describes a set of shards."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pyarrow as pa
-
-from wdsray.api.samples import Samples
-from wdsray.columns.indexed import IndexedSource
-from wdsray.common import arrow, checks
-from wdsray.common.arrays import Ints, by_label
-from wdsray.errors import DataError, WdsrayError
-from wdsray.media import metadata
-from wdsray.media.audio_video.decode_options import Video
-from wdsray.media.decoder import Decoder
-from wdsray.media.values import NeedsPickle, kind_of
-from wdsray.pipeline.planner import Planner
-from wdsray.plan.groups import encode
-from wdsray.plan.selection import Selection
-from wdsray.reader.local import read_locally
-from wdsray.reader.steps import Decode, apply
-from wdsray.tools import contact_sheet
-from wdsray.tools.problems import Problems
-
-_ROWS = 1 << 18
-_EXAMPLES = 3
-_DECODED_FIELDS = 64
-
-
-@dataclass
-class _Field:
-    """The samples that have a field, and its bytes in each, a stretch of the index at a time."""
-
-    ids: list[Ints] = field(default_factory=list)
-    sizes: list[Ints] = field(default_factory=list)
+if TYPE_CHECKING:
+    from wdsray.api.samples import Samples
 
 
 def inspect(
@@ -47,7 +17,7 @@ def inspect(
     sheet: str | None = None,
     allow_pickle: bool = False,
 ) -> dict[str, Any]:
-    """Count the samples of one `read`, their fields, and the values of some columns.
+    """Show the samples, their fields and sizes, what is missing, and a column's counts.
 
     The counts come from the index. Each field is decoded once, to show its type.
 
@@ -56,149 +26,28 @@ def inspect(
         >>> found["samples"], list(found["fields"]), found["columns"]["json.plate"]["distinct"]
 
     Args:
-        samples: What to describe.
-        columns: The columns whose values to count.
+        samples: What to describe: the samples of one `read`.
+        columns: Columns whose values to count, such as cls, json.plate or wav.duration.
         top: How many of each column's commonest values to list.
-        sheet: A path for a contact sheet of up to 40 samples.
-        allow_pickle: Whether to load pickles, which can run any code.
+        sheet: A path for a contact sheet of up to 40 samples, such as sheet.png.
+        allow_pickle: Load pickles, which can run any code.
 
     Returns:
         What `wdsray inspect --json` prints: the numbers of `shards` and `samples`, an entry for
         each of the `fields` and `columns`, and the `problems` that were met.
     """
+    from wdsray.common import checks
+    from wdsray.tools.inventory import Inventory
+
     checks.whole("top", top, 0)
-    problems = Problems()
-    planner = Planner(problems.watch(samples)._pipeline, columns)
-    [leaf], ids = planner.metadata.leaves, np.sort(planner.order.whole(0).ids)
-    limits = leaf.leaf.shards.limits
-    decode = Decode(Decoder(allow_pickle=allow_pickle, limits=limits, video=Video(frames=1)))
-    fields, pictured = {}, {}
-    channels = {name: own for one in leaf.catalogs for name, own in one.channels.items()}
-    for number, (name, found) in enumerate(sorted(_fields(leaf, ids).items())):
-        having, sizes = np.concatenate(found.ids), np.concatenate(found.sizes)
-        lacking = np.setdiff1d(ids, having, assume_unique=True)
-        kind = kind_of(name) or "bytes"
-        first = _stored(planner, having[:1], problems) if number < _DECODED_FIELDS else ()
-        fields[name] = {
-            "type": kind,
-            "example": next((_example(decode, name, s, problems) for _, s in first), None),
-            "channels": channels.get(name),
-            "samples": len(having),
-            "missing": len(lacking),
-            "missing_from": leaf.values("__key__", lacking[:_EXAMPLES]).to_pylist()
-            if len(lacking)
-            else [],
-            "bytes": {**_spread(sizes), "total": int(sizes.sum())},
-        }
-        if kind in ("image", "video"):
-            pictured[name] = having
+    inventory = Inventory(samples, columns)
+    fields = inventory.fields(allow_pickle)
     if sheet is not None:
-        if not pictured:
-            raise WdsrayError("A contact sheet needs images or videos, and these samples have none")
-        chosen = contact_sheet.choose(np.unique(np.concatenate(list(pictured.values()))))
-        tiles = [
-            (
-                sample,
-                next(name for name in pictured if name in sample),
-                [f"{c}: {arrow.to_python(leaf.values(c, np.array([i])))[0]}" for c in columns],
-            )
-            for i, sample in _stored(planner, chosen, problems)
-        ]
-        contact_sheet.draw(tiles, limits, sheet, problems)
-    counted = {name: _counts(leaf.values(name, ids), top) for name in columns if len(ids)}
-    stored = [shard.size for shard in leaf.catalog.shards]
+        inventory.draw(sheet)
     return {
-        "shards": len(stored),
-        "bytes": sum(stored) or None,  # A pipe has no size.
-        "samples": len(ids),
-        "samples_per_shard": _spread(np.diff(np.searchsorted(ids, leaf.shard_starts))),
-        "ignored_files": leaf.catalog.summary.ignored,
+        **inventory.totals(),
         "fields": fields,
-        "columns": counted,
+        "columns": inventory.value_counts(top),
         "sheet": sheet,
-        "problems": problems.listed(),
+        "problems": inventory.problems.listed(),
     }
-
-
-def _fields(leaf: IndexedSource, ids: Ints) -> dict[str, _Field]:
-    fields: dict[str, _Field] = {}
-    for rows, lists, wanted in _members(leaf, ids):
-        members, owners = lists.flatten(), np.repeat(rows, lists.value_lengths().to_numpy())
-        (codes, names), sizes = encode(members.field("field")), members.field("size").to_numpy()
-        for code, places in by_label(codes):
-            if wanted is not None and names[code].as_py() not in wanted:
-                continue
-            # A field with channels has several members in one sample.
-            having, firsts = np.unique(owners[places], return_index=True)
-            found = fields.setdefault(names[code].as_py(), _Field())
-            found.ids.append(having)
-            found.sizes.append(np.add.reduceat(sizes[places], firsts))
-    return fields
-
-
-def _members(
-    leaf: IndexedSource, ids: Ints
-) -> Iterator[tuple[Ints, pa.Array, Sequence[str] | None]]:
-    """Some samples, their files in the leaf's shards or attached ones, and which fields count."""
-    for start in range(0, len(ids), _ROWS):
-        rows = ids[start : start + _ROWS]
-        yield rows, leaf.catalog.locate(leaf.stored(rows), None)["members"], None
-        for side in leaf.rows.sides:
-            places = side.places[rows - leaf.rows.first]
-            if (found := places >= 0).any():
-                yield rows[found], side.catalog.locate(places[found], None)["members"], side.fields
-
-
-def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:
-    """Fetch a few samples in this process, so that a cached index means no Ray."""
-    request = planner.request_for(Selection(ids), np.zeros(len(ids), np.uint64))
-    for sample, result in zip(ids.tolist(), read_locally(planner.spec, request), strict=True):
-        if result.fatal:
-            raise result.fatal
-        for _, error in result.errors:
-            problems.add(error)
-        if result.keys:
-            yield sample, result.batch[0]
-
-
-def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Problems) -> str:
-    try:
-        decoded = apply([decode], {name: sample[name]}, 0, {})
-        if kind_of(name) == "video" and isinstance(data := sample[name], bytes):
-            frames, seconds = (
-                metadata.extract(name, data, (fact,), decode.decoder.limits)
-                for fact in ("frames", "duration")
-            )
-            return f"uint8 {(frames, *decoded[name].shape[1:])}, {seconds:,.1f} s"
-    except DataError as error:
-        if not isinstance(error, NeedsPickle):
-            problems.add(error.at(shard=sample["__url__"], key=sample["__key__"]))
-        return f"not decoded: {error.problem}"
-    except WdsrayError as error:  # An extra is not installed.
-        return f"not decoded: {error}"
-    value, rate = decoded[name], decoded.get(f"{name}.rate")
-    if hasattr(value, "shape"):
-        return f"{value.dtype} {tuple(value.shape)}" + (f" at {rate:,} Hz" if rate else "")
-    text = repr(value[:100] if isinstance(value, bytes | str) else value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def _counts(column: pa.Array, top: int) -> dict[str, Any]:
-    codes, distinct = encode(arrow.decoded(column))
-    counts = np.bincount(codes[codes >= 0], minlength=len(distinct))
-    commonest = np.argsort(-counts, kind="stable")[:top]
-    shown = arrow.to_python(distinct.take(commonest)) if len(distinct) else []
-    numeric = len(distinct) and (pa.types.is_integer(column.type) or column.type == pa.float64())
-    return {
-        "distinct": len(distinct),
-        "missing": int((codes < 0).sum()),
-        "range": _spread(arrow.to_numpy(column.filter(codes >= 0))) if numeric else None,
-        "counts": [
-            {"value": value, "samples": count}
-            for value, count in zip(shown, counts[commonest].tolist(), strict=True)
-        ],
-    }
-
-
-def _spread(numbers: np.ndarray) -> dict[str, float]:
-    return {"min": numbers.min().item(), "mean": numbers.mean().item(), "max": numbers.max().item()}

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wdsray.errors import WdsrayError
-from wdsray.index.tar.keys import KeyRule, is_clutter
+from wdsray.errors import WdsrayError, examples, warn
+from wdsray.index.tar.keys import KeyRule, is_clutter, natural_order
 from wdsray.writer.tar import without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)
@@ -28,11 +28,11 @@ class LeftOut(defaultdict[str, list[str]]):
 
 
 @dataclass
-class Loose:
+class LooseSample:
     """A sample in a folder.
 
     Attributes:
-        stem: What the paths of its files begin with, from the folder on.
+        stem: The common start of its files' paths, relative to the folder.
         names: Those paths.
         files: The file of each field.
     """
@@ -49,7 +49,7 @@ class Loose:
 
 
 class Channel(NamedTuple):
-    """One of a field's files. `ending` is what its key has after the sample's, such as `_w1`."""
+    """One of a field's files. Its key is the sample's and then `ending`, such as `_w1`."""
 
     ending: str
     name: str
@@ -57,17 +57,17 @@ class Channel(NamedTuple):
 
 
 @dataclass
-class Site(Loose):
+class Site(LooseSample):
     """A sample whose fields may have a file for each channel: by field, and then by label."""
 
     stacks: dict[str, dict[str, Channel]] = field(default_factory=dict)
 
 
-def gather(root: Path, others: list[str], rule: KeyRule, left_out: LeftOut) -> list[Loose]:
+def gather(root: Path, others: list[str], rule: KeyRule, left_out: LeftOut) -> list[LooseSample]:
     """The samples under `root`, sorted by name. The files in `others` are no part of them."""
     stems = _stems(root, others, left_out)
     known = {*stems.values(), *(_split(stem, rule)[0] for stem in stems.values())}
-    samples, kind = dict[str, Loose](), Loose if rule.channels is None else Site
+    samples, kind = dict[str, LooseSample](), LooseSample if rule.channels is None else Site
     for name, stem in stems.items():
         # Beside a.jpg, a.mask.png is a field of a. But a.1.jpg is a sample of its own.
         while (match := re.fullmatch(r"(.+)\.[a-zA-Z_]+", stem)) and match[1] in known:
@@ -90,7 +90,7 @@ def gather(root: Path, others: list[str], rule: KeyRule, left_out: LeftOut) -> l
 
 
 def _stems(root: Path, others: list[str], left_out: LeftOut) -> dict[str, str]:
-    """Each file's path from `root` on, with and without its extension."""
+    """From each file's path, relative to `root`, to that path without its extension."""
     if not root.is_dir():
         raise WdsrayError(f"{str(root)!r} is not a folder on this machine")
     passed = {os.path.realpath(os.path.expanduser(path)) for path in others}
@@ -127,7 +127,7 @@ def _stack(site: Site, extension: str, label: str | None, channel: Channel) -> N
 
 
 def top_folders(root: Path, output: str) -> set[str]:
-    """The folders in `root`, even empty ones, but for hidden ones and the way to `output`."""
+    """The folders in `root`, even empty ones, except those that are hidden or hold `output`."""
     out = Path(output).resolve()
     folders = (path for path in root.iterdir() if path.is_dir() and not _is_hidden(path))
     return {path.name for path in folders if not out.is_relative_to(path.resolve())}
@@ -154,3 +154,41 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...], left_out: LeftOut)
             yield from _walk(path, f"{name}/", above, left_out)
         else:
             left_out["broken_links_and_special_files"].append(name)
+
+
+def describe_channels(samples: list[LooseSample], rule: KeyRule) -> dict[str, Any]:
+    """Check that the channels will read back as they are packed, and count them for the report."""
+    sites = [sample for sample in samples if isinstance(sample, Site) and sample.stacks]
+    if rule.channels is not None and not sites:
+        raise WdsrayError(
+            f"channels={rule.channels!r} matches the end of no file's stem, such as "
+            f"{examples((sample.stem for sample in samples), 3)}.\nFix: write it for what comes "
+            r"just before the extension, as '_w(\d+)' is for A01_s1_w1.tif"
+        )
+    labels = defaultdict[str, set[str]](set)
+    for site in sites:
+        for name, stack in site.stacks.items():
+            labels[name].update(stack)
+        if site.row and rule.split_channels([site.key])[0][1] is not None:
+            raise WdsrayError(
+                f"channels={rule.channels!r} also matches the end of {site.stem!r}, so readers "
+                "would take that sample's label for a channel.\nFix: narrow the expression, or "
+                "give the channels an ending of their own, such as _w1"
+            )
+    lacking = {
+        site.stem: sorted(missing, key=natural_order)
+        for site in sites
+        for field, stack in site.stacks.items()
+        if (missing := labels[field] - stack.keys())
+    }
+    if lacking:
+        stem, missing_labels = next(iter(lacking.items()))
+        warn(
+            f"pack(): {len(lacking):,} of {len(sites):,} samples lack a channel that others have, "
+            f"such as {stem!r}, which lacks {examples(missing_labels)}. They are packed, and are "
+            "errors to a reader unless select_channels= names only channels that they have"
+        )
+    return {
+        "channels": {field: sorted(own, key=natural_order) for field, own in labels.items()},
+        "incomplete_samples": len(lacking),
+    }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from wdsray.errors import SampleError, WdsrayError, examples, warn
 
 if TYPE_CHECKING:
-    from wdsray.tools.loose_files import File, LeftOut, Loose
+    from wdsray.tools.loose_files import File, LeftOut, LooseSample
     from wdsray.writer.inputs import WriteInput
 
 
@@ -31,7 +31,7 @@ def pack(
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    r"""Write a folder's files into shards, byte for byte.
+    r"""Pack a folder into shards, byte for byte: class folders, or files and a table.
 
     Files that share a stem form a sample. Without a table, each folder in `folder` is a class.
     The shards are written as `wdsray.write` does it, in this process.
@@ -42,20 +42,20 @@ def pack(
 
     Args:
         folder: The files, on this machine.
-        out: A folder, or a pattern such as "s3://lab/out/part-%06d.tar".
+        out: A folder, or a pattern such as out/part-%06d.tar.
         channels: A regular expression that finds a channel's label at the end of a stem. A site's
             files then form one sample, with one label and one row. Read the shards with the same.
-        table: A table's file, folder or glob, as for `join`. Its rows go into `json`, and a
-            column named cls, label or class also gives `cls`.
-        on: Its column of file names, with or without extension or folder. By default, the only
-            column that names the files.
+        table: A table's file, folder or glob. Each row becomes a sample's json field, and a
+            column named cls, label or class also gives cls.
+        on: The table's column of file names, with or without extension or folder. By default, the
+            only column that names the files.
         separator: A text table's separator, where it cannot be told.
         decimal: Its decimal mark, likewise.
         sheet: A workbook's sheet.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard. With neither bound, 256 MiB.
-        shuffle: Whether to permute the samples, which are otherwise sorted by name.
-        seed: Chooses that permutation.
+        shuffle: Shuffle the samples, which are otherwise sorted by name.
+        seed: The shuffle's seed.
         overwrite: Start afresh, and delete every shard that fits the pattern.
 
     Returns:
@@ -68,7 +68,7 @@ def pack(
     from wdsray.columns.tables.table import Table
     from wdsray.common import checks
     from wdsray.index.tar.keys import KeyRule
-    from wdsray.tools import loose_files, sites, table_rows
+    from wdsray.tools import loose_files, table_rows
     from wdsray.writer.output import Output
     from wdsray.writer.tar import check_key
 
@@ -108,7 +108,7 @@ def pack(
             warn(f"pack() left out {text}")
     for sample in samples:
         check_key(sample.key)
-    stacked = sites.describe(samples, rule)
+    stacked = loose_files.describe_channels(samples, rule)
     if shuffle:
         samples = [samples[place] for place in rng.permutation(len(samples))]
     output = replace(output, channels=channels)
@@ -123,8 +123,8 @@ def pack(
 
 
 def _by_folder(
-    samples: list[Loose], folders: set[str], left_out: LeftOut
-) -> tuple[list[Loose], list[str]]:
+    samples: list[LooseSample], folders: set[str], left_out: LeftOut
+) -> tuple[list[LooseSample], list[str]]:
     """Empty folders count, so that a split which lacks a class numbers the others alike."""
     filled = {sample.stem.partition("/")[0] for sample in samples if "/" in sample.stem}
     classes = sorted(filled | folders) if filled else []
@@ -138,7 +138,7 @@ def _by_folder(
     return [sample for sample in samples if sample.row or not classes], classes
 
 
-def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
+def _by_column(samples: list[LooseSample], rows: list[dict[str, Any]]) -> list[Any]:
     """Whole numbers are labels as they are; the names in all rows are numbered in sorted order."""
     from wdsray.tools.table_rows import LABELS
 
@@ -156,7 +156,7 @@ def _by_column(samples: list[Loose], rows: list[dict[str, Any]]) -> list[Any]:
     return classes
 
 
-def _source(samples: list[Loose]) -> WriteInput:
+def _source(samples: list[LooseSample]) -> WriteInput:
     from wdsray.common.hashing import digest
     from wdsray.writer.inputs import of_files
 
@@ -164,7 +164,7 @@ def _source(samples: list[Loose]) -> WriteInput:
     return of_files(samples, _fields, identity)
 
 
-def _fields(sample: Loose) -> dict[str, Any]:
+def _fields(sample: LooseSample) -> dict[str, Any]:
     from wdsray.index.tar.keys import natural_order
     from wdsray.tools.loose_files import Site
     from wdsray.writer.fields import NamedChannels

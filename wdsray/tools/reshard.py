@@ -1,4 +1,4 @@
-"""Write samples again: in shards of another size, in another order, or with smaller images."""
+"""Writes shards anew."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def reshard(
 
     Args:
         samples: What to write.
-        out: A folder, or a pattern such as "s3://lab/out/part-%06d.tar".
+        out: A folder, or a pattern such as out/part-%06d.tar.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard. With neither bound, 256 MiB.
-        shuffle: Permute all samples; with `group_by`, the groups and the samples in each.
-        seed: Chooses that permutation.
+        shuffle: Shuffle all samples; or, if they are grouped, the groups and the samples in each.
+        seed: The shuffle's seed.
         group_by: Columns whose groups become contiguous. Samples without a value form one more.
-        resize: Shrink each image whose shorter side is longer than this.
-        quality: For shrunk images in a lossy format, from 1 to 100.
+        resize: Shrink each image whose shorter side has more pixels than this.
+        quality: The quality of shrunk images in a lossy format, from 1 to 100.
         overwrite: Start afresh, and delete every shard that fits the pattern.
 
     Returns:

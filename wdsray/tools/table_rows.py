@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+from wdsray.columns.tables.file_names import files_of_cells
 from wdsray.columns.tables.table import Table
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.index.tar.keys import natural_order
-from wdsray.tools.loose_files import LeftOut, Loose, Site
+from wdsray.tools.loose_files import LeftOut, LooseSample, Site
 
 Row = dict[str, Any]
 LABELS = ("cls", "label", "class")
+_TEXT = pa.large_string()
 
 
 def with_rows(
-    samples: list[Loose], table: Table, on: str | None, decimal: str | None, left_out: LeftOut
-) -> tuple[str, list[Row], list[Loose]]:
-    """The column that names the files, all rows, and the samples that have one, each with it."""
-    name, finder = table.name, _Finder(samples)
-    on = on or _guess(table, finder, len(samples))
+    samples: list[LooseSample], table: Table, on: str | None, decimal: str | None, left_out: LeftOut
+) -> tuple[str, list[Row], list[LooseSample]]:
+    """Set each sample's row. Returns the column of file names, all rows, and the samples left."""
+    name, known = table.name, _Names(samples)
+    on = on or _guess(table, known, len(samples))
     typed = table.typed([on], decimal)
     if (names := _as_text(typed[on])) is None:
         raise WdsrayError(
@@ -31,9 +32,8 @@ def with_rows(
             "of file names with on= (--on)"
         )
     rows = typed.set_column(typed.column_names.index(on), on, names).to_pylist()
-    own: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
-        found = finder.find(row[on])
+    own: dict[str, list[tuple[str, Row]]] = defaultdict(list)
+    for row, found in zip(rows, known.find(names), strict=True):
         if not found:
             left_out["rows_without_file"].append(row[on])
         elif len(found) > 1:
@@ -42,8 +42,9 @@ def with_rows(
                 f"folder into the column {on!r} too"
             )
         else:
-            own[next(iter(found))].append(row)
-    _assign(
+            [(stem, file)] = found.items()
+            own[stem].append((file, row))
+    _merge_rows(
         [(s, _by_channel(s, own[s.stem], on, name)) for s in samples if s.stem in own], on, name
     )
     if lacking := [name for sample in samples if not sample.row for name in sample.names]:
@@ -51,12 +52,15 @@ def with_rows(
     return on, rows, [sample for sample in samples if sample.row]
 
 
-def _by_channel(sample: Loose, rows: list[Row], on: str, table: str) -> list[Row]:
-    """A sample's one row, or its rows for different channels in the order of their stack."""
+def _by_channel(
+    sample: LooseSample, named: list[tuple[str, Row]], on: str, table: str
+) -> list[Row]:
+    """A sample's one row, or its rows in channel order. Each comes with the file that it names."""
+    rows = [row for _, row in named]
     if len(rows) == 1:
         return rows
-    labels = {name.rpartition("/")[2]: label for name, label in _channel_names(sample).items()}
-    found = [labels.get(re.split(r"[/\\]", row[on])[-1], "") for row in rows]
+    labels = _channel_names(sample)
+    found = [labels.get(file, "") for file, _ in named]
     if "" in found or len(set(found)) < len(rows):
         raise WdsrayError(
             f"{table!r} has two rows for the sample {sample.stem!r}: "
@@ -66,8 +70,8 @@ def _by_channel(sample: Loose, rows: list[Row], on: str, table: str) -> list[Row
     return [rows[found.index(label)] for label in sorted(found, key=natural_order)]
 
 
-def _assign(samples: list[tuple[Loose, list[Row]]], on: str, table: str) -> None:
-    """Make one row of each sample's. A column in which they differ holds a list, in all samples."""
+def _merge_rows(samples: list[tuple[LooseSample, list[Row]]], on: str, table: str) -> None:
+    """Merge each sample's rows. A column in which any sample's rows differ becomes a list."""
     differing = {
         column: sample.stem
         for sample, (first, *others) in samples
@@ -92,7 +96,7 @@ def _assign(samples: list[tuple[Loose, list[Row]]], on: str, table: str) -> None
             sample.row[on] = sample.stem
 
 
-def _channel_names(sample: Loose) -> dict[str, str]:
+def _channel_names(sample: LooseSample) -> dict[str, str]:
     """The label of each channel's file, by its path with and without the extension."""
     stacks = sample.stacks if isinstance(sample, Site) else {}
     return {
@@ -103,41 +107,37 @@ def _channel_names(sample: Loose) -> dict[str, str]:
     }
 
 
-class _Finder:
-    """Finds samples by the end of a file's path, with or without the extension."""
+class _Names:
+    """What a table may call the samples: their stems, and their files' paths."""
 
-    def __init__(self, samples: list[Loose]) -> None:
-        self._whole: dict[str, dict[str, Loose]] = defaultdict(dict)
-        self._ends: dict[str, dict[str, Loose]] = defaultdict(dict)
+    def __init__(self, samples: list[LooseSample]) -> None:
+        stems = defaultdict[str, set[str]](set)
         for sample in samples:
             for name in (sample.stem, *sample.names, *_channel_names(sample)):
-                self._whole[name][sample.stem] = sample
-                for end in _ends(name):
-                    self._ends[end][sample.stem] = sample
+                stems[name].add(sample.stem)
+        self._stems = list(stems.items())
+        # A file's name need not be UTF-8. No cell then equals it.
+        self._names = pa.array([name.encode(errors="backslashreplace") for name in stems], _TEXT)
 
-    def find(self, text: str) -> dict[str, Loose]:
-        ends = _ends(text.replace("\\", "/").removeprefix("./"))
-        # The table may give more of a path than lies under the folder, or less, but not another.
-        longer = (self._whole[end] for end in ends if end in self._whole)
-        return self._whole.get(ends[0]) or self._ends.get(ends[0]) or next(longer, {})
-
-
-def _ends(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
+    def find(self, cells: pa.Array) -> list[dict[str, str]]:
+        """For each cell, the stem of each sample that it may mean, with the name that fits."""
+        return [
+            {stem: name for name, stems in map(self._stems.__getitem__, found) for stem in stems}
+            for found in files_of_cells(cells, self._names)
+        ]
 
 
-def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+def _as_text(column: pa.ChunkedArray) -> pa.Array | None:
     with suppress(pa.ArrowException):
-        return column.cast(pa.string())
+        return column.cast(_TEXT).combine_chunks()
     return None
 
 
-def _guess(table: Table, finder: _Finder, count: int) -> str:
+def _guess(table: Table, known: _Names, count: int) -> str:
     name, columns, matching = table.name, table.cells.column_names, []
     for column in columns:
         if (names := _as_text(table.cells[column].drop_null())) is not None:
-            found = sum(bool(finder.find(cell)) for cell in names.unique().to_pylist())
+            found = sum(map(bool, known.find(names.unique())))
             if 2 * found > min(len(names), count):
                 matching.append(column)
     if len(matching) != 1:

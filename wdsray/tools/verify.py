@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from wdsray.api.samples import Samples
-from wdsray.common.progress import progress
-from wdsray.image import CenterCrop
-from wdsray.media.audio_video.decode_options import Video
-from wdsray.media.decoder import Decoder
-from wdsray.pipeline.planner import Planner
-from wdsray.tools.problems import Problems
+if TYPE_CHECKING:
+    from wdsray.api.samples import Samples
 
 
 def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
-    """Fetch and decode every field of every sample, in Ray tasks that send back only errors.
+    """Decode everything, and list each bad sample and damaged shard.
 
     A sample with several bad fields is listed for the first. Of a video, every frame is decoded
     if PyAV is installed.
@@ -26,13 +21,20 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
 
     Args:
         samples: What to check, before any `decode`. Its `on_error` does not apply.
-        allow_pickle: Whether to load pickles, which can run any code.
+        allow_pickle: Load pickles, which can run any code.
 
     Returns:
         The numbers of `shards`, `good_samples`, `bad_samples` and `damaged_shards`; the fields of
         unknown type, which are read but `not_decoded`; and the `problems`, each with its `kind`,
         `shard`, `key`, `field`, `problem` and `fix`.
     """
+    from wdsray.common.progress import progress
+    from wdsray.image import CenterCrop
+    from wdsray.media.audio_video.decode_options import Video
+    from wdsray.media.decoder import Decoder
+    from wdsray.pipeline.planner import Planner
+    from wdsray.tools.problems import Problems
+
     problems = Problems()
     samples = problems.watch(samples)
     planner = Planner(samples._pipeline)

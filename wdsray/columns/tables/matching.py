@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsray.columns.tables.file_names import rows_of_keys
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints
 from wdsray.errors import examples, warn
@@ -81,13 +82,7 @@ def find_keys(ours: pa.Array, theirs: pa.Array, name: str, *, or_files: bool = F
     """`find_rows` for samples' keys. With `or_files`, theirs may be names or paths of files."""
     rows = _find(ours, theirs)
     if or_files and len(ours) and (rows < 0).all():
-        paths = pc.replace_substring(theirs, "\\", "/")
-        last = rf"^(?:.*?/)??((?:[^/]*/){{{ours[0].as_py().count('/')}}}[^/]*)$"
-        names = pc.replace_substring_regex(paths, last, r"\1")
-        for extension in (r"\.[A-Za-z]\w*$", r"(\.[A-Za-z]\w*)+$"):
-            stems = pc.replace_substring_regex(names, extension, "")
-            if (rows < 0).all() and len(stems.unique()) == len(stems):
-                rows = _find(ours, stems)
+        rows = rows_of_keys(ours, theirs)
     if len(shared := np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)):
         warn(
             f"{len(shared):,} keys stand for more than one sample, such as "

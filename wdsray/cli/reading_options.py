@@ -1,4 +1,4 @@
-"""Options that several commands take, and what they stand for."""
+"""The options that say which samples a command reads."""
 
 import json
 import re
@@ -16,30 +16,22 @@ if TYPE_CHECKING:
     from wdsray.api.samples import Samples
 
 
-def option(panel: str | None, help: str, metavar: str | None = None, *names: str) -> Any:
+def option(panel: str, help: str, metavar: str | None = None, *names: str) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
 
 
-_READ, _CHOOSE, _WRITE = "Reading", "Choosing samples", "Writing"
+_READ, _CHOOSE = "Reading", "Choosing samples"
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-
-Choice = Literal["error", "drop", "keep"]
-Shards = Annotated[
-    list[str],
-    typer.Argument(metavar="SHARDS", help="Files, folders, globs, brace patterns or URLs."),
-]
-Pickles = Annotated[
-    bool, option(_READ, "Load pickles, which can run code.", None, "--allow-pickle")
-]
-SkipBad = Annotated[
-    bool, option(_READ, "Warn of bad shards and samples, and go on.", None, "--skip-bad")
-]
 
 
 @dataclass(frozen=True)
 class Reading:
     """The arguments of `wdsray.read`, `attach`, `join` and `where`."""
 
+    shards: Annotated[
+        list[str],
+        typer.Argument(metavar="SHARDS", help="Files, folders, globs, brace patterns or URLs."),
+    ]
     key: Annotated[
         Literal["first_dot", "last_dot"], option(_READ, "Where a key ends in a file's name.")
     ] = "first_dot"
@@ -84,7 +76,9 @@ class Reading:
     attach: Annotated[
         list[str] | None, option(_CHOOSE, "Other shards, whose fields are added by key.", "SHARDS")
     ] = None
-    missing: Annotated[Choice, option(_CHOOSE, "For samples with no row or group.")] = "error"
+    missing: Annotated[
+        Literal["error", "drop", "keep"], option(_CHOOSE, "For samples with no row or group.")
+    ] = "error"
     duplicates: Annotated[
         Literal["error", "drop", "keep", "expand"], option(_CHOOSE, "For keys in several rows.")
     ] = "error"
@@ -93,7 +87,11 @@ class Reading:
         option(_CHOOSE, "Keep these. Repeat a column to keep any of its values.", "COLUMN=VALUE"),
     ] = None
 
-    def samples(self, shards: list[str], skip_bad: bool = False) -> "Samples":
+    def build(self) -> Any:
+        """What the command's function takes first."""
+        return self.samples()
+
+    def samples(self, skip_bad: bool = False) -> "Samples":
         import wdsray
 
         if bool(self.table) != bool(self.on):
@@ -112,7 +110,10 @@ class Reading:
         )
         chosen = None if self.select_channels is None else self.select_channels.split(",")
         samples = read(
-            shards, channels=self.channels, select_channels=chosen, key_pattern=self.key_pattern
+            self.shards,
+            channels=self.channels,
+            select_channels=chosen,
+            key_pattern=self.key_pattern,
         )
         for other in self.attach or ():
             samples = samples.attach(read(other), missing=self.missing)
@@ -129,21 +130,15 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Writing:
-    """How `pack` and `reshard` cut and order their shards."""
+class ReadingOrSkipping(Reading):
+    """For the commands that stop at bad data. The others list all of it."""
 
-    max_samples: Annotated[int | None, option(_WRITE, "The most samples in a shard.", "N")] = None
-    max_bytes: Annotated[
-        str | None, option(_WRITE, "The most bytes in a shard, such as 500MB or 1GiB.", "SIZE")
-    ] = None
-    shuffle: Annotated[bool, option(_WRITE, "Shuffle all samples.", None, "--shuffle")] = False
-    seed: Annotated[int, option(_WRITE, "The shuffle's seed.", "N")] = 0
-    overwrite: Annotated[
-        bool, option(_WRITE, "Replace shards that another run wrote.", None, "--overwrite")
+    skip_bad: Annotated[
+        bool, option(_READ, "Warn of bad shards and samples, and go on.", None, "--skip-bad")
     ] = False
 
-    def arguments(self) -> dict[str, Any]:
-        return vars(self) | {"max_bytes": None if self.max_bytes is None else size(self.max_bytes)}
+    def build(self) -> Any:
+        return self.samples(self.skip_bad)
 
 
 def size(text: str) -> int:

@@ -1,17 +1,22 @@
-"""A plan as one HTML page, which loads nothing and runs nothing."""
+"""A plan as one HTML page, which loads nothing and runs nothing.
+
+Its charts are dots and boxes on linear axes, and `Chart` writes them as SVG in 50 lines. matplotlib
+would save few of those, and add about 65 MB to an installation that has no other use for it.
+"""
 
 from __future__ import annotations
 
 import html
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from wdsray.errors import printable
-from wdsray.tools.charts import COLOURS, Chart
 from wdsray.tools.figures import count, figures, group_text
 
 _MOST_GROUPS = 5000
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 230, 58, 14, 10, 40  # Of a chart.
+_COLOURS = 8  # The classes c0 to c7.
 
 _STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1a1f29; --soft: #5b6472;
@@ -41,8 +46,8 @@ rect[class^=c], circle { fill: currentColor } circle { opacity: .8 }
 """
 
 
-def report(plan: dict[str, Any]) -> str:
-    """The page for what `wdsray.tools.plan.plan` returned. Names from the data stay text."""
+def page(plan: dict[str, Any]) -> str:
+    """The page for a plan's figures. Names from the data stay text."""
     title = f"Epoch {plan['epoch']} on {count(len(plan['ranks']), 'rank')}"
     steps = "".join(f"<code>{_text(step)}</code>" for step in plan["pipeline"])
     cards = "".join(
@@ -85,9 +90,9 @@ def _charts(plan: dict[str, Any]) -> Iterator[tuple[str, str, Chart]]:
     xs, across = series["batch"], (-0.5, plan["batches"] - 0.5)
     label = "batch" if len(xs) == plan["batches"] else f"batch ({len(xs)} are shown)"
     if means := series.get("mean"):
-        reach = 2 * drift["deviation"] / math.sqrt(plan["batch_size"]["mean"])
-        band = drift["mean"] - reach, drift["mean"] + reach
-        ends = min(*means, band[0] - reach), max(*means, band[1] + reach)
+        margin = 2 * drift["deviation"] / math.sqrt(plan["batch_size"]["mean"])
+        band = drift["mean"] - margin, drift["mean"] + margin
+        ends = min(*means, band[0] - margin), max(*means, band[1] + margin)
         chart = Chart(across, ends if drift["column"] else (0.0, 1.0), label)
         band = band if drift["column"] else (max(band[0], 0), min(band[1], 1))
         remark = (
@@ -119,10 +124,63 @@ def _shares(plan: dict[str, Any]) -> tuple[str, Chart]:
     chart, legend = Chart((0, plan["samples"]), (0, 1), "sample", shares=True), []
     floors: dict[int, float] = {}
     for number, (name, source) in enumerate(plan["sources"].items()):
-        style, width = f"c{number % COLOURS}", plan["samples"] / len(source["share_over_time"])
+        style, width = f"c{number % _COLOURS}", plan["samples"] / len(source["share_over_time"])
         legend.append(f'<span class="{style}">&#9632;</span> {_text(name)}')
         for place, share in enumerate(source["share_over_time"]):
             floor = floors.get(place, 0)
             chart.box((place + 0.05) * width, (place + 0.95) * width, floor, floor + share, style)
             floors[place] = floor + share
     return " &nbsp; ".join(legend), chart
+
+
+class Chart:
+    """Axes to which marks are added; x counts from 0. `str` gives SVG, which the page styles."""
+
+    def __init__(
+        self, x: Sequence[float], y: Sequence[float], x_label: str, *, shares: bool = False
+    ) -> None:
+        self._x = _scale(x, _LEFT, _WIDTH - _RIGHT)
+        step = _step(*y, least=1 if isinstance(y[1], int) and not shares else 0)
+        levels = [n * step for n in range(math.floor(y[0] / step), math.ceil(y[1] / step) + 1)]
+        self._y = _scale((levels[0], levels[-1]), _HEIGHT - _BOTTOM, _TOP)
+        self._marks = [f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 4}">{x_label}</text>']
+        for tick in range(0, math.floor(x[1]) + 1, round(_step(*x, least=1))):
+            place = f'x="{self._x(tick):.1f}" y="{_HEIGHT - _BOTTOM + 17}"'
+            self._marks.append(f"<text {place}>{tick:,}</text>")
+        for level in levels:
+            at, text = self._y(level), f"{level * 100:.4g}%" if shares else f"{level:,.7g}"
+            self._marks.append(
+                f'<path class="grid" d="M{_LEFT} {at:.1f}H{_WIDTH - _RIGHT}"/>'
+                f'<text class="y" x="{_LEFT - 8}" y="{at + 4:.1f}">{text}</text>'
+            )
+
+    def dots(self, xs: Sequence[float], ys: Sequence[float]) -> Chart:
+        radius = 3.2 if len(xs) < 100 else 2
+        self._marks += (
+            f'<circle class="c0" cx="{self._x(x):.1f}" cy="{self._y(y):.1f}" r="{radius}"/>'
+            for x, y in zip(xs, ys, strict=True)
+        )
+        return self
+
+    def box(self, left: float, right: float, low: float, high: float, style: str) -> Chart:
+        x, y = self._x(left), self._y(high)
+        self._marks.append(
+            f'<rect class="{style}" x="{x:.1f}" y="{y:.1f}" width="{self._x(right) - x:.2f}" '
+            f'height="{self._y(low) - y:.2f}"/>'
+        )
+        return self
+
+    def __str__(self) -> str:
+        return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(self._marks)}</svg>'
+
+
+def _scale(ends: Sequence[float], start: float, stop: float) -> Callable[[float], float]:
+    low, high = ends
+    return lambda value: start + (value - low) / (high - low or 1) * (stop - start)
+
+
+def _step(low: float, high: float, *, least: float) -> float:
+    """A round distance between ticks, of which at most eight cover the range."""
+    rough = max((high - low) / 8, least) or 1
+    unit = 10 ** math.floor(math.log10(rough))
+    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough * 0.999)

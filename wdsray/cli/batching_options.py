@@ -1,4 +1,4 @@
-"""The `plan` command, and the two ways to tell it the pipeline."""
+"""The two ways to give `wdsray plan` its pipeline: by flags, or by the name of the user's own."""
 
 import importlib
 import json
@@ -7,14 +7,12 @@ import re
 import runpy
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wdsray.cli.command import Result
-from wdsray.cli.options import Choice, Reading, SkipBad, option
+from wdsray.cli.reading_options import ReadingOrSkipping, option
 from wdsray.errors import examples, wrap_error
 
 if TYPE_CHECKING:
@@ -26,9 +24,17 @@ _PANEL = "Batches from flags"
 
 
 @dataclass(frozen=True)
-class Batching:
+class Batching(ReadingOrSkipping):
     """The order steps and the batch step, for those who have no pipeline yet."""
 
+    shards: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE",
+            help="Shards, or your own Batches as module:name or path/to/file.py:name.",
+        ),
+    ]
+    length: str | None = field(default=None, compare=False)  # `plan` itself declares --length.
     batch_size: Annotated[
         int | None, option(_PANEL, "The size; with --group or --budget, the largest.", "N")
     ] = None
@@ -36,7 +42,8 @@ class Batching:
         list[str] | None, option(_PANEL, "One group per batch.", "COLUMN", "--group", "--group-by")
     ] = None
     budget: Annotated[
-        float | None, option(_PANEL, "Batch by --length: longest x count <= budget.", "NUMBER")
+        float | None,
+        option(_PANEL, "Batch by the column --length: longest x count <= budget.", "NUMBER"),
     ] = None
     shuffle: Annotated[bool, option(_PANEL, "Whether to shuffle.")] = True
     seed: Annotated[int, option(_PANEL, "The shuffle's seed.", "N")] = 0
@@ -58,7 +65,16 @@ class Batching:
     ] = None
     split: Annotated[bool, option(_PANEL, "Let --pack cut samples.", None, "--split")] = False
 
-    def batches(self, samples: "Samples", length: str | None, missing: Choice) -> "Batches":
+    def build(self) -> "Batches":
+        name, *others = self.shards
+        if others or os.path.exists(name) or not _PIPELINE.fullmatch(name):
+            return self._batched(super().build())
+        if self != Batching(self.shards):
+            raise ValueError(f"{name} says how to read and batch: leave those options out")
+        return _load(*name.split(":"))
+
+    def _batched(self, samples: "Samples") -> "Batches":
+        length = self.length
         samples = samples if self.window is None else samples.window(self.window)
         samples = samples.shuffle(seed=self.seed) if self.shuffle else samples
         if not self.group and (self.quota or self.groups is not None or self.even or self.together):
@@ -83,7 +99,7 @@ class Batching:
                 groups=self.groups,
                 even=self.even,
                 together=self.together,
-                missing=missing,
+                missing=self.missing,
             )
         if self.batch_size is None:
             raise ValueError(
@@ -106,49 +122,6 @@ def _quota(given: list[str]) -> tuple[str, dict[Any, int]]:
     if len(columns) > 1:
         raise ValueError(f"--quota names {examples(sorted(columns))}: give one column")
     return columns.pop(), counts
-
-
-def plan(
-    batching: Batching,
-    reading: Reading,
-    source: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SOURCE",
-            help="Shards, or your own Batches as module:name or path/to/file.py:name.",
-        ),
-    ],
-    ranks: Annotated[int, option(None, "How many ranks train.", "N")] = 1,
-    tail: Annotated[
-        Literal["pad", "drop", "uneven"], option(None, "When ranks do not divide the batches.")
-    ] = "pad",
-    epoch: Annotated[int, option(None, "Which epoch to show.", "N")] = 0,
-    length: Annotated[str | None, option(None, "Measure this length's padding.", "COLUMN")] = None,
-    purity: Annotated[list[str] | None, option(None, "Measure these groups.", "COLUMN")] = None,
-    drift: Annotated[
-        str | None, option(None, "Measure its drift, not that of storage position.", "COLUMN")
-    ] = None,
-    report: Annotated[Path | None, option(None, "Write a page with plots.", "FILE.html")] = None,
-    skip_bad: SkipBad = False,
-) -> Result:
-    """Show what an epoch will be on some number of ranks, without decoding anything."""
-    from wdsray.tools import plan as planning
-    from wdsray.tools import report as reporting
-
-    if len(source) == 1 and not os.path.exists(source[0]) and _PIPELINE.fullmatch(source[0]):
-        if (batching, reading, skip_bad) != (Batching(), Reading(), False):
-            raise ValueError(f"{source[0]} says how to read and batch: leave those options out")
-        batches = _load(*source[0].split(":"))
-    else:
-        batches = batching.batches(reading.samples(source, skip_bad), length, reading.missing)
-        length = None if batching.pack else length  # Packed batches have a fill, not padding.
-    result = planning.plan(
-        batches, ranks=ranks, tail=tail, epoch=epoch, group=purity or (), length=length, drift=drift
-    )
-    if report:
-        report.parent.mkdir(parents=True, exist_ok=True)
-        report.write_text(reporting.report(result), encoding="utf-8")
-    return result | {"report": report and str(report)}
 
 
 def _load(module: str, name: str) -> "Batches":

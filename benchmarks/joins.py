@@ -59,10 +59,10 @@ def generate(count: int) -> Figures:
         ):
             rows = pa.record_batch([_text("k", own), members], schema=SCHEMA)
             index = ShardIndex(rows, {field: SHARD}, (), shard.id, facts={"packed": False})
-            folder.keep(folder.index_name(shard), index.to_bytes())
+            folder.save(folder.index_name(shard), index.to_bytes())
             for name, values in _places(own // SITES).items() if field == "json" else ():
                 part = ColumnPart(values.cast(pa.large_string()).dictionary_encode(), {})
-                folder.keep(folder.column_name(shard, f"json.{name}"), part.to_bytes())
+                folder.save(folder.column_name(shard, f"json.{name}"), part.to_bytes())
     wells, keys = rng.permutation(count // SITES), rng.permutation(count)
     csv.write_csv(pa.table({**_places(wells), "n": wells}), _folder(count) / "wells.csv")
     csv.write_csv(pa.table({"key": _text("k", keys), "n": keys}), _folder(count) / "keys.csv")

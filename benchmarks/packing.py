@@ -53,7 +53,7 @@ def generate(shards: int) -> Figures:
     for number, shard in enumerate(listed):
         if (twin := listed[number % DISTINCT_SHARDS]) is shard:
             for file, content in build(shardset, IndexJob(shard, ("cls",))).items():
-                folder.keep(file, content)
+                folder.save(file, content)
         else:
             (index / folder.index_name(shard)).symlink_to(folder.index_name(twin))
             (index / folder.column_name(shard, "cls")).symlink_to(folder.column_name(twin, "cls"))

@@ -37,7 +37,7 @@ def generate(shards: int, samples: int) -> Figures:
     shardset = read._pipeline.root.shards
     folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
     for file, content in build(shardset, IndexJob(first, (GROUP,))).items():
-        folder.keep(file, content)
+        folder.save(file, content)
     for shard in rest:
         (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
         (index / folder.column_name(shard, GROUP)).symlink_to(folder.column_name(first, GROUP))

@@ -72,7 +72,7 @@ def cache_of(shard, index, column=None, summary=None, **rule):
     )
     for name, stored in zip(names, (index, column, summary), strict=True):
         if stored:
-            folder.keep(name, (STORED / stored).read_bytes())
+            folder.save(name, (STORED / stored).read_bytes())
     return shard.parent / "index"
 
 

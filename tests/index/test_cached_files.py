@@ -111,14 +111,14 @@ def test_a_teams_files_mend_a_nodes_and_are_mended_in_turn(data, tmp_path):
 
 def refuse(monkeypatch, folder, code):
     """Tests may run as root, whom no permission stops."""
-    draft = folder_module.Draft
+    draft = folder_module.AtomicFile
 
     def refusing(path):
         if path.startswith(str(folder)):
             raise OSError(code, os.strerror(code))
         return draft(path)
 
-    monkeypatch.setattr(folder_module, "Draft", refusing)
+    monkeypatch.setattr(folder_module, "AtomicFile", refusing)
 
 
 @pytest.mark.parametrize(
@@ -163,9 +163,9 @@ def test_a_worker_forked_while_indexing_does_not_keep_the_lock(data, tmp_path):
     folder = folder_module.IndexFolder(shardset(data / "small", tmp_path))
     worker = multiprocessing.get_context("fork").Process(target=signal.pause)
     try:
-        with folder.turn("name"):
+        with folder.lock("name"):
             worker.start()
-        with folder.turn("name"):
+        with folder.lock("name"):
             assert worker.is_alive()
     finally:
         worker.kill()

@@ -19,7 +19,8 @@ import pytest
 from tests.support.servers import http_server, s3_server
 from tests.support.storage_cases import read_all
 from wdsray.errors import DataError, WdsrayError, WdsrayWarning
-from wdsray.storage.access import Storage, cache_root
+from wdsray.storage.access import Storage
+from wdsray.storage.cache import cache_root
 from wdsray.storage.ranges import fetch
 
 SAMPLES, SIZE, STEP = 512, 3584, 4096  # Each payload follows a 512-byte header.

@@ -134,7 +134,7 @@ class _Cache:
         """Each shard's name and part, in order."""
         parts = self._load(list(self._rows))
         if len(parts) < len(self._rows):
-            with self._folder.turn(digest(self._identity)):
+            with self._folder.lock(digest(self._identity)):
                 parts |= self._load([number for number in self._rows if number not in parts])
                 for wave in self._waves([number for number in self._rows if number not in parts]):
                     parts |= self._compute(wave)
@@ -171,7 +171,7 @@ class _Cache:
                 # A shard that could not be read is tried again next time.
                 if all(type(error) is SampleError for error in whole.errors.values()):
                     self._folder.publish(self._names[number], data := whole.to_bytes())
-                    self._folder.keep(self._names[number], data)
+                    self._folder.save(self._names[number], data)
                 yield number, whole
 
     def _jobs(self, rows: Ints) -> Iterator[ReadRequest]:

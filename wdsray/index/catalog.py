@@ -26,7 +26,7 @@ class Catalog:
         shardset: The shards.
         columns: Columns that will be asked for, to extract while the shards are being indexed.
         distribute: Runs the indexing, where the cache does not have it.
-        report: Is given each problem that the index holds, and raises unless it may be skipped.
+        report: Called with each problem in the index. It raises unless that may be skipped.
         keep_open: Whether index files stay mapped, which trades memory for time.
     """
 
@@ -44,9 +44,9 @@ class Catalog:
         for number in self.summary.compressed:
             self.shards[number] = replace(self.shards[number], compressed=True)
         self.starts = np.cumsum([0, *self.summary.counts])
-        self._whole: dict[str, pa.Array] = {}
+        self._loaded: dict[str, pa.Array] = {}
         self._bad: dict[str, dict[int, DataError]] = {}
-        self._told: set[int] = set()
+        self._reported: set[int] = set()
         self._rule = shardset.rule
         self._labels = {label for labels in self.summary.channels.values() for label in labels}
         self._check_channels()
@@ -88,7 +88,7 @@ class Catalog:
             )
 
     def _lacking_channels(self) -> Iterator[tuple[int, DataError]]:
-        """The samples whose stacks look whole within their shard, but not beside the others."""
+        """An error for each sample of a shard that lacks a channel which other shards have."""
         for number, field, labels in self.summary.lacking:
             other = self.shards[self.summary.channels[field][labels[0]]].name
             problem = f"lacks channel {examples(labels)}, which the samples of {other!r} have"
@@ -110,12 +110,12 @@ class Catalog:
         if column == "__url__":
             numbers, codes = np.unique(self.shard_of(rows), return_inverse=True)
             return pa.array([self.shards[n].name for n in numbers], pa.string()).take(codes)
-        if column not in self._whole and len(rows) * 4 >= len(self):
+        if column not in self._loaded and len(rows) * 4 >= len(self):
             filled = np.flatnonzero(self.summary.counts).tolist()
-            swept = self._files.sweep(filled, None if column == "__key__" else column)
-            self._whole[column] = arrow.concat([self._part(number, column) for number in swept])
-        if column in self._whole:
-            return self._whole[column].take(rows)
+            ready = self._files.ensure(filled, None if column == "__key__" else column)
+            self._loaded[column] = arrow.concat([self._part(number, column) for number in ready])
+        if column in self._loaded:
+            return self._loaded[column].take(rows)
 
         def in_shard(number: int, local: Ints, _: object) -> pa.Array:
             if column == "__key__":
@@ -125,16 +125,16 @@ class Catalog:
         return self._gather(rows, None if column == "__key__" else column, in_shard, arrow.concat)
 
     def unreadable(self, column: str, rows: Ints) -> Mask:
-        """Which rows were found bad by `values`."""
+        """Which of the rows `values` could not read."""
         bad = self._bad.get(column)
         return np.isin(rows, list(bad)) if bad else np.zeros(len(rows), bool)
 
     def new_errors(self, column: str, rows: Ints) -> list[DataError]:
-        """Why those rows are bad, but only once for each sample."""
+        """The errors of those rows that have not been reported yet."""
         if not self._bad.get(column):
             return []
-        new = sorted(set(rows[self.unreadable(column, rows)].tolist()) - self._told)
-        self._told.update(new)
+        new = sorted(set(rows[self.unreadable(column, rows)].tolist()) - self._reported)
+        self._reported.update(new)
         return [self._bad[column][row] for row in new]
 
     def _part(self, number: int, column: str) -> pa.Array:
@@ -175,6 +175,7 @@ class Catalog:
         take: Callable[[int, Ints, Ints | slice], Any],
         concat: Callable[[list[Any]], Any],
     ) -> Any:
+        """Call `take` on each shard's share of `rows`, and join the results in their order."""
         groups = list(by_label(self.shard_of(rows)))
         self._files.download((number for number, _ in groups), column)
         parts = [take(n, rows[places] - self.starts[n], places) for n, places in groups]

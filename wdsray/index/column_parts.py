@@ -21,10 +21,10 @@ from wdsray.media.values import kind_of
 FORMAT = 2
 _MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.
 _TRAILER = 8
-LONG_MEMBER = 4 << 20
+LONG_MEMBER = 4 << 20  # Of a longer recording, only the parts that hold its facts are read.
 _SIZE = ("nbytes",)
 
-Reading = tuple[str, tuple[str, ...]]
+Reading = tuple[str, tuple[str, ...]]  # A field, and a path into its value.
 
 
 @dataclass(frozen=True)

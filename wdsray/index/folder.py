@@ -15,19 +15,21 @@ from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, warn
 from wdsray.index.shardset import ShardSet
 from wdsray.storage import urls
-from wdsray.storage.access import Shard, Storage, cache_root
-from wdsray.storage.disk import Draft, locked
+from wdsray.storage.access import Storage
+from wdsray.storage.cache import cache_root
+from wdsray.storage.disk import AtomicFile, locked
+from wdsray.storage.store import Shard
 
 _LOCAL = Storage()
-_SMALL = 64 << 10
+_SMALL = 64 << 10  # Files up to this size are read, not mapped.
 
 
 class IndexFolder:
-    """Files named by digests of all that they depend on, so that none is ever stale.
+    """Index files, named by digests of all that they depend on, so that none is ever stale.
 
-    With an `index_dir` on object storage, files are published there and mirrored on each node.
-    What a local `index_dir` refuses goes to a spare folder in the node's cache, and what that
-    refuses too stays in memory. Both cost a warning, but never the run.
+    An `index_dir` on object storage is shared: files are published there, and each node downloads
+    those that it needs. A file that a local `index_dir` refuses goes to a fallback folder in the
+    node's cache, or failing that stays in memory. Either gives a warning, and the run goes on.
     """
 
     def __init__(self, shards: ShardSet) -> None:
@@ -36,10 +38,10 @@ class IndexFolder:
         self._shared = folder if folder and not _LOCAL.is_local(folder) else None
         self._storage = storage
         self._path = Path(storage.cache_dir or cache_root()).expanduser() / "index"
-        self._spare: Path | None = None
+        self._fallback: Path | None = None
         if folder and not self._shared:
-            self._path, self._spare = Path(urls.local_path(folder)), self._path / digest(folder)
-        self._has_spares = self._spare is not None and os.path.isdir(self._spare)
+            self._path, self._fallback = Path(urls.local_path(folder)), self._path / digest(folder)
+        self._has_fallback = self._fallback is not None and os.path.isdir(self._fallback)
         self._memory: dict[str, bytes] = {}
         self._warned = False
 
@@ -50,7 +52,7 @@ class IndexFolder:
         return f"{digest(shard.id + self._options)}-{digest(column, 8)}.column"
 
     def summary_name(self, shards: list[Shard]) -> str:
-        # The place counts too: a mirrored summary says that the files are published there.
+        # A summary says that its files are published, so each shared folder has its own.
         place = urls.location(self._shared) if self._shared else ""
         return f"{digest(''.join(shard.id for shard in shards) + self._options + place)}.json"
 
@@ -59,30 +61,30 @@ class IndexFolder:
         return self._storage.names(self._shared) if self._shared else set()
 
     def _places(self, name: str) -> list[Path]:
-        spares = [self._spare / name] if self._spare and self._has_spares else []
-        return [*spares, self._path / name]
+        fallback = [self._fallback / name] if self._fallback and self._has_fallback else []
+        return [*fallback, self._path / name]
 
     def _is_here(self, name: str) -> bool:
         return name in self._memory or any(map(os.path.exists, self._places(name)))
 
     def has(self, name: str) -> bool:
-        """Whether the file need not be built: the team has it or, without a team, this node."""
+        """Whether the shared folder has the file or, if there is none, this node."""
         return name in self._published if self._shared else self._is_here(name)
 
     @property
     def is_shared(self) -> bool:
         return self._shared is not None
 
-    def mirror(self, name: str, *, again: bool = False) -> None:
+    def download(self, name: str, *, again: bool = False) -> None:
         """Copy a published file to this node, unless it is here."""
         if self._shared and (again or not self._is_here(name)):
             data = self._storage.read_file(urls.join(self._shared, name))
             if data is not None:
-                self.keep(name, data)
+                self.save(name, data)
 
     def read(self, name: str) -> pa.Buffer | None:
         """The file, mapped into memory if large, or None if it is absent or does not open."""
-        self.mirror(name)
+        self.download(name)
         if name in self._memory:
             return pa.py_buffer(self._memory[name])
         for path in self._places(name):
@@ -90,23 +92,23 @@ class IndexFolder:
                 return file.read_buffer() if file.size() > _SMALL else pa.py_buffer(file.read())
         return None
 
-    def keep(self, name: str, data: bytes) -> None:
+    def save(self, name: str, data: bytes) -> None:
         """Store a file on this node, wherever there is room."""
         try:
-            self._write(name, data)
+            self._write_or_raise(name, data)
             return
         except WdsrayError as error:
             self._warn(error)
-        if self._spare:
+        if self._fallback:
             with suppress(OSError):
-                _write(self._spare / name, data)
-                self._has_spares = True
+                _write(self._fallback / name, data)
+                self._has_fallback = True
                 self._memory.pop(name, None)
                 return
         self._memory[name] = data
 
     def publish(self, name: str, data: bytes, *, quietly: bool = False) -> None:
-        """Store a file for the team, if there is a place for that and it takes the file."""
+        """Upload a file to the shared folder, if there is one. A failure is only a warning."""
         if self._shared:
             try:
                 self._storage.write_file(urls.join(self._shared, name), data)
@@ -115,22 +117,22 @@ class IndexFolder:
                     self._warn(error)
 
     def store(self, name: str) -> None:
-        """See to it that a file which can be read is in its proper place, or raise."""
+        """Copy a file to `index_dir` if it is only on this node or in memory, or raise."""
         if self._shared:
             if name not in self._published:
                 self._storage.write_file(urls.join(self._shared, name), self._bytes(name))
-        elif name in self._memory or (self._spare and os.path.exists(self._spare / name)):
-            self._write(name, self._bytes(name))
+        elif name in self._memory or (self._fallback and os.path.exists(self._fallback / name)):
+            self._write_or_raise(name, self._bytes(name))
 
     def refresh(self) -> None:
-        """Take note of what other processes have stored meanwhile."""
-        self._has_spares = self._spare is not None and os.path.isdir(self._spare)
+        """Look again for what other processes have stored."""
+        self._has_fallback = self._fallback is not None and os.path.isdir(self._fallback)
         self.__dict__.pop("_published", None)
 
     def _bytes(self, name: str) -> bytes:
         return bytes(self.read(name) or b"")
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write_or_raise(self, name: str, data: bytes) -> None:
         try:
             _write(self._path / name, data)
         except OSError as error:
@@ -141,9 +143,9 @@ class IndexFolder:
                 "another with index_dir= (--index-dir)"
             ) from None
         self._memory.pop(name, None)
-        if self._spare and self._has_spares:
+        if self._fallback and self._has_fallback:
             with suppress(OSError):
-                os.unlink(self._spare / name)
+                os.unlink(self._fallback / name)
 
     def _warn(self, error: WdsrayError) -> None:
         if not self._warned:
@@ -151,10 +153,10 @@ class IndexFolder:
             warn(f"Index files are not being saved, so other runs may build them again. {error}")
 
     @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
+    def lock(self, name: str) -> Iterator[None]:
         """Let one process on this node build at a time, so that the others find the work done."""
         with ExitStack() as stack:
-            for folder in filter(None, (self._path, self._spare)):
+            for folder in filter(None, (self._path, self._fallback)):
                 with suppress(OSError):  # A read-only folder, or one without locks.
                     folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locked(folder / f".{name}.lock"))
@@ -165,6 +167,6 @@ class IndexFolder:
 
 def _write(path: Path, data: bytes) -> None:
     """Whole or not at all. It needs no fsync, since what a power cut damages is built again."""
-    with Draft(str(path.parent)) as draft:
+    with AtomicFile(str(path.parent)) as draft:
         draft.file.write(data)
         draft.publish(str(path))

@@ -31,7 +31,10 @@ _LARGE_COLUMN = 256 << 10
 
 
 class IndexFiles:
-    """Opens each file on demand, and checks what is used of it. A damaged one is built again."""
+    """Opens each file on demand, and checks what is used of it. A damaged one is built again.
+
+    A file is named by its shard's `number` and a `column`, which is None for the index itself.
+    """
 
     def __init__(
         self, shardset: ShardSet, shards: list[Shard], distribute: Distribute, keep_open: bool
@@ -41,14 +44,14 @@ class IndexFiles:
         self._name = self._folder.summary_name(shards)
         self._failed: dict[int, ShardError] = {}
         self._counts: list[int] = []
-        self._checked: set[tuple[int, str]] = set()  # Large columns, which are read through once.
+        self._checked: set[tuple[int, str]] = set()  # Large columns are verified only once.
         self._opened = lru_cache(_OPEN_FILES if keep_open else _FEW_FILES)(self._open)
 
     def prepare(self, columns: Sequence[str]) -> Summary:
-        """See to it that every shard has its index and these columns, and sum them up."""
+        """Build the indexes and columns that are missing, and return the summary."""
         summary = self._summary()
         if not summary or not set(columns) <= set(summary.columns):
-            with self._folder.turn(self._name):
+            with self._folder.lock(self._name):
                 summary = self._complete(self._summary(), columns)
         self._counts = summary.counts
         return summary
@@ -71,10 +74,10 @@ class IndexFiles:
     def download(self, numbers: Iterable[int], column: str | None = None) -> None:
         """Bring the files that are only on object storage to this node, many at a time."""
         if self._folder.is_shared:
-            concurrently(self._folder.mirror, [self._file_name(n, column) for n in numbers])
+            concurrently(self._folder.download, [self._file_name(n, column) for n in numbers])
 
-    def sweep(self, numbers: Sequence[int], column: str | None = None) -> Iterator[int]:
-        """The numbers, for a caller that opens each file. All bad ones are built in one round."""
+    def ensure(self, numbers: Sequence[int], column: str | None = None) -> Iterator[int]:
+        """Yield each number once its file opens. At the first that does not, build all such."""
         self.download((number for number in numbers if number not in self._failed), column)
         bad = (n for n in numbers if n not in self._failed and not self._opens(n, column))
         for number in numbers:
@@ -83,10 +86,10 @@ class IndexFiles:
             yield number
 
     def store(self, columns: Sequence[str]) -> None:
-        """Check every file whole, and put it in its proper place or raise."""
+        """Check every file whole, and put it in `index_dir` or raise."""
         self._folder.refresh()
         for column in (None, *columns):
-            for number in self.sweep(self._reached(), column):
+            for number in self.ensure(self._readable(), column):
                 self._use(number, column, ShardIndex.validate if column is None else bool)
                 self._folder.store(self._file_name(number, column))
         if not self._failed:
@@ -97,6 +100,7 @@ class IndexFiles:
         return None if buffer is None else Summary.from_bytes(buffer.to_pybytes())
 
     def _complete(self, summary: Summary | None, columns: Sequence[str]) -> Summary:
+        """Build what `summary` lacks. Another process may have done so while this one waited."""
         done = summary.columns if summary else []
         if summary and set(columns) <= set(done):
             return summary
@@ -106,15 +110,15 @@ class IndexFiles:
         summary.columns = sorted({*done, *columns})
         if not self._failed:  # A shard that could not be reached is tried again next time.
             self._folder.publish(self._name, summary.to_bytes())
-            self._folder.keep(self._name, summary.to_bytes())
+            self._folder.save(self._name, summary.to_bytes())
         return summary
 
-    def _reached(self) -> list[int]:
+    def _readable(self) -> list[int]:
         return [number for number in range(len(self._shards)) if number not in self._failed]
 
     def _jobs(self, columns: Sequence[str]) -> dict[int, IndexJob]:
         folder, jobs = self._folder, {}
-        for number in self._reached():
+        for number in self._readable():
             shard = self._shards[number]
             lacking = tuple(c for c in columns if not folder.has(folder.column_name(shard, c)))
             if lacking or not folder.has(folder.index_name(shard)):
@@ -129,10 +133,10 @@ class IndexFiles:
                 self._failed[numbers[place]] = files
                 continue
             for name, data in files.items():
-                self._folder.keep(name, data)
+                self._folder.save(name, data)
 
     def _indexes(self) -> Iterator[ShardIndex | ShardError]:
-        for number in self.sweep(range(len(self._shards))):
+        for number in self.ensure(range(len(self._shards))):
             yield self._failed.get(number) or self._use(number, None, lambda index: index)
 
     def _opens(self, number: int, column: str | None) -> bool:
@@ -148,13 +152,13 @@ class IndexFiles:
         return self._folder.column_name(shard, column) if column else self._folder.index_name(shard)
 
     def _use(self, number: int, column: str | None, action: Callable[[Any], T]) -> T:
-        """`action` of a file, which is downloaded or built again if that raises ValueError."""
+        """Call `action` on a file. After a ValueError, download or build the file and retry."""
         with suppress(ValueError):
             return action(self._opened(number, column))
         self._opened.cache_clear()
         self._checked.discard((number, column))
         if self._folder.is_shared:
-            self._folder.mirror(self._file_name(number, column), again=True)
+            self._folder.download(self._file_name(number, column), again=True)
             with suppress(ValueError):
                 return action(self._open(number, column))
         self._build({number: self._job(number, column)})

@@ -1,4 +1,8 @@
-"""Builds one shard's index and columns. This runs in Ray tasks."""
+"""Builds one shard's index and columns, in any worker.
+
+The index comes from the shard's sidecar, the `.idx` file that `write` put beside it, or else from
+a scan of the tar's headers.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from wdsray.storage.ranges import fetch
 from wdsray.storage.shard_reader import ShardReader
 from wdsray.storage.urls import PIPE
 
-_EDGE = 16 << 10
+_EDGE = 16 << 10  # A sidecar holds a hash of this much of each end of its shard.
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,15 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
         if index and not column_parts.needs_payloads(job.columns, index.fields):
             parts = column_parts.extract(index, job.columns, lambda *_: b"", shards.limits)
         else:
-            # Columns take a second trip through the shard, which the cache then serves.
-            whole = bool(job.columns) and not _needs_only_heads(shards, job)
+            # Columns need a second pass over the shard, so download it into the cache once.
+            whole = bool(job.columns) and not _needs_only_audio_headers(shards, job)
             with shards.storage.reader(shard, whole=whole) as reader:
                 index = index or scan_shard(shards, reader)
                 parts = column_parts.extract(index, job.columns, reader.pread, shards.limits)
     except ShardError as error:
         return error.at(shard=shard.name)
     if shard.url.startswith(PIPE):
-        index = replace(index, problems=tuple(map(_of_command, index.problems)))
+        index = replace(index, problems=tuple(map(_with_pipe_advice, index.problems)))
     files = {folder.index_name(shard): index.to_bytes()}
     for column, part in zip(job.columns, parts, strict=True):
         files[folder.column_name(shard, column)] = part.to_bytes()
@@ -56,8 +60,8 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
     return files
 
 
-def _needs_only_heads(shards: ShardSet, job: IndexJob) -> bool:
-    """Whether a remote shard begins with a long recording, and only such facts are wanted."""
+def _needs_only_audio_headers(shards: ShardSet, job: IndexJob) -> bool:
+    """Whether all columns are facts of recordings, and a remote shard begins with a long one."""
     fields = [name.rpartition(".")[0].strip() for c in job.columns for name in c.split(";")]
     if shards.storage.is_local(job.shard.url) or not all(map(column_parts.is_audio, fields)):
         return False
@@ -66,8 +70,8 @@ def _needs_only_heads(shards: ShardSet, job: IndexJob) -> bool:
     return max(sizes, default=0) > column_parts.LONG_MEMBER
 
 
-def _of_command(error: DataError) -> DataError:
-    """A command's output is kept, so mending its source alone would change nothing."""
+def _with_pipe_advice(error: DataError) -> DataError:
+    """A command's output is cached, so the fix must also say how to run it again."""
     fix = (
         "see that the command prints a whole tar, and fails when it cannot (curl needs -f). Then "
         "change it, if only by a comment such as ' # v2', so that it runs again"
@@ -76,6 +80,7 @@ def _of_command(error: DataError) -> DataError:
 
 
 def scan_shard(shards: ShardSet, reader: ShardReader) -> ShardIndex:
+    """The index of an open shard, from its headers."""
     index = scan(
         reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
     )
@@ -93,7 +98,7 @@ def sidecar_facts(size: int, edges: list[bytes]) -> dict[str, object]:
 
 
 def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
-    """The index that was written beside the shard, if it is sound and is this shard's."""
+    """The index that was written beside the shard, if it is undamaged and matches the shard."""
     if not shard.sidecar or shard.compressed or shards.rule.key != KeyRule().key:
         return None
     if (data := shards.storage.read_sidecar(shard)) is None:

@@ -20,6 +20,7 @@ from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import REPLACE, Listing, Pread, list_members
 
 FORMAT = 2
+BLOCK_ROWS = 512  # Rows under one checksum, so that a few rows are quick to check.
 MEMBER = pa.struct(
     {"field": pa.string(), "offset": pa.int64(), "size": pa.int64(), "channel": pa.int32()}
 )
@@ -179,11 +180,11 @@ def _numbers(array: pa.Array) -> np.ndarray:
     return np.from_dlpack(array)
 
 
-def _strings(values: list[str], picks: np.ndarray) -> pa.Array:
+def _strings(values: list[str], indices: np.ndarray) -> pa.Array:
     encoded = list(map(str.encode, values))
     bounds = pa.py_buffer(np.fromiter(map(len, [b"", *encoded]), np.int32).cumsum(dtype=np.int32))
     array = pa.StringArray.from_buffers(len(values), bounds, pa.py_buffer(b"".join(encoded)))
-    return array.take(_array(picks))
+    return array.take(_array(indices))
 
 
 def _content(rows: pa.RecordBatch) -> Iterator[bytes]:
@@ -197,9 +198,6 @@ def _content(rows: pa.RecordBatch) -> Iterator[bytes]:
         yield data[int(bounds[0]) : int(bounds[-1])].to_pybytes()
     for array in numbers:
         yield _numbers(array).tobytes()
-
-
-BLOCK_ROWS = 512
 
 
 class _Buffers:
@@ -238,7 +236,7 @@ def checksums(rows: pa.RecordBatch) -> dict[str, Any]:
 
 
 class Checker:
-    """Holds stored rows against their checksums, each block once. Damage raises ValueError."""
+    """Verifies stored rows against their checksums, each block once. Damage raises ValueError."""
 
     def __init__(self, rows: pa.RecordBatch, count: int, keys: int, blocks: str) -> None:
         if len(rows) != count:

@@ -1,4 +1,4 @@
-"""What there is to know about a set of shards without opening each one's index."""
+"""What planning needs to know of a set of shards, without opening each one's index."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Summary:
         compressed: The numbers of the shards that are compressed or piped.
         fields: For each field, the samples that have it.
         problems: The shard's number, whether the shard itself is at fault, and the error's parts.
-        digest: Of all the shards' contents, in order. Moving them does not change it.
+        digest: A hash of the shards' digests, in order. Moving them does not change it.
         digests: The start of each shard's own digest; empty for one that is left out.
         ignored: Files that belong to no sample.
         columns: The columns that have been extracted from every shard.
@@ -32,7 +32,7 @@ class Summary:
         lacking: For each shard that lacks a channel of another's: its number, the field, and the
             labels. None of its samples is counted.
         pack_channels: The `channels` that `pack` was given for any of the shards.
-        doubtful: The shards whose long padding could also be a lost end, with its length.
+        doubtful: The number of each shard whose closing zeros could be damage, and their length.
     """
 
     counts: list[int] = field(default_factory=list)

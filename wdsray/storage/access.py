@@ -16,16 +16,14 @@ from typing import IO, Any
 from wdsray.common import checks
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls as url_rules
-from wdsray.storage.cache import Cache, cache_root
+from wdsray.storage.cache import Cache
 from wdsray.storage.disk import LocalStore
-from wdsray.storage.listing import SHARDS, Kind, Lister
+from wdsray.storage.listing import SHARDS, FileKind, Lister
 from wdsray.storage.pipe import PipeStore
 from wdsray.storage.retry import AccessError, RetryPolicy
 from wdsray.storage.shard_reader import ShardReader, open_reader
 from wdsray.storage.store import Shard, Store
 from wdsray.storage.urls import PIPE, WEB, Headers, Parts, Urls, local_path, redact, split
-
-__all__ = ["Shard", "ShardReader", "Storage", "cache_root"]
 
 _LOCAL = LocalStore(RetryPolicy())
 _forked_with: set[str] = set()  # The modules that were loaded when this process was forked.
@@ -34,7 +32,9 @@ os.register_at_fork(after_in_child=lambda: _forked_with.update(sys.modules))
 
 @dataclass(frozen=True)
 class Storage:
-    """How to reach files. A bad shard is a ShardError; all else is a WdsrayError.
+    """The options for accessing files, and the operations on them.
+
+    A bad shard raises ShardError. Any other fault is a WdsrayError that `on_error` cannot skip.
 
     Attributes:
         filesystem: A pyarrow or fsspec file system that serves every path.
@@ -45,7 +45,7 @@ class Storage:
         retries: Further tries after a transient fault.
         timeout: Seconds of silence after which a request or a command has stalled.
         outage_timeout: Seconds for which an outage is waited out.
-        headers: What `bind_headers` gave.
+        headers: HTTP headers, each tied to a host by `urls.bind_headers`.
     """
 
     filesystem: Any = field(default=None, repr=False)
@@ -83,14 +83,15 @@ class Storage:
             object.__setattr__(self, "cache_dir", folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the options. Each process makes its own connections."""
         return Storage, tuple(getattr(self, item.name) for item in fields(self))
 
-    def list(self, urls: Urls, kind: Kind = SHARDS) -> builtins.list[Shard]:
+    def list(self, urls: Urls, kind: FileKind = SHARDS) -> builtins.list[Shard]:
         """The shards that `urls` name, in the order given, each folder or glob sorted by name.
 
-        A name that gives no shard is an error. If a shard is so new that a rewrite could keep
-        its stamp, this waits, for a second at most, until that is no longer so. Another `kind`
-        of file, such as tables, is listed in the same way.
+        A name that matches nothing is an error. This waits up to a second for a shard that has
+        just been written, so that any later rewrite changes its stamp. Pass `kind` to list other
+        files, such as tables.
         """
         patterns = url_rules.absolute(urls) if self.filesystem is None else url_rules.separate(urls)
         return Lister(self.store, kind).find(patterns)
@@ -99,11 +100,11 @@ class Storage:
         """The file at `url` as it is now, or None."""
         store = self.store(url)
         url = local_path(url) if store is _LOCAL else url
-        info = store.ask(store.stat, url)
+        info = store.retry_or_none(store.stat, url)
         return store.shard(url, info) if info else None
 
     def reader(self, shard: Shard, *, whole: bool = False) -> AbstractContextManager[ShardReader]:
-        """Open the shard's tar, decompressed. What it gave is of this version, or it raises.
+        """Open the shard's tar, decompressed. Raises ShardError if the file changes meanwhile.
 
         With `whole`, a remote shard is downloaded into the cache if it fits, for `fetch` to find.
         """
@@ -112,23 +113,24 @@ class Storage:
     def read_file(self, url: str) -> bytes | None:
         """The file's bytes, or None if it is absent."""
         store = self.store(url)
-        return store.ask(store.read_file, url)
+        return store.retry_or_none(store.read_file, url)
 
     def read_sidecar(self, shard: Shard) -> bytes | None:
         """The bytes of the shard's `.idx`, unless that is absent, refused or older than it."""
         url, store = url_rules.sidecar_url(shard.url), self.store(shard.url)
         with suppress(AccessError):
             if not store.lists:  # A listing would have compared their times.
-                own = (index := store.ask(store.stat, url)) and store.ask(store.stat, shard.url)
+                index = store.retry_or_none(store.stat, url)
+                own = index and store.retry_or_none(store.stat, shard.url)
                 if not index or not own or index.mtime < own.mtime:
                     return None
-            return store.ask(store.read_file, url)
+            return store.retry_or_none(store.read_file, url)
         return None
 
     def write_file(self, url: str, data: bytes) -> None:
         """Write a file as `create` does."""
         with self.create(url) as file:
-            _LOCAL.attempt(url, lambda: file.write(data), "written")
+            _LOCAL.retry(url, lambda: file.write(data), "written")
 
     def create(self, url: str) -> AbstractContextManager[IO[bytes]]:
         """A file to write, in folders made as needed. It appears whole on success, or never."""
@@ -137,12 +139,12 @@ class Storage:
     def names(self, folder: str) -> set[str]:
         """The names of the files and folders in `folder`; none if it is absent."""
         store = self.store(folder)
-        return set(store.ask(store.entries, folder, "listed") or ())
+        return set(store.retry_or_none(store.entries, folder, "listed") or ())
 
     def delete(self, url: str) -> None:
         """Remove a file, if it exists."""
         store = self.store(url, writing=True)
-        store.ask(store.delete, url, "deleted")
+        store.retry_or_none(store.delete, url, "deleted")
 
     def is_local(self, url: str) -> bool:
         """Whether `url` is a path in the node's own file tree. Connects to nothing."""
@@ -153,7 +155,7 @@ class Storage:
         return Cache(self.cache_dir, self.cache_bytes)
 
     def store(self, url: str, writing: bool = False) -> Store:
-        """What serves `url`; on the Hub, `writing` has its own. Each is made once per process."""
+        """The store that serves `url`, made once per process. The Hub has another for `writing`."""
         if url.startswith(PIPE):
             if not self.allow_pipe:
                 raise WdsrayError(
@@ -162,7 +164,7 @@ class Storage:
                 )
             return PipeStore(self._policy)
         if self.filesystem is not None:
-            return self._given(os.getpid())
+            return self._filesystem_store(os.getpid())
         if url.startswith("/") or (parts := split(url)).scheme in ("", "file"):
             return _LOCAL
         root = parts._replace(path=parts.path.partition("/")[0])
@@ -177,7 +179,7 @@ class Storage:
         return RetryPolicy(self.retries, self.timeout, self.outage_timeout)
 
     @cached_property
-    def _given(self) -> Callable[[int], Store]:
+    def _filesystem_store(self) -> Callable[[int], Store]:
         """The store for `filesystem`, by process id."""
         from wdsray.storage.filesystems import wrap
 
@@ -190,6 +192,7 @@ class Storage:
 def _connect(
     root: Parts, endpoint: str, policy: RetryPolicy, headers: Headers, on_hub: bool, pid: int
 ) -> Store:
+    """The store for a bucket or host. `pid` keeps a forked child from using its parent's."""
     # These imports are slow, and local reading needs none of them.
     if root.scheme in WEB or on_hub:
         from wdsray.storage.web import HubStore, WebStore

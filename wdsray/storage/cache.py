@@ -31,9 +31,11 @@ import numpy as np
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
 from wdsray.errors import WdsrayError, warn
-from wdsray.storage.disk import Draft, locked, pread
+from wdsray.storage.disk import AtomicFile, locked, pread
 
 _DISK_BLOCK = 4096  # What a small file takes on disk.
+_BLOCK = 16384  # Bytes under one checksum. A file's last block is shorter, and may be empty.
+_SUM = 8  # Bytes of one checksum.
 _SHARD_ID = re.compile(r"[0-9a-f]{32}")
 _PAYLOAD = re.compile(r"(\d+)-(\d+)|tar(\.\w+)?")
 _LEFTOVER = re.compile(r"\.[0-9a-f]{32}(\.tmp|-[\w-]+\.lock)")
@@ -51,6 +53,11 @@ def cache_home() -> Path:
 
 
 class Cache:
+    """The files under `root`, within `size` bytes. None stands for the default of either.
+
+    With a `size` of 0 it keeps no extents, but only shards that must be read whole.
+    """
+
     def __init__(self, root: str | os.PathLike[str] | None, size: int | None) -> None:
         self.folder = str((Path(root).expanduser() if root else cache_root()) / "data")
         if size is None and (text := os.environ.get("WDSRAY_CACHE_BYTES", "").strip()):
@@ -75,7 +82,7 @@ class Cache:
         """The file, for the caller to close, or None on a miss. Counts as a use."""
         try:
             file = CheckedFile(f"{self.folder}/{shard}/{name}")
-        except (OSError, Corrupt):
+        except (OSError, CorruptFile):
             return None
         _touch(file.fileno())
         return file
@@ -88,16 +95,16 @@ class Cache:
         return np.frombuffer(data, np.int64, len(data) // 16 * 2).reshape(-1, 2)
 
     def put(self, shard: str, start: int, data: bytes | memoryview) -> None:
-        """Keep an extent if it fits. A full or read-only disk is worth only a warning."""
+        """Cache an extent if it fits. A full or read-only disk gives only a warning."""
         if _on_disk(len(data)) <= self.limit:
             try:
-                with Draft(self.folder) as draft:
+                with AtomicFile(self.folder) as draft:
                     draft.file.write(data)
                     self.publish(draft, shard, f"{start}-{start + len(data)}")
             except OSError as error:
                 warn(f"Not caching in {self.folder}: {error.strerror}. Set WDSRAY_CACHE_DIR.")
 
-    def publish(self, draft: Draft, shard: str, name: str) -> None:
+    def publish(self, draft: AtomicFile, shard: str, name: str) -> None:
         """Add a finished file, after making room for it."""
         append_checksums(draft, f"{shard}/{name}")
         size = _on_disk(os.fstat(draft.fd).st_size)
@@ -180,10 +187,12 @@ class Cache:
 
 
 def _counter_bytes(used: int) -> bytes:
+    """The contents of `.used`: the count and its checksum."""
     return struct.pack("<qq", used, zlib.crc32(b"%d" % used))
 
 
 def _bounds(name: str) -> bytes:
+    """A file's entry in `extents`; nothing if it is not an extent."""
     match = _PAYLOAD.fullmatch(name)
     return struct.pack("qq", int(match[1]), int(match[2])) if match and match[1] else b""
 
@@ -202,16 +211,12 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-_BLOCK = 16384  # The last block is always shorter, and may be empty.
-_SUM = 8
-
-
-class Corrupt(WdsrayError):
+class CorruptFile(WdsrayError):
     """A cached file was damaged, and has been removed."""
 
 
-def append_checksums(draft: Draft, name: str) -> None:
-    """Finish a file. The sums depend on its `folder/name` and on each block's place in it."""
+def append_checksums(draft: AtomicFile, name: str) -> None:
+    """Finish a file. The sums cover `name` and each block's offset, so misplaced data shows."""
     draft.file.flush()
     seed, starts = xxh32_intdigest(name.encode()), range(0, draft.file.tell() + 1, _BLOCK)
     sums = [xxh3_64_digest(os.pread(draft.fd, _BLOCK, at), seed + at) for at in starts]
@@ -220,7 +225,7 @@ def append_checksums(draft: Draft, name: str) -> None:
 
 
 class CheckedFile(io.FileIO):
-    """A file that `append_checksums` finished. Opening and `pread` raise Corrupt if it is not."""
+    """A file that `append_checksums` finished. Opening and `pread` raise CorruptFile on damage."""
 
     def __init__(self, path: str, fd: int | None = None) -> None:
         super().__init__(path if fd is None else fd)
@@ -246,6 +251,6 @@ class CheckedFile(io.FileIO):
             os.unlink(self.path)
         folder = self.path.rsplit("/", 2)[0]
         warn(f"Found a damaged file in the cache at {folder}. Its data is fetched again.")
-        raise Corrupt(
+        raise CorruptFile(
             f"Files in {folder} keep being damaged. Set WDSRAY_CACHE_DIR to another disk."
         )

@@ -1,4 +1,15 @@
-"""S3, Google Cloud Storage and Azure, through obstore. Each reply says which version it is from."""
+"""S3, Google Cloud Storage and Azure, through obstore.
+
+obstore's replies say which version of a file they come from. pyarrow's do not, so each of its reads
+needs a second request: with 20 ms of latency it fetches half as many members a second, at twice the
+CPU for each. pyarrow therefore stands in only where obstore cannot work:
+
+- for a URL option that obstore lacks;
+- in a child forked with obstore loaded, such as a worker of a torch DataLoader, where obstore would
+  wait for ever on threads that the child does not have.
+
+Both give a shard the same stamp.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +22,6 @@ from datetime import UTC, datetime, timedelta
 from typing import IO, Any
 from urllib.parse import parse_qsl, unquote
 
-import fsspec
 import obstore.store
 import pyarrow.fs as pafs
 from obstore.exceptions import BaseError, GenericError
@@ -19,14 +29,19 @@ from obstore.exceptions import BaseError, GenericError
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.filesystems import ArrowStore, FsspecStore, origin
-from wdsray.storage.retry import EXPIRED, HttpError, Refused, RetryPolicy
-from wdsray.storage.store import Info, Shard, Store, changed, expect
+from wdsray.storage.filesystems import ArrowStore, from_url, origin
+from wdsray.storage.retry import EXPIRED, HttpError, PermanentError, RetryPolicy
+from wdsray.storage.store import FileInfo, Shard, Store, changed, check_version
 from wdsray.storage.urls import Parts
+
+_KEYS = ("access_key", "secret_key", "session_token")
+_IN_BOTH = {"anonymous", "scheme", "endpoint_override", "request_timeout", "connect_timeout"}
+_NOT_IN_ARROW = {"profile", "requester_pays"}
+_SPAWN = "In a torch DataLoader, pass multiprocessing_context='spawn'."
 
 
 class CloudStore(Store):
-    """One bucket. `connect` makes its client, anew when the credentials have expired."""
+    """One bucket. `connect` makes its client, and is called again when credentials expire."""
 
     def __init__(self, connect: Callable[[], Any], origin: str, policy: RetryPolicy) -> None:
         # The client makes the quick retries, except when a listing is cut short.
@@ -34,15 +49,15 @@ class CloudStore(Store):
         self._connect, self._connecting, self.origin = connect, threading.Lock(), origin
         self._connected = connect()
 
-    def info(self, meta: dict[str, Any]) -> Info:
+    def info(self, meta: dict[str, Any]) -> FileInfo:
         seconds = int(meta["last_modified"].timestamp())  # Only a listing has milliseconds.
-        return Info(meta["size"], str(seconds * 10**9), seconds)
+        return FileInfo(meta["size"], str(seconds * 10**9), seconds)
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         with self._client() as client:
             return self.info(client.head(_key(url))) if _key(url) else None
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
         with self._client() as client:
             listing = client.list_with_delimiter(_key(folder) or None)
         found = {meta["path"]: self.info(meta) for meta in listing["objects"]}
@@ -52,10 +67,10 @@ class CloudStore(Store):
 
     def read(self, shard: Shard, start: int, stop: int) -> memoryview:
         info, data = self.download(shard, start, stop)
-        expect(shard, info)
+        check_version(shard, info)
         return data
 
-    def download(self, shard: Shard, start: int, stop: int) -> tuple[Info, memoryview]:
+    def download(self, shard: Shard, start: int, stop: int) -> tuple[FileInfo, memoryview]:
         """A range, and what the reply says of the file."""
         try:
             with self._client() as client:
@@ -93,7 +108,7 @@ class CloudStore(Store):
             if not (status := re.search(r"status code: (\d{3})(.*)", text, re.DOTALL)):
                 transient = isinstance(error, GenericError) and "without LOCATION" not in text
                 reason = re.sub(r" in [\d.]+.?s.* - ", ": ", text)
-                raise (OSError if transient else Refused)(reason) from None
+                raise (OSError if transient else PermanentError)(reason) from None
             fault = HttpError(int(status[1]), status[2])
             if EXPIRED.search(str(fault)):
                 self._connected = None
@@ -103,7 +118,7 @@ class CloudStore(Store):
 class GcsStore(ArrowStore):
     """Shards are read through obstore, and all else is pyarrow's.
 
-    A version is the time of creation, which the XML API that obstore speaks does not list. And
+    A version is the time of creation, and obstore's listings (the XML API) leave that out. Also,
     obstore asks the metadata service for a token before any upload, even an anonymous one.
     """
 
@@ -119,19 +134,13 @@ class GcsStore(ArrowStore):
 
 
 class AzureStore(CloudStore):
-    def info(self, meta: dict[str, Any]) -> Info:
+    def info(self, meta: dict[str, Any]) -> FileInfo:
         version = digest(meta["e_tag"].strip('"'), 8)
-        return Info(meta["size"], version, meta["last_modified"].timestamp())
+        return FileInfo(meta["size"], version, meta["last_modified"].timestamp())
 
 
 def _key(url: str) -> str:
     return urls.split(url).path.partition("/")[2].strip("/")
-
-
-_KEYS = ("access_key", "secret_key", "session_token")
-_SHARED = {"anonymous", "scheme", "endpoint_override", "request_timeout", "connect_timeout"}
-_NOT_IN_ARROW = {"profile", "requester_pays"}
-_SPAWN = "In a torch DataLoader, pass multiprocessing_context='spawn'."
 
 
 def connect(root: Parts, endpoint: str, policy: RetryPolicy, forked: bool) -> Store:
@@ -148,28 +157,16 @@ def connect(root: Parts, endpoint: str, policy: RetryPolicy, forked: bool) -> St
         return _s3(root.path, {"endpoint_override": endpoint} | options, policy, forked)
     if root.scheme in ("gs", "gcs"):
         return _gcs(root, options, policy, forked)
-    if root.scheme in ("hdfs", "viewfs"):
-        return ArrowStore(pafs.FileSystem.from_uri(str(root))[0], policy)
-    has_connection_string = "AZURE_STORAGE_CONNECTION_STRING" in os.environ
+    has_connection_string = "AZURE_STORAGE_CONNECTION_STRING" in os.environ  # Only adlfs reads it.
     if root.scheme in ("az", "abfs", "abfss") and not has_connection_string:
-        if forked:
-            raise WdsrayError(f"A forked process cannot read {root.scheme}:// URLs. {_SPAWN}")
-        account = re.search(r"@(.+)\.(dfs|blob)\.core\.windows\.net", root.path)
-        as_adlfs = ["AzureBlobFileSystem", [], {"account_name": account[1]} if account else {}]
-        settings = _settings(options, policy)
-        url = f"{root.scheme}://{root.path}"
-        return AzureStore(lambda: obstore.store.from_url(url, **settings), origin(as_adlfs), policy)
-    try:
-        fsspec.get_filesystem_class(root.scheme)
-    except (ValueError, ImportError) as error:
-        raise WdsrayError(f"Cannot open {root.scheme}:// URLs: {error}") from None
-    return FsspecStore(fsspec.url_to_fs(str(root))[0], policy)
+        return _azure(root, options, policy, forked)
+    return from_url(root, policy)
 
 
 def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool) -> Store:
     config = {}
     if profile := options.get("profile") or os.environ.get("AWS_PROFILE"):
-        config = _session(None).full_config["profiles"].get(profile, {})
+        config = _aws_session(None).full_config["profiles"].get(profile, {})
         if not config and "profile" in options:
             raise WdsrayError(f"There is no profile {profile!r} in this node's AWS configuration.")
     endpoint = options["endpoint_override"] or config.get("endpoint_url", "")
@@ -179,7 +176,7 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
         options["region"] = region or config.get("region", "us-east-1")
     elif "region" not in options:
         options["region"] = pafs.resolve_s3_region(bucket)
-    if forked or options.keys() - {*_KEYS, *_SHARED, *_NOT_IN_ARROW, "region"}:
+    if forked or options.keys() - {*_KEYS, *_IN_BOTH, *_NOT_IN_ARROW, "region"}:
         if forked and options.keys() & _NOT_IN_ARROW:
             raise WdsrayError(f"A forked process cannot use ?profile or ?requester_pays. {_SPAWN}")
         options["request_timeout"] = max(options["request_timeout"], 1)  # It counts whole seconds.
@@ -192,20 +189,21 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
             settings |= {"endpoint": url, "aws_endpoint_url_s3": url}
         if options.get("requester_pays"):
             settings["request_payer"] = True
-        provider = None if options.get("anonymous") else _credentials(options)
+        provider = None if options.get("anonymous") else _s3_credentials(options)
         settings |= {"credential_provider": provider} if provider else {"skip_signature": True}
         return obstore.store.S3Store(bucket, **settings, disable_bulk_delete=True)
 
+    # The origin is the one that ArrowStore gives for this endpoint.
     return CloudStore(client, origin(["s3", None, endpoint, None, None, None]), policy)
 
 
-def _credentials(options: dict[str, Any]) -> Any:
+def _s3_credentials(options: dict[str, Any]) -> Any:
     """A function that gives the current keys, or None. obstore itself reads no AWS files."""
     keys = list(map(options.get, _KEYS))
     if not keys[0] and "profile" not in options:  # This saves importing botocore.
         names = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
         keys = [os.environ.get(f"AWS_{name}") or None for name in names]
-    found = None if keys[0] else _session(options.get("profile")).get_credentials()
+    found = None if keys[0] else _aws_session(options.get("profile")).get_credentials()
 
     def provide() -> dict[str, Any]:
         names = ("access_key_id", "secret_access_key", "token")
@@ -216,7 +214,7 @@ def _credentials(options: dict[str, Any]) -> Any:
     return provide if keys[0] or found else None
 
 
-def _session(profile: str | None) -> Any:
+def _aws_session(profile: str | None) -> Any:
     import botocore.session
 
     return botocore.session.Session(profile=profile)
@@ -233,10 +231,19 @@ def _gcs(root: Parts, options: dict[str, Any], policy: RetryPolicy, forked: bool
         settings["base_url"] = endpoint
     if emulator or options.get("anonymous"):
         settings["skip_signature"] = True
-    if not forked and options.keys() <= {*_SHARED, "retry_limit_seconds"}:
+    if not forked and options.keys() <= {*_IN_BOTH, "retry_limit_seconds"}:
         with suppress(GenericError):  # It cannot read every kind of credentials file.
             return GcsStore(fs, lambda: obstore.store.GCSStore(root.path, **settings), policy)
     return ArrowStore(fs, policy)
+
+
+def _azure(root: Parts, options: dict[str, Any], policy: RetryPolicy, forked: bool) -> Store:
+    if forked:
+        raise WdsrayError(f"A forked process cannot read {root.scheme}:// URLs. {_SPAWN}")
+    account = re.search(r"@(.+)\.(dfs|blob)\.core\.windows\.net", root.path)
+    as_adlfs = ["AzureBlobFileSystem", [], {"account_name": account[1]} if account else {}]
+    url, settings = f"{root.scheme}://{root.path}", _settings(options, policy)
+    return AzureStore(lambda: obstore.store.from_url(url, **settings), origin(as_adlfs), policy)
 
 
 def _endpoint(options: dict[str, Any]) -> str:
@@ -252,6 +259,6 @@ def _settings(options: dict[str, Any], policy: RetryPolicy) -> dict[str, Any]:
         "read_timeout": timedelta(seconds=options["request_timeout"]),
         "timeout": timedelta(days=1),  # A slow transfer is no stall.
     }
-    # Longer waits are ours, which warn and can be interrupted.
+    # RetryPolicy does the longer waits, since it warns and can be interrupted.
     retry = {"max_retries": policy.retries, "retry_timeout": timedelta(seconds=4)}
     return {"client_options": client, "retry_config": retry}

@@ -26,7 +26,7 @@ _CODECS: dict[bytes, Codec] = {  # By the pattern of a stream's first bytes.
 }
 
 
-class Damaged(Exception):
+class DamagedStream(Exception):
     """The stream cannot be decompressed any further. The argument is "cut" or "corrupt"."""
 
 
@@ -44,8 +44,8 @@ def sniff(chunks: Iterator[bytes]) -> tuple[Codec | None, Iterator[bytes]]:
 
 
 def decompress(new_decoder: Codec, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Everything in one or more joined streams, up to any damage; then raises Damaged."""
-    # The standard library's file classes take a corrupt later stream for the end of the file.
+    """Everything in one or more joined streams, up to any damage; then raises DamagedStream."""
+    # Not bz2.open and its like, which take a corrupt later stream for the end of the file.
     decoder = None
     pieces = (big[at : at + 65536] for big in chunks for at in range(0, len(big), 65536))
     for data in pieces:
@@ -54,11 +54,11 @@ def decompress(new_decoder: Codec, chunks: Iterator[bytes]) -> Iterator[bytes]:
             try:
                 output = decoder.decompress(data, _PIECE)
             except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError):
-                raise Damaged("corrupt") from None
+                raise DamagedStream("corrupt") from None
             yield output
             if decoder.eof:
                 data, decoder = decoder.unused_data, None
             elif not (data := getattr(decoder, "unconsumed_tail", b"")) and len(output) < _PIECE:
                 break
     if decoder:
-        raise Damaged("cut")
+        raise DamagedStream("cut")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from wdsray.errors import ShardError, WdsrayError, warn
 from wdsray.storage import compression, urls
-from wdsray.storage.cache import Cache, CheckedFile, Corrupt
-from wdsray.storage.disk import Draft
+from wdsray.storage.cache import Cache, CheckedFile, CorruptFile
+from wdsray.storage.disk import AtomicFile
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store, past_the_end
 
@@ -28,10 +28,10 @@ _MORE_ROOM = (
     "Raise cache_bytes or WDSRAY_CACHE_BYTES, point cache_dir or WDSRAY_CACHE_DIR at a larger "
     "disk, or rewrite the data as plain shards with `wdsray reshard`."
 )
-_made: Counter[tuple[str, str]] = Counter()
+_made: Counter[tuple[str, str]] = Counter()  # How often this process has made each copy.
 
 
-class Unwritable(WdsrayError):
+class CacheUnwritable(WdsrayError):
     """The cache's disk is full or read-only. That is no fault of the shard's."""
 
 
@@ -49,7 +49,7 @@ class Copy:
         self.compressed = name in _DAMAGE
 
     def pread(self, offset: int, size: int) -> bytes:
-        with suppress(Corrupt):
+        with suppress(CorruptFile):
             return self._file.pread(offset, size)
         self._file = self._obtain(b"")
         return self._file.pread(offset, size)
@@ -77,7 +77,7 @@ class Copy:
                 warn(f"{problem} {cache.folder}. {_MORE_ROOM}")
             with suppress(RangeIgnored):
                 return _make(cache, shard, _ranges(store, shard, head))
-            return store.attempt(shard, lambda: _make(cache, shard, store.stream(shard)))
+            return store.retry(shard, lambda: _make(cache, shard, store.stream(shard)))
 
 
 def find(cache: Cache, shard: Shard) -> CheckedFile | None:
@@ -96,9 +96,9 @@ def _ranges(store: Store, shard: Shard, head: bytes) -> Generator[bytes, None, N
 
 
 def _make(cache: Cache, shard: Shard, source: Generator[bytes, None, None]) -> CheckedFile:
-    """Nothing is kept unless `source` runs to its end."""
+    """Decompress `source` into the cache. Nothing is kept if reading it raises."""
     with _disk(cache):
-        draft = Draft(cache.folder)
+        draft = AtomicFile(cache.folder)
     with draft, closing(source):
         codec, chunks = compression.sniff(source)
         piped = shard.url.startswith(urls.PIPE)
@@ -115,9 +115,9 @@ def _make(cache: Cache, shard: Shard, source: Generator[bytes, None, None]) -> C
                 checksum = zlib.crc32(chunk, checksum) if piped else 0
                 with _disk(cache):
                     draft.file.write(chunk)
-        except compression.Damaged as damage:
+        except compression.DamagedStream as damage:
             name = f"tar.{damage}"
-        for _ in chunks:  # What looks like damage may be a rewrite or a failed command.
+        for _ in chunks:  # Read to the end: a rewrite or a failed command can look like damage.
             pass
         with _disk(cache):
             if piped:
@@ -127,7 +127,7 @@ def _make(cache: Cache, shard: Shard, source: Generator[bytes, None, None]) -> C
 
 
 def _expect_output(cache: Cache, shard: Shard, summary: str) -> None:
-    """Remember what a command printed, beyond eviction, since indexes describe that output."""
+    """Raise if a command's output is not the one that was indexed. The record is never evicted."""
     record = Path(cache.folder, "outputs", shard.id)
     record.mkdir(parents=True, exist_ok=True)
     if os.listdir(record) not in ([], [summary]):
@@ -141,6 +141,6 @@ def _disk(cache: Cache) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Unwritable(
+        raise CacheUnwritable(
             f"Cannot write to {cache.folder}: {error.strerror}. {_MORE_ROOM}"
         ) from None

@@ -10,31 +10,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from wdsray.storage.store import Info, Shard, Store
+from wdsray.storage.store import FileInfo, Shard, Store
 from wdsray.storage.urls import local_path
 
 
 class LocalStore(Store):
+    """Plain paths and `file://` URLs."""
+
     remote = False
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         status = os.stat(local_path(url))
-        return None if stat.S_ISDIR(status.st_mode) else info(status)
+        return None if stat.S_ISDIR(status.st_mode) else file_info(status)
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
-        found: dict[str, Info | None] = {}
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
+        found: dict[str, FileInfo | None] = {}
         with os.scandir(local_path(folder)) as scan:
             for entry in scan:
                 try:
-                    found[entry.name] = None if entry.is_dir() else info(entry.stat())
+                    found[entry.name] = None if entry.is_dir() else file_info(entry.stat())
                 except OSError:  # A broken link stays listed, so that reading it is an error.
-                    found[entry.name] = Info(0, "", 0)
+                    found[entry.name] = FileInfo(0, "", 0)
         return found
 
     def open(self, shard: Shard) -> int:
         """A descriptor for the caller to close."""
         path = shard.url if shard.url.startswith("/") else local_path(shard.url)
-        return self.attempt(shard, lambda: os.open(path, os.O_RDONLY))
+        return self.retry(shard, lambda: os.open(path, os.O_RDONLY))
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         with open(local_path(shard.url), "rb", buffering=0) as file:
@@ -47,15 +49,15 @@ class LocalStore(Store):
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:
         path = local_path(url)
-        with self.attempt(url, lambda: Draft(os.path.dirname(path)), "written") as draft:
+        with self.retry(url, lambda: AtomicFile(os.path.dirname(path)), "written") as draft:
             yield draft.file
-            self.attempt(url, lambda: draft.publish(path, durable=True), "written")
+            self.retry(url, lambda: draft.publish(path, durable=True), "written")
 
     def delete(self, url: str) -> None:
         os.unlink(local_path(url))
 
 
-class Draft:
+class AtomicFile:
     """A file that nobody sees until it is published.
 
     Where the file system has nameless files, even a killed writer leaves nothing behind.
@@ -80,14 +82,14 @@ class Draft:
         if durable:
             os.fsync(self.fd)
         if self._nameless:
-            # Naming a descriptor makes Python call linkat, which alone can follow the link.
+            # With `src_dir_fd` Python calls linkat, which follows the link in /proc; link does not.
             source = f"/proc/self/fd/{self.fd}"
             with suppress(FileExistsError):
                 return os.link(source, path, src_dir_fd=self.fd)
             os.link(source, self._hidden, src_dir_fd=self.fd)
         os.replace(self._hidden, path)
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> AtomicFile:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,8 +116,8 @@ def locked(path: str | os.PathLike[str]) -> Iterator[int]:
         os.close(fd)
 
 
-def info(status: os.stat_result) -> Info:
-    return Info(status.st_size, str(status.st_mtime_ns), status.st_mtime)
+def file_info(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
 
 def pread(fd: int, offset: int, size: int) -> bytes:

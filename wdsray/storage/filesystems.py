@@ -1,4 +1,8 @@
-"""File systems of pyarrow and fsspec: those that users pass, and what obstore cannot serve."""
+"""File systems of pyarrow and fsspec: for `filesystem=`, and for URLs that obstore cannot serve.
+
+Each library can wrap the other's file systems, but neither wrapper will do. pyarrow's hides ETags,
+and fsspec's opens the file again for each read and fails on a range that starts at byte 0.
+"""
 
 from __future__ import annotations
 
@@ -13,34 +17,38 @@ from datetime import datetime
 from functools import lru_cache
 from typing import IO, Any
 
+import fsspec
 import pyarrow.fs as pafs
 from fsspec import AbstractFileSystem
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from wdsray.common.hashing import digest
+from wdsray.errors import WdsrayError
 from wdsray.storage import urls
 from wdsray.storage.retry import RetryPolicy
-from wdsray.storage.store import Info, Shard, Store
+from wdsray.storage.store import FileInfo, Shard, Store
 
 _OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}  # An upload there is atomic.
 _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECASE)
 
 
 class ArrowStore(Store):
+    """A pyarrow file system."""
+
     def __init__(self, fs: Any, policy: RetryPolicy) -> None:
         super().__init__(policy)
         base = self.fs = fs
         while isinstance(base, pafs.SubTreeFileSystem):
             base = base.base_fs
         self.kind, self.origin = base.type_name, origin(fs)
-        # Opening an object on S3 costs a request and holds nothing, so those stay open.
-        self._kept = lru_cache(16384)(lambda path, _: fs.open_input_file(path))
+        # Files on S3 are kept open: opening one costs a request, and it holds no connection.
+        self._open_files = lru_cache(16384)(lambda path, _: fs.open_input_file(path))
 
     def path(self, url: str) -> str:
         scheme, _, path, _ = urls.split(url)
         return "/" + path.partition("/")[2] if scheme in ("hdfs", "viewfs") else path
 
-    def _info(self, found: Any) -> Info | None:
+    def _info(self, found: Any) -> FileInfo | None:
         if not found.is_file:
             return None
         nanoseconds = found.mtime_ns or 0
@@ -48,12 +56,12 @@ class ArrowStore(Store):
             nanoseconds -= nanoseconds % 10**9
         # Replies from GCS have whole seconds, so a rewrite within one would not show.
         mtime = nanoseconds // 10**9 if self.kind == "gcs" else nanoseconds // 1000 / 1e6
-        return Info(found.size, str(nanoseconds), mtime)
+        return FileInfo(found.size, str(nanoseconds), mtime)
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         return self._info(self.fs.get_file_info(self.path(url)))
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
         listed = self.fs.get_file_info(pafs.FileSelector(self.path(folder), allow_not_found=True))
         return {found.base_name: self._info(found) for found in listed}
 
@@ -61,12 +69,12 @@ class ArrowStore(Store):
         path = self.path(shard.url)
         try:
             if self.kind == "s3":
-                data = self._kept(path, shard.id).read_at(stop - start, start)
+                data = self._open_files(path, shard.id).read_at(stop - start, start)
             else:
                 with self.fs.open_input_file(path) as file:
                     data = file.read_at(stop - start, start)
         except OSError:
-            self.check_once(shard)  # A rewrite is the better explanation.
+            self.check_once(shard)  # If the file has changed, report that instead.
             raise
         return self.confirmed(shard, data, stop - start)
 
@@ -87,7 +95,7 @@ class ArrowStore(Store):
             with self.fs.open_output_stream(self.path(url), compression=None) as stream:
                 stream.write(data)
 
-        # Arrow commits a stream however it ends. In a thread, Ctrl-C cannot end it half-way.
+        # Arrow commits even a stream that was interrupted, so send it where Ctrl-C cannot land.
         with ThreadPoolExecutor(1, "wdsray-upload") as pool:
             pool.submit(send).result()
 
@@ -96,11 +104,13 @@ class ArrowStore(Store):
 
 
 class FsspecStore(Store):
+    """An fsspec file system."""
+
     def __init__(self, fs: Any, policy: RetryPolicy) -> None:
         super().__init__(policy)
         self.fs, self.origin = fs, origin(fs)
 
-    def _info(self, found: dict[str, Any]) -> Info | None:
+    def _info(self, found: dict[str, Any]) -> FileInfo | None:
         if found["type"] == "directory":
             return None
         facts = {name.lower().replace("_", ""): value for name, value in found.items() if value}
@@ -109,13 +119,13 @@ class FsspecStore(Store):
         when = when.timestamp() if isinstance(when, datetime) else when
         mtime = round(when, 6) if isinstance(when, int | float) else 0
         version = facts.get("etag") or facts.get("blobid") or mtime or when
-        return Info(int(found["size"]), digest(str(version).strip('"'), 8), mtime)
+        return FileInfo(int(found["size"]), digest(str(version).strip('"'), 8), mtime)
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         self.fs.invalidate_cache()
         return self._info(self.fs.info(url))
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
         self.fs.invalidate_cache()
         own = self.fs._strip_protocol(folder).strip("/")
         listed = {found["name"].strip("/"): found for found in self.fs.ls(folder, detail=True)}
@@ -149,22 +159,33 @@ class FsspecStore(Store):
             self.fs.rm_file(url)
 
 
+def from_url(root: urls.Parts, policy: RetryPolicy) -> Store:
+    """The store for a scheme that wdsray has no client for."""
+    if root.scheme in ("hdfs", "viewfs"):
+        return ArrowStore(pafs.FileSystem.from_uri(str(root))[0], policy)
+    try:
+        fsspec.get_filesystem_class(root.scheme)
+    except (ValueError, ImportError) as error:
+        raise WdsrayError(f"Cannot open {root.scheme}:// URLs: {error}") from None
+    return FsspecStore(fsspec.url_to_fs(str(root))[0], policy)
+
+
 def wrap(fs: Any, policy: RetryPolicy) -> Store:
     """The store for a user's file system."""
     if isinstance(fs, pafs.PyFileSystem) and isinstance(fs.handler, pafs.FSSpecHandler):
         fs = fs.handler.fs
-    if isinstance(fs, ArrowFSWrapper):  # It cannot read a range that starts at byte 0.
+    if isinstance(fs, ArrowFSWrapper):
         fs = fs.fs
     return (ArrowStore if isinstance(fs, pafs.FileSystem) else FsspecStore)(fs, policy)
 
 
 def origin(fs: Any) -> str:
-    """Stamps end in this, and stamps name stored indexes, so it must never change."""
+    """A file system's `Store.origin`. It is part of every stamp, so it must never change."""
     return digest(_describe(fs), 6)
 
 
 def _describe(value: Any) -> str:
-    """Which server and folder a file system reaches, the same in every process."""
+    """A file system's server and root folder as text, without secrets, the same in any process."""
     if isinstance(value, pafs.SubTreeFileSystem):
         return _describe([value.base_path, value.base_fs])
     if isinstance(value, pafs.FileSystem):

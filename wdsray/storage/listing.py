@@ -1,4 +1,9 @@
-"""Turns paths, folders, globs and brace patterns into shards, in few requests."""
+"""Turns paths, folders, globs and brace patterns into shards, in few requests.
+
+braceexpand and fnmatch do the matching. The walk is ours, so that it lists only folders that can
+still match. fsspec's glob lists the whole tree under the first wildcard: for `*/shards/*.tar`
+beside 20,000 other files, that takes over 30 times as long, even on a local disk.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +24,10 @@ from wdsray.common.concurrency import concurrently
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.storage import urls
 from wdsray.storage.retry import AccessError
-from wdsray.storage.store import Info, Shard, Store
+from wdsray.storage.store import FileInfo, Shard, Store
 
-_MOST = 10_000_000
-_WORTH_LISTING = 3  # For fewer names than this, a folder may hold far more than we want.
+_MOST_NAMES = 10_000_000
+_WORTH_LISTING = 3  # Fewer names in a folder are asked for singly, as the folder may be huge.
 _RANGE = re.compile(r"\{[^{},]+\.\.[^{},]+}")
 _CLUTTER = re.compile(
     r"\.(idx|tmp|temp|part|partial|crdownload|lock|csv|tsv|parquet|xlsx|jsonl?|txt|md|ya?ml"
@@ -31,15 +36,21 @@ _CLUTTER = re.compile(
 )
 
 
-class Kind(NamedTuple):
-    """What a listing looks for. In a folder, each of `names` is tried until one fits."""
+class FileKind(NamedTuple):
+    """What a listing looks for.
+
+    Attributes:
+        noun: What messages call such a file.
+        names: Patterns of file names. A folder gives the matches of the first that has any.
+        advice: What to say when nothing is found.
+    """
 
     noun: str
     names: Sequence[re.Pattern[str]]
     advice: str
 
 
-SHARDS = Kind(
+SHARDS = FileKind(
     "shard",
     (urls.SHARD_SUFFIX,),
     "A folder gives only the .tar files directly in it, compressed or not; 'folder/**/*.tar' "
@@ -50,9 +61,9 @@ SHARDS = Kind(
 class Lister:
     """One listing, which asks for each folder once."""
 
-    def __init__(self, store_for: Callable[[str], Store], kind: Kind) -> None:
+    def __init__(self, store_for: Callable[[str], Store], kind: FileKind) -> None:
         self._store_for, self._kind = store_for, kind
-        self._folders: dict[str, dict[str, Info | None]] = {}
+        self._folders: dict[str, dict[str, FileInfo | None]] = {}
         self._waits = [0.0]
 
     def find(self, patterns: Iterable[str]) -> list[Shard]:
@@ -86,7 +97,10 @@ class Lister:
         return self._store_for(url).lists and bool(urls.WILDCARD.search(urls.split(url).path))
 
     def _expand_braces(self, pattern: str) -> list[tuple[str, tuple[str, ...]]]:
-        """Each name, with the pattern and the values that its ranges took."""
+        """Each name with its group: the pattern, and the values that its ranges took.
+
+        Names in one group differ only in their alternatives, as in `{a,b}`.
+        """
         if "{" not in pattern:
             return [(pattern, (pattern,))]
         # Braces in the name of an existing folder or file are only text.
@@ -94,13 +108,14 @@ class Lister:
         while kept and not os.path.exists(kept):
             kept = os.path.dirname(kept)
         with suppress(ValueError):
+            # NULs around each range let its value be found again in the result.
             expanded = braceexpand(_RANGE.sub("\0\\g<0>\0", pattern[len(kept) :]), escape=False)
-            endings = [end.split("\0") for end in islice(expanded, _MOST + 1)]
-            if len(endings) <= _MOST:
+            endings = [end.split("\0") for end in islice(expanded, _MOST_NAMES + 1)]
+            if len(endings) <= _MOST_NAMES:
                 return [(kept + "".join(end), (pattern, *end[1::2])) for end in endings]
         raise WdsrayError(
-            f"The braces in {urls.redact(pattern)!r} do not pair up, or give over {_MOST:,} names. "
-            "Write them like 'part-{000..099}.tar' or '{train,val}.tar'."
+            f"The braces in {urls.redact(pattern)!r} do not pair up, or give over {_MOST_NAMES:,} "
+            "names. Write them like 'part-{000..099}.tar' or '{train,val}.tar'."
         )
 
     def _list_crowded_folders(self, wanted: list[str]) -> None:
@@ -122,13 +137,13 @@ class Lister:
                 files |= self._in_folder(folder)
         return [self._shard(file, files[file]) for file in sorted(files)]
 
-    def _in_folder(self, folder: str) -> dict[str, Info]:
+    def _in_folder(self, folder: str) -> dict[str, FileInfo]:
         files = {n: info for n, info in self._entries(folder).items() if info and n[:1] != "."}
         fitting = (list(filter(pattern.search, files)) for pattern in self._kind.names)
         return {urls.join(folder, name): files[name] for name in next(filter(None, fitting), [])}
 
-    def _glob(self, url: str) -> Iterator[tuple[str, Info | None]]:
-        """The matches: after a last slash only folders, and after a last * no index or the like."""
+    def _glob(self, url: str) -> Iterator[tuple[str, FileInfo | None]]:
+        """The matches. A final `/` keeps only folders, and a final `*` leaves out clutter."""
         parts = urls.split(url)
         steps = parts.path.rstrip("/").split("/")
         first = next(at for at, step in enumerate(steps) if urls.WILDCARD.search(step))
@@ -138,7 +153,8 @@ class Lister:
             if not info or not (parts.path.endswith("/") or (parts.path.endswith("*") and clutter)):
                 yield urls.join(folder, name), info
 
-    def _walk(self, folder: str, steps: list[str]) -> Iterator[tuple[str, str, Info | None]]:
+    def _walk(self, folder: str, steps: list[str]) -> Iterator[tuple[str, str, FileInfo | None]]:
+        """The (folder, name, info) of all that matches `steps`, which are a glob's segments."""
         step, *rest = steps
         entries = self._entries(folder)
         names = [name for name in entries if step.startswith(".") or not name.startswith(".")]
@@ -157,20 +173,20 @@ class Lister:
             elif entries[name] is None:
                 yield from self._walk(urls.join(folder, name), rest)
 
-    def _entries(self, folder: str) -> dict[str, Info | None]:
+    def _entries(self, folder: str) -> dict[str, FileInfo | None]:
         key = urls.parent(urls.join(folder, "_"))[0]  # The same with or without a last slash.
         if key not in self._folders:
             store = self._store_for(key)
-            self._folders[key] = store.ask(store.entries, key, "listed") or {}
+            self._folders[key] = store.retry_or_none(store.entries, key, "listed") or {}
         return self._folders[key]
 
-    def _stat(self, url: str) -> Info | None:
+    def _stat(self, url: str) -> FileInfo | None:
         store, (folder, name) = self._store_for(url), urls.parent(url)
         if folder in self._folders:
             return self._folders[folder].get(name)
-        return store.ask(store.stat, url) if name or not store.lists else None
+        return store.retry_or_none(store.stat, url) if name or not store.lists else None
 
-    def _shard(self, url: str, info: Info) -> Shard:
+    def _shard(self, url: str, info: FileInfo) -> Shard:
         # A rewrite within one tick of the file's clock would keep the stamp. Waiting out the tick
         # before anything is read means that every later rewrite shows.
         tick = 1.05 if info.mtime % 1 == 0 else 0.02

@@ -11,18 +11,20 @@ from contextlib import suppress
 
 from wdsray.common.hashing import digest
 from wdsray.storage import urls
-from wdsray.storage.retry import Refused
-from wdsray.storage.store import Info, Shard, Store
+from wdsray.storage.retry import PermanentError
+from wdsray.storage.store import FileInfo, Shard, Store
 
 
 class PipeStore(Store):
+    """`pipe:` URLs, which can only be read whole."""
+
     lists = remote = False
 
-    def stat(self, url: str) -> Info:
+    def stat(self, url: str) -> FileInfo:
         """A command has no size or date, so those of the local shards it names stand in."""
         named = [os.stat(path) for path in urls.paths_named(url) if os.path.isfile(path)]
         version = digest(str([(status.st_size, status.st_mtime_ns) for status in named]), 8)
-        return Info(0, version, max((status.st_mtime for status in named), default=0))
+        return FileInfo(0, version, max((status.st_mtime for status in named), default=0))
 
     def stream(self, shard: Shard) -> Generator[bytes, None, None]:
         process = subprocess.Popen(
@@ -49,6 +51,6 @@ class PipeStore(Store):
         if status is None:
             raise OSError(f"the command printed nothing for {self.policy.timeout} s")
         if status:
-            fault = Refused if status in (2, 126, 127) else OSError  # The shell's own codes.
+            fault = PermanentError if status in (2, 126, 127) else OSError  # The shell's own codes.
             raise fault(f"the command ended with status {status}; run it in a shell to see why")
         self.check(shard)

@@ -1,4 +1,8 @@
-"""Members of remote shards: from the node's cache, or else in merged, concurrent requests."""
+"""Reads many members of many shards in one call.
+
+Neighbouring members are read together. Remote ones come from the node's cache, or else in
+concurrent requests.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,21 @@ from wdsray.common.concurrency import concurrently
 from wdsray.errors import ShardError
 from wdsray.storage import disk
 from wdsray.storage.access import Storage
-from wdsray.storage.cache import Cache, Corrupt
+from wdsray.storage.cache import Cache, CorruptFile
 from wdsray.storage.copies import Copy
 from wdsray.storage.retry import RangeIgnored
-from wdsray.storage.store import Shard, Store, expect, past_the_end
+from wdsray.storage.store import Shard, Store, check_version, past_the_end
 
 # On local disk, one more system call costs about as much as copying this many bytes.
 _LOCAL_GAP = 4096
 _LARGE = 16384  # A member this large is read alone, straight into its own bytes.
 _LOCAL_SPAN = 1 << 20
+
+_REMOTE_GAP = 32 << 10  # Unwanted bytes that are worth reading to save a request.
+_REMOTE_SPAN = 8 << 20  # Merging stops here, so that long stretches come in parallel.
+_WIDEST_REACH = 64 << 20  # It passes through memory; members so large need no help.
+
+Extents = dict[tuple[int, int], list[int]]  # The members that lie in each (start, stop).
 
 
 def fetch(
@@ -48,7 +58,8 @@ def fetch(
     which, starts = which[order], offsets[order]
     stops = starts + sizes[order]
 
-    # Neighbours are read together as a block, and then cut apart.
+    # Local neighbours are read as one block, and then cut apart. The blocks of all shards are
+    # worked out at once, since a shuffled batch has only a few members in each shard.
     large = stops - starts >= _LARGE
     first = np.ones(len(which), bool)
     first[1:] = (which[1:] != which[:-1]) | (starts[1:] - stops[:-1] > _LOCAL_GAP)
@@ -78,7 +89,8 @@ def fetch(
         except ShardError as error:
             found[members] = [error] * len(numbers)
 
-    read_all([read for _, read in remote])
+    requests = [(read, *request) for _, read in remote for request in read.plan().items()]
+    concurrently(lambda request: RangeRead.download(*request), requests)
     for members, read in remote:
         found[members] = [read.error] * len(read.data) if read.error else read.data
     results = np.empty(len(order), object)
@@ -87,6 +99,7 @@ def fetch(
 
 
 def _by_place(which: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The order that sorts members by shard and offset."""
     width = int(offsets.max()) + 1
     if width * (int(which.max()) + 1) < 1 << 63:  # One key sorts several times faster than two.
         return np.argsort(which * width + offsets)
@@ -108,7 +121,7 @@ def _read_local(
         if not whole:
             blocks = list(map(disk.pread, repeat(fd), starts, sizes))
             whole = sum(map(len, blocks)) == total
-        expect(shard, disk.info(os.fstat(fd)))
+        check_version(shard, disk.file_info(os.fstat(fd)))
     except OSError as error:
         raise ShardError(f"cannot be read: {error.strerror}", None, shard.name) from None
     finally:
@@ -118,21 +131,8 @@ def _read_local(
     return blocks
 
 
-_REMOTE_GAP = 32 << 10  # Unwanted bytes that are worth reading to save a request.
-_REMOTE_SPAN = 8 << 20  # Merging stops here, so that long stretches come in parallel.
-_WIDEST_REACH = 64 << 20  # It passes through memory; members so large need no help.
-
-Extents = dict[tuple[int, int], list[int]]  # The members that lie in each (start, stop).
-
-
-def read_all(reads: list[RangeRead]) -> None:
-    """Give each read its `data`, or else its `error`."""
-    requests = [(read, *request) for read in reads for request in read.plan().items()]
-    concurrently(lambda request: RangeRead.download(*request), requests)
-
-
 class RangeRead:
-    """Members of one shard, sorted by offset."""
+    """Members of one remote shard, sorted by offset. It ends with their `data` or an `error`."""
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class RangeRead:
                 inside.setdefault((low, high), []).append(i)
         for (low, high), group in inside.items():
             if file := self._cache.open(self._shard.id, f"{low}-{high}"):
-                with file, suppress(Corrupt):
+                with file, suppress(CorruptFile):
                     for i in group:
                         start, stop = self._starts[i], self._stops[i]
                         self.data[i] = file.pread(start - low, stop - start)

@@ -29,12 +29,12 @@ EXPIRED = re.compile(
 )
 
 
-class Refused(Exception):
+class PermanentError(Exception):
     """A fault that trying again will not mend."""
 
 
 class AccessError(WdsrayError):
-    """A failure to list, write or read anything but a listed shard. `on_error` cannot skip it."""
+    """A failure that is no fault of a listed shard, so `on_error` cannot skip it."""
 
 
 class RangeIgnored(Exception):
@@ -51,7 +51,7 @@ class HttpError(Exception):
 
 
 _PERMANENT = (
-    *(Refused, NotImplementedError, TypeError, ValueError),
+    *(PermanentError, NotImplementedError, TypeError, ValueError),
     *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError),
 )
 
@@ -66,9 +66,18 @@ class RetryPolicy(NamedTuple):
     def run(self, action: Callable[[], T], url: str, verb: str, listed: bool, remote: bool) -> T:
         """Run `action` until it succeeds. No error quotes a secret or chains an exception.
 
-        An outage that outlasts `outage_timeout` is a WdsrayError. Any other failure is a ShardError
-        for a `listed` shard, or else an AccessError. Silence or a refused login is an outage only
-        for such a shard or an upload: elsewhere a misspelt host or a wrong key is more likely.
+        A busy server is an outage, which is waited out. So is silence or a refused login, but only
+        for a listed shard or an upload: elsewhere a misspelt host or a wrong key is more likely.
+
+        Args:
+            verb: What is being done to `url`, for messages: "read", "written", "listed"...
+            listed: Whether `url` is a shard that a listing has found.
+            remote: Whether a network is involved.
+
+        Raises:
+            WdsrayError: An outage has outlasted `outage_timeout`.
+            ShardError: Any other failure of a listed shard.
+            AccessError: Any other failure.
         """
         began, reachable = time.monotonic(), remote and (listed or verb == "written")
         for tries in count(1):
@@ -80,7 +89,7 @@ class RetryPolicy(NamedTuple):
                 reason = urls.scrub(str(error) or type(error).__name__, url)
                 permanent, asked = isinstance(error, _PERMANENT), getattr(error, "retry_after", 0)
             name = urls.redact(url)
-            text = re.sub(r"'\S*'", "", reason)  # A file's name proves nothing.
+            text = re.sub(r"'\S*'", "", reason)  # A quoted file name could match a pattern.
             busy, expired = _BUSY.search(text), EXPIRED.search(text)
             permanent = permanent or bool(expired or _REFUSED.search(text))
             outage = busy or (reachable and (expired or not permanent))

@@ -15,7 +15,7 @@ from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store
 
 _FIRST_READ, _SHORT_READ = 256 << 10, 64 << 10
-_FAR = 4 << 20  # Reading more than this in vain costs more than another request.
+_FAR = 4 << 20  # Skipping this far with a new request is cheaper than reading through.
 
 
 class ShardReader(NamedTuple):
@@ -44,7 +44,7 @@ def _read_local(shard: Shard, fd: int, offset: int, size: int) -> bytes:
 
 
 class _ReadAhead:
-    """Reads ahead for a caller whose offsets rise: ever further, until it skips a large member."""
+    """Buffers a remote shard for a scan. Requests grow, and shrink again after a long skip."""
 
     def __init__(self, shard: Shard, store: Store, head: bytes) -> None:
         self._shard, self._store = shard, store
@@ -54,7 +54,7 @@ class _ReadAhead:
         stop = min(offset + size, self._shard.size)
         if stop <= offset:
             return b""
-        if offset < self._start:  # A look back, as for a link, must not cost the read-ahead.
+        if offset < self._start:  # Looking back, as for a link, keeps the buffer.
             return bytes(self._get(offset, stop))
         if stop > self._start + len(self._buffer):
             far = offset > self._start + len(self._buffer) + _FAR
@@ -76,7 +76,7 @@ def open_reader(cache: Cache, store: Store, shard: Shard, whole: bool) -> Iterat
     with ExitStack() as stack:
         reader = _open(stack, cache, store, shard, whole)
         if not store.remote:  # Remote reads are confirmed one by one.
-            stack.callback(store.check, shard)  # A rewrite looks like damage, so it is named first.
+            stack.callback(store.check, shard)  # Else a rewrite would pass for damage.
         yield reader
 
 
@@ -95,7 +95,7 @@ def _open(stack: ExitStack, cache: Cache, store: Store, shard: Shard, whole: boo
         if whole and cache.keeps_ranges and shard.size <= cache.limit:
             try:
                 return from_copy()
-            except copies.Unwritable as error:
+            except copies.CacheUnwritable as error:
                 warn(f"Reading without a cache. {error}")
         with suppress(RangeIgnored):
             head = bytes(store.get(shard, 0, min(shard.size, _FIRST_READ))) if shard.size else b""

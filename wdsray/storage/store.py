@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 from wdsray.common.hashing import digest
 from wdsray.errors import ShardError
 from wdsray.storage import urls
-from wdsray.storage.retry import RangeIgnored, Refused, RetryPolicy, T
+from wdsray.storage.retry import PermanentError, RangeIgnored, RetryPolicy, T
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +23,8 @@ class Shard:
     Attributes:
         url: Where it is. This may hold secrets: show and store `name` instead.
         size: Its bytes as stored.
-        stamp: Changes when the file does.
+        stamp: Changes when the file does. The digest of a write job depends on it, so the way
+            that a store makes it must stay the same.
         compressed: It is compressed or piped, so offsets refer to the decompressed tar.
         sidecar: `<url>.idx` may exist, and is not known to be older than the shard.
     """
@@ -46,14 +47,14 @@ class Shard:
 
     @property
     def version(self) -> str:
-        """The `Info.version` that the stamp was made from."""
+        """The `FileInfo.version` that the stamp was made from."""
         return self.stamp.partition("@")[0]
 
     def __repr__(self) -> str:
         return f"Shard({self.name!r}, size={self.size}, stamp={self.stamp!r})"
 
 
-class Info(NamedTuple):
+class FileInfo(NamedTuple):
     """What a listing or a stat says of a file. `mtime` is 0 if unknown."""
 
     size: int
@@ -65,9 +66,14 @@ class Store(ABC):
     """One kind of storage. Methods make one try and raise what their client raises.
 
     For a missing file or folder, that is FileNotFoundError or NotADirectoryError.
+
+    Attributes:
+        origin: Tells apart the servers that one URL could name, such as two S3 endpoints.
+        lists: Whether it can list folders.
+        remote: Whether it is read over a network, and so through the cache.
     """
 
-    origin = ""  # Tells apart the servers that could be behind one URL.
+    origin = ""
     lists = True
     remote = True
 
@@ -75,12 +81,12 @@ class Store(ABC):
         self.policy = policy
 
     @abstractmethod
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         """None for a folder."""
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
         """Files by name, and None for each folder."""
-        raise Refused("this kind of URL cannot be listed")
+        raise PermanentError("this kind of URL cannot be listed")
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         """Exactly this range, of exactly this version."""
@@ -95,10 +101,10 @@ class Store(ABC):
 
     def upload(self, url: str, file: IO[bytes]) -> None:
         """Make all of `file` appear at `url` at once."""
-        raise Refused("this kind of URL is read-only")
+        raise PermanentError("this kind of URL is read-only")
 
     def delete(self, url: str) -> None:
-        raise Refused("this kind of URL is read-only")
+        raise PermanentError("this kind of URL is read-only")
 
     @contextmanager
     def create(self, url: str) -> Iterator[IO[bytes]]:
@@ -106,35 +112,35 @@ class Store(ABC):
         with tempfile.TemporaryFile() as file:
             yield file
             file.flush()
-            self.attempt(url, lambda: self.upload(url, file), "written")
+            self.retry(url, lambda: self.upload(url, file), "written")
 
-    def attempt(self, target: Shard | str, action: Callable[[], T], verb: str = "read") -> T:
+    def retry(self, target: Shard | str, action: Callable[[], T], verb: str = "read") -> T:
         """Run `action` on a shard or a URL, with retries."""
         url, listed = (target.url, True) if isinstance(target, Shard) else (target, False)
         return self.policy.run(action, url, verb, listed, self.remote)
 
-    def ask(self, method: Callable[[str], T], url: str, verb: str = "read") -> T | None:
-        """Call one of the methods above, with retries. None if there is nothing at the URL."""
-        return self.attempt(url, lambda: _unless_absent(method, url), verb)
+    def retry_or_none(self, method: Callable[[str], T], url: str, verb: str = "read") -> T | None:
+        """`method(url)` with retries, or None if there is nothing at the URL."""
+        return self.retry(url, lambda: _unless_absent(method, url), verb)
 
-    def shard(self, url: str, info: Info, sidecar: bool = False) -> Shard:
+    def shard(self, url: str, info: FileInfo, sidecar: bool = False) -> Shard:
         stamp = f"{info.version}@{self.origin}" if self.origin else info.version
         return Shard(url, info.size, stamp, url.startswith(urls.PIPE), sidecar)
 
     def get(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         """`read`, with retries."""
-        return self.attempt(shard, lambda: self.read(shard, start, stop))
+        return self.retry(shard, lambda: self.read(shard, start, stop))
 
     def check(self, shard: Shard) -> None:
         """`check_once`, with retries."""
-        self.attempt(shard, lambda: self.check_once(shard))
+        self.retry(shard, lambda: self.check_once(shard))
 
     def check_once(self, shard: Shard) -> None:
         """Raise ShardError unless the file is this version now."""
-        expect(shard, _unless_absent(self.stat, shard.url))
+        check_version(shard, _unless_absent(self.stat, shard.url))
 
     def confirmed(self, shard: Shard, data: bytes, size: int) -> bytes:
-        """What a read gave, for a store whose replies do not say which version they are from."""
+        """`data`, once a second request has shown that the file has not changed."""
         self.check_once(shard)
         if len(data) != size:
             raise OSError(f"got {len(data):,} bytes instead of {size:,}")
@@ -147,7 +153,7 @@ def _unless_absent(method: Callable[[str], T], url: str) -> T | None:
     return None
 
 
-def expect(shard: Shard, info: Info | None) -> None:
+def check_version(shard: Shard, info: FileInfo | None) -> None:
     """Raise ShardError unless `info` describes this version of the shard."""
     if info is None or info.size != shard.size or info.version != shard.version:
         raise changed(shard, "has been deleted" if info is None else "has changed")

@@ -19,14 +19,15 @@ WEB = ("http", "https")
 SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 WILDCARD = re.compile(r"[*?]|\[.+]")
 
-# A password may hold slashes, as AWS keys do, so "name:" starts one unless a port follows.
+# Not urllib.parse: a password may hold slashes, as AWS keys do, and "?" may be a wildcard.
+# So "name:" starts a password unless a port follows.
 _NO_PORT = r"(?!\d+[/?])"
 _PARTS = r"([a-z][a-z0-9+.-]*)://(?:([^/?]*|[^/:@?\[]+:{}[^@]*)@)?(.*)"
 _URL, _S3_URL = (re.compile(_PARTS.format(test), re.I | re.S) for test in (_NO_PORT, ""))
 _URL_IN_TEXT = re.compile(r"[a-z][a-z0-9+.-]*://[^\s'\"]+", re.IGNORECASE)
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")  # Outside HTTP, any other "?" is a wildcard.
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not the one in http://[::1]/.
-_FSSPEC_CACHE = re.compile(r"(^|(?<=::))(simple|file|block)cache::")  # Ours does that work.
+_FSSPEC_CACHE = re.compile(r"(^|(?<=::))(simple|file|block)cache::")  # The node cache does that.
 _TAR = re.compile(r"\.(tar|tgz)(\.\w+)*$")
 _AZURE = ("abfs", "abfss", "wasb", "wasbs")  # Their "user" is the container.
 
@@ -165,7 +166,7 @@ def redact(url: str) -> str:
 
 
 def location(url: str) -> str:
-    """What tells this file from others, the same after re-signing. Only ever hash it."""
+    """The URL without its signature, to identify the file. It may hold secrets: only hash it."""
     if url.startswith(PIPE):
         return _URL_IN_TEXT.sub(lambda match: location(match[0]), url)
     parts = split(url)

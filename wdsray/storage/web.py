@@ -1,7 +1,8 @@
-"""Files on HTTP servers. Replies say which version they are from, so no read needs a HEAD.
+"""Files on HTTP servers and the Hugging Face Hub.
 
-This is not obstore's client, which passes headers on to other hosts, refuses a short 206, and
-shows neither where a redirect led nor `Retry-After`.
+Replies say which version they are from, so no read needs a HEAD. The client is urllib3, because
+obstore's passes headers on to other hosts, refuses a short 206, and shows neither where a redirect
+led nor `Retry-After`.
 """
 
 from __future__ import annotations
@@ -28,10 +29,14 @@ from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
 from wdsray.storage.cache import cache_home
-from wdsray.storage.retry import HttpError, RangeIgnored, Refused, RetryPolicy
-from wdsray.storage.store import Info, Shard, Store, expect
+from wdsray.storage.retry import HttpError, PermanentError, RangeIgnored, RetryPolicy
+from wdsray.storage.store import FileInfo, Shard, Store, check_version
 
 _DENIED = 400, 401, 403
+_HUB_URL = re.compile(
+    r"(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*)"
+)
+_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 
 # urllib3 logs URLs with their signatures, so silence it while it serves us.
 _thread = threading.local()
@@ -40,6 +45,8 @@ for _name in ("urllib3.connectionpool", "urllib3.connection"):
 
 
 class WebStore(Store):
+    """`http://` and `https://`, read-only."""
+
     lists = False
 
     def __init__(self, policy: RetryPolicy, headers: urls.Headers) -> None:
@@ -47,8 +54,8 @@ class WebStore(Store):
         self._headers = headers
         self._pool = lru_cache(64)(self._new_pool)
         self._targets: dict[str, str] = {}  # Where each shard's redirects last led.
-        self._rangeless: set[str] = set()
-        self._resolving = [threading.Lock() for _ in range(256)]
+        self._rangeless: set[str] = set()  # The shards whose server ignores Range.
+        self._resolving = [threading.Lock() for _ in range(256)]  # By a shard id's first byte.
 
     def address(self, url: str) -> str:
         """Where to ask for a file."""
@@ -59,9 +66,9 @@ class WebStore(Store):
         info = _info(reply, shard.size)
         if info.version == digest("", 8) != shard.version:  # A 206 may omit Last-Modified.
             return self.check_once(shard)
-        expect(shard, info)
+        check_version(shard, info)
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
             with self.request("HEAD", url, allow=(*_DENIED, 405, 501)) as reply:
                 if reply.status == 200 and (info := _info(reply)).size >= 0:
@@ -70,7 +77,7 @@ class WebStore(Store):
             if reply.status == 200 and _info(reply).size < 0:
                 return _info(reply, sum(map(len, reply.stream(1 << 20))))
             if reply.status == 206 and _info(reply).size < 0:
-                raise Refused("the server does not say how large the file is")
+                raise PermanentError("the server does not say how large the file is")
             return _info(reply, 0)
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
@@ -81,7 +88,7 @@ class WebStore(Store):
                     raise RangeIgnored
                 sent = reply.headers.get("Content-Range", f"bytes {start}-")
                 if reply.status == 416 or not sent.startswith(f"bytes {start}-"):
-                    raise Refused("the server did not send the range that was asked for")
+                    raise PermanentError("the server did not send the range that was asked for")
                 parts.append(reply.read()[: stop - start])
             if not parts[-1]:
                 raise OSError("the server sent an empty reply")
@@ -107,7 +114,7 @@ class WebStore(Store):
 
     @contextmanager
     def _download(self, shard: Shard, span: str) -> Iterator[Reply]:
-        """A reply from where the shard was last found, or else by way of its redirects."""
+        """A reply with this Range. It asks where the shard's redirects last led, if that works."""
         with ExitStack() as stack:
             # One request goes first. It spares the others the redirects and, on a server without
             # ranges, a download each.
@@ -158,7 +165,7 @@ class WebStore(Store):
                 else:
                     reply.close()
                 reply.release_conn()
-        raise Refused("the server redirects without end")
+        raise PermanentError("the server redirects without end")
 
     def _send(self, method: str, url: str, span: str, json: Any) -> Reply:
         parts, origin = urls.split(url), urls.origin(url)
@@ -184,7 +191,7 @@ class WebStore(Store):
                 decode_content=False,
             )
         except urllib3.exceptions.SSLError as error:
-            raise (Refused if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
+            raise (PermanentError if "CERTIFICATE" in str(error) else OSError)(str(error)) from None
         finally:
             _thread.quiet = False
 
@@ -228,7 +235,7 @@ def _fault(reply: Reply, url: str) -> Exception:
     return FileNotFoundError(str(error)) if reply.status in (404, 410) else error
 
 
-def _info(reply: Reply, default_size: int = -1) -> Info:
+def _info(reply: Reply, default_size: int = -1) -> FileInfo:
     """What a reply's headers say of the whole file."""
     headers = reply.headers
     size = headers.get("Content-Length" if reply.status == 200 else "Content-Range", "")
@@ -237,17 +244,14 @@ def _info(reply: Reply, default_size: int = -1) -> Info:
     with suppress(ValueError):
         mtime = parsedate_to_datetime(modified).timestamp()
     version = headers.get("ETag", modified).removeprefix("W/")
-    return Info(int(size) if size.isdigit() else default_size, digest(version, 8), mtime)
-
-
-_HUB_URL = re.compile(
-    r"(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*)"
-)
-_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
+    return FileInfo(int(size) if size.isdigit() else default_size, digest(version, 8), mtime)
 
 
 class HubStore(WebStore):
-    """`hf://datasets/owner/name@revision/path`. A file's version is its id in Git."""
+    """`hf://datasets/owner/name@revision/path`. A file's version is its id in Git.
+
+    Listing calls the Hub's API, and reading does not. Writing goes through fsspec instead.
+    """
 
     lists = True
     origin = digest("[HfFileSystem,[],[]]", 6)  # The same stamps as through fsspec.
@@ -258,7 +262,7 @@ class HubStore(WebStore):
         return f"{hub_endpoint()}/{repository}/resolve/{revision}/{quote(path)}"
 
     def confirm(self, shard: Shard, reply: Reply) -> None:
-        """The Hub names the version when it redirects, and then the target never changes."""
+        """Check the version that the Hub's redirect names. What it redirects to never changes."""
         own = on_hub(reply.url or "") and reply.headers.get("ETag")
         if tag := reply.headers.get("X-Linked-Etag") or own:
             tag = tag.removeprefix("W/").strip('"')
@@ -267,13 +271,13 @@ class HubStore(WebStore):
             if shard.version not in (digest(tag, 8), digest(blob, 8)):
                 self.check_once(shard)
 
-    def stat(self, url: str) -> Info | None:
+    def stat(self, url: str) -> FileInfo | None:
         kind, name, revision, path = _parse_hub_url(url)
         api = f"{hub_endpoint()}/api/{kind}/{name}/paths-info/{revision}"
         found = self._call("POST", api, {"paths": [path]}) if path else []
         return _hub_info(found[0]) if found else None
 
-    def entries(self, folder: str) -> dict[str, Info | None]:
+    def entries(self, folder: str) -> dict[str, FileInfo | None]:
         kind, name, revision, path = _parse_hub_url(folder)
         api = f"{hub_endpoint()}/api/{kind}/{name}/tree/{revision}/{quote(path)}".rstrip("/")
         return {item["path"].rpartition("/")[2]: _hub_info(item) for item in self._call("GET", api)}
@@ -291,10 +295,12 @@ class HubStore(WebStore):
 
 def _parse_hub_url(url: str) -> tuple[str, str, str, str]:
     if not (match := _HUB_URL.fullmatch(urls.split(url).path)):
-        raise Refused("write it as hf://datasets/owner/name/path, with @revision after the name")
+        raise PermanentError(
+            "write it as hf://datasets/owner/name/path, with @revision after the name"
+        )
     revision = quote(unquote(match[3] or "main"), safe="")
     return match[1] or "models", match[2], revision, match[4].strip("/")
 
 
-def _hub_info(item: dict[str, Any]) -> Info | None:
-    return Info(item["size"], digest(item["oid"], 8), 0) if item["type"] == "file" else None
+def _hub_info(item: dict[str, Any]) -> FileInfo | None:
+    return FileInfo(item["size"], digest(item["oid"], 8), 0) if item["type"] == "file" else None

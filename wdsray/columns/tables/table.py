@@ -23,14 +23,14 @@ from wdsray.errors import WdsrayError, examples, require, warn
 from wdsray.index.tar.headers import lookalike
 from wdsray.storage import urls
 from wdsray.storage.access import Storage
-from wdsray.storage.listing import Kind
+from wdsray.storage.listing import FileKind
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _TEXTS = pa.string(), pa.large_string(), pa.string_view()
 _COMMENT, _FILLED = re.compile(r"(?m)^(#|//|```).*"), re.compile(r"[^\s,\x1a]")
 _NAMES = re.compile(r"(?i)^[^_~].*\.(csv|tsv|parquet|jsonl|ndjson|xlsx?|ods)(\.gz)?$")
 _JSON = re.compile(r"(?i)^[^_].*\.json(\.gz)?$")  # Beside other tables, it tends to be statistics.
-_TABLES = Kind("table", [_NAMES, _JSON], "It does not exist, or holds no table files.")
+_TABLES = FileKind("table", [_NAMES, _JSON], "It does not exist, or holds no table files.")
 
 
 class Table:

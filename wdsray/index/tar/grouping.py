@@ -25,6 +25,12 @@ _REPEATED = SampleError(
     "give each file its own name; fields are compared in lower case",
 )
 
+# The limits of Linux: a link beyond them could not be followed once unpacked either.
+_MOST_HOPS = 40
+_LONGEST_PATH = 4096
+
+_Steps = tuple[str, ...]  # A path's segments.
+
 
 @dataclass
 class GroupedMembers:
@@ -181,19 +187,15 @@ def _withhold_partial(grouping: GroupedMembers, start: int) -> None:
             grouping.withhold(start + member, _PARTIAL)
 
 
-# The limits of Linux: a link beyond them could not be followed once unpacked either.
-_MOST_HOPS = 40
-_LONGEST_PATH = 4096
-
-Path = tuple[str, ...]
-
-
 def resolve_links(tar: Listing) -> None:
-    """Copy to each link its target's place, or note a fault. Joined tars are kept apart."""
+    """Give each link the offset and size of its target, or a fault.
+
+    A link never leads to a file outside the tar, nor into another of several joined tars.
+    """
     if not tar.links:
         return
     for start, end in pairwise([*tar.parts, len(tar.names)]):
-        places: dict[Path, list[int]] = {}
+        places: dict[_Steps, list[int]] = {}
         for at in range(start, end):
             places.setdefault(_path(tar.names[at]), []).append(at)
         for at in filter(tar.links.__contains__, range(start, end)):
@@ -209,12 +211,12 @@ def resolve_links(tar: Listing) -> None:
                 tar.faults[at] = tar.faults[target]
 
 
-def _path(name: str) -> Path:
+def _path(name: str) -> _Steps:
     steps = tuple(step for step in name.split("/") if step not in ("", "."))
     return ("/", *steps) if name.startswith("/") else steps
 
 
-def _follow(tar: Listing, places: dict[Path, list[int]], at: int) -> int | None:
+def _follow(tar: Listing, places: dict[_Steps, list[int]], at: int) -> int | None:
     """The file at the end of a chain of links, through linked folders too."""
     rest: list[str] = []  # steps still to take, last first
     for _ in range(_MOST_HOPS):

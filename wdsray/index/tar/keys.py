@@ -1,4 +1,4 @@
-"""How a member's name divides into a key, a field and a channel."""
+"""How a member's name divides into a key, a field and a channel, and which names are clutter."""
 
 from __future__ import annotations
 
@@ -14,6 +14,22 @@ _NAME = {
         ("last_dot", r"[^.\0][^\0]*", r"[^.\0]++"),
     ]
 }
+
+# What systems and tools leave beside the data.
+_FOLDERS = (
+    *("__macosx", ".appledouble", ".fseventsd", ".spotlight-v100", ".temporaryitems", ".trashes"),
+    *("$recycle.bin", "system volume information", "@eadir"),
+    *("__meta__", "__pycache__", ".ipynb_checkpoints", ".git"),
+)
+_FILES = (".ds_store", "thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini")
+_CLUTTER = re.compile(
+    rf"(?:^|/)(?:(?:{'|'.join(map(re.escape, _FOLDERS))}|\.trash-\d+)/"
+    rf"|(?:{'|'.join(map(re.escape, _FILES))}|\._[^/]*|~\$[^/]*|)\Z)"
+    r"|[:\uf03a]zone\.identifier\Z"  # Windows marks downloads so, and WSL shows it as a file.
+)
+_RESERVED = re.compile(r"(?:\./+)*__[^/]*__/")
+# Every name that has a key and yet is passed over contains one of these.
+_SIGNS = ("__", "/.", "\0.", "$", "@eadir", "system vol", ".db\0", "desktop.ini", "zone.id")
 
 
 @dataclass(frozen=True)
@@ -108,22 +124,6 @@ def _at_end(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"{pattern.removesuffix(body)}(?:{body})\Z")
 
 
-_FOLDERS = (
-    *("__macosx", ".appledouble", ".fseventsd", ".spotlight-v100", ".temporaryitems", ".trashes"),
-    *("$recycle.bin", "system volume information", "@eadir"),
-    *("__meta__", "__pycache__", ".ipynb_checkpoints", ".git"),
-)
-_FILES = (".ds_store", "thumbs.db", "ehthumbs.db", "ehthumbs_vista.db", "desktop.ini")
-_CLUTTER = re.compile(
-    rf"(?:^|/)(?:(?:{'|'.join(map(re.escape, _FOLDERS))}|\.trash-\d+)/"
-    rf"|(?:{'|'.join(map(re.escape, _FILES))}|\._[^/]*|~\$[^/]*|)\Z)"
-    r"|[:\uf03a]zone\.identifier\Z"  # Windows marks downloads so, and WSL shows it as a file.
-)
-_RESERVED = re.compile(r"(?:\./+)*__[^/]*__/")
-# Each name that has a key and is passed over holds one of these.
-_SIGNS = ("__", "/.", "\0.", "$", "@eadir", "system vol", ".db\0", "desktop.ini", "zone.id")
-
-
 def is_clutter(name: str) -> bool:
     """Whether a member is a folder, or a file that a system or an archiver added."""
     return _CLUTTER.search(name.lower()) is not None
@@ -135,6 +135,6 @@ def is_passed_over(name: str) -> bool:
 
 
 def may_hold_clutter(names: str) -> bool:
-    """A quick test of many names, each ended by NUL, that spares most shards a test of each."""
+    """A quick test of many names, each ended by NUL. For most shards it rules out all clutter."""
     text = "\0" + names.lower().replace("\0./", "\0").removeprefix("./")
     return any(sign in text for sign in _SIGNS)

@@ -36,10 +36,10 @@ def first_hole(gaps: list[Gap], size: int, after_zeros: Callable[[Gap], bool]) -
             almost any gap, so this is what tells an unusual one from an unfinished download.
     """
     padded = bool(gaps) and gaps[-1].end == size and size - gaps[-1].start > END_MARKER
-    # Only a padded ending that the usual record cannot explain speaks for joins of other records.
+    # Joins at unusual record sizes are believed only if the file's own ending needs such a size.
     unusual = padded and (size % _RECORD or size - gaps[-1].start >= END_MARKER + _RECORD)
     if len(gaps) > 1 and (size - gaps[-2].end) % _RECORD == 0:
-        padded = False  # The last tar is whole records by itself, which says nothing of the others.
+        padded = False  # The last tar fills whole records, which says nothing of the others.
     origin = 0
     for position, gap in enumerate(gaps):
         start, end, _ = gap
@@ -54,7 +54,7 @@ def first_hole(gaps: list[Gap], size: int, after_zeros: Callable[[Gap], bool]) -
             if length % _RECORD == 0:
                 sound = END_MARKER <= zeros < _LONGEST
             else:
-                # Padding that counts whole records from before this gap shows one writer, not two.
+                # If the final padding counts records from before this gap, one writer made both.
                 sound = zeros == END_MARKER and not (padded and (size - origin) % _RECORD == 0)
         if not sound and (not fits or after_zeros(gap)):
             return position

@@ -27,5 +27,10 @@ def test_iterating_samples(cluster):
 
 
 @pytest.mark.parametrize("name", WRITES)
-def test_shards_and_the_job_that_would_resume_them(name, tmp_path, cluster):
-    assert released.written(WRITES[name], tmp_path) == PINNED[name]
+def test_shards_and_finishing_the_job_that_a_release_began(name, tmp_path, cluster):
+    shards = {file: digest for file, digest in PINNED[name].items() if file.endswith(".tar")}
+    assert released.written(WRITES[name], tmp_path) == shards
+    [job_file] = PINNED[name].keys() - shards.keys()
+    (tmp_path / job_file).write_text(PINNED[name][job_file])
+    (tmp_path / max(shards)).unlink()
+    assert released.written(WRITES[name], tmp_path) == shards

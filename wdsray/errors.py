@@ -9,10 +9,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable
-from functools import partial
 from itertools import islice
 from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
 
 class WdsrayError(Exception):
@@ -100,13 +99,6 @@ def wrap_error(
     if lines := traceback.format_list([f for f in frames if not f.filename.startswith(ours)]):
         wrapped.add_note("".join(["It was raised here:\n", *lines]).rstrip())
     return wrapped
-
-
-def name_of(function: Any) -> str:
-    """What messages and statistics call a user's function."""
-    while isinstance(function, partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def printable(text: str) -> str:

@@ -121,10 +121,9 @@ def writes():
 
 
 def written(write, folder):
-    """A digest of each shard, and the text of the file that names their job."""
+    """A digest of each shard."""
     write(str(folder))
-    files = {p.name: hashlib.sha256(p.read_bytes()).hexdigest()[:16] for p in folder.glob("*.tar")}
-    return files | {p.name: p.read_text() for p in folder.glob(".wdsray-job-*")}
+    return {p.name: hashlib.sha256(p.read_bytes()).hexdigest()[:16] for p in folder.glob("*.tar")}
 
 
 if __name__ == "__main__":

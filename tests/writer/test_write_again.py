@@ -3,20 +3,16 @@
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
-from wdsray.common.identity import identify
-from wdsray.writer import job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -168,13 +164,6 @@ def test_another_regular_expression_is_another_job(shards, tmp_path):
     def write(pattern):
         return wdsray.write(wdsray.read(shards).map(tidying(re.compile(pattern))), tmp_path / "out")
 
-    with mock.patch.object(
-        job, "identify", lambda value, exact=False: identify(value, exact=False)
-    ):
-        write(b"a")  # As the first release did, whose digests missed the pattern.
-    before = stamps(tmp_path / "out")
-    assert write(b"a") and stamps(tmp_path / "out") == before
-    shutil.rmtree(tmp_path / "out")
     write(b"a")
     with pytest.raises(wdsray.WdsrayError, match="not written from this input"):
         write(b"b")

@@ -1,9 +1,7 @@
-"""The parts of writing that need no Ray: keys, patterns and the identity of a job."""
+"""The parts of writing that need no Ray: keys, patterns and iterables."""
 
 import io
 import os
-import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -49,46 +47,6 @@ def test_fields_that_would_not_read_back_are_refused(fields):
 def test_a_bad_pattern_is_refused(out):
     with pytest.raises(ValueError, match="give a folder, or a pattern"):
         Output.parse(out)
-
-
-SCRIPT = """
-import functools, threading
-import numpy as np
-import helper
-from wdsray.common.identity import identify
-
-LIMIT, TABLE, LOCK = 1, np.arange(2000), threading.Lock()
-
-class Step:
-    names = {"a", "b", "c"}
-
-    def __init__(self, scale):
-        self.scale = scale
-
-    @property
-    def twice(self):
-        return self.scale * 2
-
-    def __call__(self, x, by=3):
-        with LOCK:
-            return [helper.clean(y) + LIMIT + TABLE[y] for y in x if y in {"p", "q"}]
-
-print(identify(functools.partial(Step(4), by=5)))
-"""
-EDITS = [("= 1,", "= 9,"), ("(2000)", "(2000) % 1999"), ('"c"', '"d"'), ("* 2", "* 9")]
-EDITS += [("Step(4)", "Step(9)"), ("by=5", "by=9"), ("+ LIMIT", "- LIMIT"), ("+ 6", "+ 9")]
-
-
-def test_a_function_has_one_identity_in_every_process_until_it_is_edited(tmp_path):
-    def identity(old="", new="", seed="0"):
-        (tmp_path / "job.py").write_text(SCRIPT.replace(old, new))
-        (tmp_path / "helper.py").write_text("def clean(y): return y + 6".replace(old, new))
-        environment = os.environ | {"PYTHONHASHSEED": seed}
-        return subprocess.check_output([sys.executable, "-B", tmp_path / "job.py"], env=environment)
-
-    first = identity()
-    assert identity(seed="1") == identity("class Step", "# A remark.\nclass Step") == first
-    assert len({first, *(identity(*edit) for edit in EDITS)}) == len(EDITS) + 1
 
 
 def test_any_iterable_of_dicts_is_written_and_resumed(tmp_path):

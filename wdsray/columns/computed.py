@@ -23,8 +23,8 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label
 from wdsray.common.generators import preserved
 from wdsray.common.hashing import digest
-from wdsray.common.identity import identify
 from wdsray.common.rng import derive, hashed
+from wdsray.common.walk import digest_of
 from wdsray.errors import DataError, SampleError, WdsrayError
 from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
@@ -76,7 +76,7 @@ class Computed(ColumnProvider):
         for step in self.filters:
             order = step.order(order, ())
         wanted = order.whole(0).ids - rows.first
-        identity = identify([self.recipe.steps, source.source, source.history])
+        identity = digest_of([self.recipe.steps, source.source, source.history])
         places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
         places[wanted], arrays, done = np.arange(len(wanted)), [], 0
         for shard, part in _Cache(source, self.recipe, wanted, identity).parts():

@@ -6,7 +6,7 @@ import copy
 import inspect
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -17,12 +17,11 @@ import pyarrow as pa
 from wdsray.common.arrays import Ints
 from wdsray.common.generators import reseed, seeded
 from wdsray.common.rng import derive
+from wdsray.common.walk import attributes_of
 from wdsray.errors import WdsrayError, examples, warn
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_DEEPEST_ATTRIBUTE = 4
 
 
 @dataclass(eq=False)
@@ -43,9 +42,9 @@ class Sampler:
     def is_factory(self) -> bool:
         return inspect.isclass(self.source) or not isinstance(self.source, Iterable)
 
-    def parts(self) -> Iterator[Any]:
+    def parts(self) -> list[Any]:
         """The sampler and the objects in its attributes."""
-        return _parts(self.source, _DEEPEST_ATTRIBUTE, set())
+        return attributes_of(self.source)
 
     def inform(self) -> None:
         """Warn, once, if the indexes that it has given may have been meant for other rows."""
@@ -95,25 +94,13 @@ class Sampler:
         sampler = copy.deepcopy(self.source) if frame is None else self.source(frame.copy())
         if not isinstance(sampler, Iterable):
             raise WdsrayError(f"batch_with(): the function returned {sampler!r:.80}, not batches")
-        parts = list(Sampler(sampler).parts())
+        parts = attributes_of(sampler)
         for part in parts:
             _reseed(part, seed)
         for part in parts:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
         return sampler
-
-
-def _parts(thing: Any, depth: int, seen: set[int]) -> Iterator[Any]:
-    """`thing` and the objects in its attributes: inner samplers, and their generators."""
-    if id(thing) in seen or inspect.ismodule(thing) or inspect.isclass(thing):
-        return
-    seen.add(id(thing))
-    yield thing
-    if depth:
-        short = isinstance(thing, list | tuple) and len(thing) <= 64
-        for part in thing if short else getattr(thing, "__dict__", {}).values():
-            yield from _parts(part, depth - 1, seen)
 
 
 def _reseed(part: Any, seed: int) -> None:

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from wdsray.common import generators, seeds
-from wdsray.errors import name_of, wrap_error
+from wdsray.common.walk import generators_of, name_of
+from wdsray.errors import wrap_error
 from wdsray.reader.recipe import Recipe
 from wdsray.storage.access import Storage
 
@@ -26,7 +27,7 @@ class SourceSpec:
     @cached_property
     def generators(self) -> list[Any]:
         """Those that the user's functions hold, to be seeded beside the global ones."""
-        return generators.held_by([*self.recipe.functions, self.recipe.collate])
+        return generators_of([*self.recipe.functions, self.recipe.collate])
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class BatchMapSpec:
 
     @cached_property
     def generators(self) -> list[Any]:
-        return generators.held_by(self.function)
+        return generators_of(self.function)
 
 
 @dataclass(frozen=True)

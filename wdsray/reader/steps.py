@@ -10,7 +10,8 @@ from typing import Any
 from wdsray.common.field_names import PLACE, FieldName, dotted
 from wdsray.common.generators import seed_all
 from wdsray.common.seeds import for_codecs
-from wdsray.errors import SampleError, WdsrayError, name_of, wrap_error
+from wdsray.common.walk import name_of
+from wdsray.errors import SampleError, WdsrayError, wrap_error
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
 from wdsray.media.crops.cropper import Boxed
 from wdsray.media.decoder import Decoder, Waveform

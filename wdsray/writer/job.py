@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-from wdsray.common.identity import identify
 from wdsray.common.progress import progress
+from wdsray.common.walk import digest_of
 from wdsray.errors import WdsrayError, warn
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
@@ -22,21 +23,24 @@ from wdsray.writer.shards import Bounds, ShardPlan, cut
 _WAVE_SECONDS = 2
 
 
-def _digest(source: WriteInput, bounds: Bounds, exact: bool) -> str:
-    """Jobs are stored under the exact one. The first release stored the other."""
-    identity = source.identity
-    identity = identity if isinstance(identity, str) else identify(identity, exact=exact)
-    return identify([identity, bounds.samples, bounds.nbytes])
-
-
 class WriteJob:
-    """Raises, before anything is changed, if the output holds an input or another job's shards."""
+    """Raises, before anything is changed, if the output holds an input or another job's shards.
+
+    Shards that are there already are either trusted or compared. They are trusted if the job file
+    has this job's digest and the input has positions, so that their samples can be skipped.
+    Otherwise the input runs from its start, and no shard is added until all have been compared.
+    """
 
     def __init__(self, source: WriteInput, output: Output, bounds: Bounds, overwrite: bool) -> None:
-        job = _digest(source, bounds, exact=True)
-        if not overwrite and output.owner() == (first := _digest(source, bounds, exact=False)):
-            job = first
-        self._claim = claim = Claim(output, job, overwrite, repeatable=source.length is not None)
+        settings = [source.identity, bounds.samples, bounds.nbytes]
+        job, trusted = digest_of(settings), source.length is not None
+        output = replace(output, outline=digest_of(settings, own_names=False))
+        earlier = None if overwrite else output.possible_twin()
+        if earlier and earlier != job and (numbers := output.numbers()):
+            # Another release may have begun this job. Go on under the digest that it gave.
+            output.protect(numbers, source.inputs)
+            job, trusted = earlier, False
+        self._claim = claim = Claim(output, job, overwrite, repeatable=trusted)
         self._source, self._bounds = source, bounds
         self._output = output = claim.output
         self._old, self._resumed = claim.old, claim.resumed
@@ -45,12 +49,10 @@ class WriteJob:
             if not overwrite:
                 raise output.conflict(self._old, "not written from this input, code and options")
         self._found = output.finished(self._old) if self._resumed else {}
-        # Without positions, a shard that is there counts only once the stream has confirmed it.
-        self._kept = {} if source.length is None else self._found
+        self._kept = self._found if trusted else {}
         self._counts = {number: record["samples"] for number, record in self._kept.items()}
-        # Until all of those are confirmed, the folder may be another Dataset's, so new ones wait.
-        unsure = self._resumed and source.length is None
-        self._unconfirmed = set(output.numbers(indexes=False) if unsure else ())
+        compared = self._resumed and not trusted
+        self._unconfirmed = set(output.numbers(indexes=False) if compared else ())
         self._waiting: list[ShardPlan] = []
 
     def run(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from wdsray.storage import urls
 from wdsray.storage.access import Storage
 from wdsray.storage.disk import pread
 
-FORMAT = 1
+FORMAT = 2
 _PATTERN = re.compile(r"([^%]*)%(?:0\d+)?d([^%]*\.tar)")
 _NO_LIMITS = Limits(member_bytes=sys.maxsize)
 _STEP = 8 << 20
@@ -35,14 +35,18 @@ _STEP = 8 << 20
 class Output:
     """The files in `folder` whose names are `pattern % number`, with or without `.idx`.
 
-    With a `job`, which a `Claim` gives it, it stores shards only while the job file names that.
-    `channels` is what readers are to be given for these shards, and goes into their indexes.
+    Attributes:
+        job: The digest of the job, which a `Claim` fills in. Shards are then stored only while
+            the job file has that digest.
+        outline: The job's digest without the names of wdsray's own classes and functions.
+        channels: The `channels=` that readers need for these shards. It goes into their indexes.
     """
 
     storage: Storage
     folder: str
     pattern: str
     job: str = ""
+    outline: str = ""
     channels: str | None = None
 
     @classmethod
@@ -98,28 +102,39 @@ class Output:
         )
 
     def owner(self) -> str | None:
-        """The job that the job file names, if there is such a file and it can be understood."""
+        """The digest in the job file, if there is one that this release understands."""
+        return self._job_file().get("job")
+
+    def possible_twin(self) -> str | None:
+        """The digest in the job file, if it could be another release's digest of this job.
+
+        Version 1 has no outline to tell by.
+        """
+        stored = self._job_file()
+        return stored.get("job") if stored.get("outline", self.outline) == self.outline else None
+
+    def _job_file(self) -> dict[str, Any]:
         with suppress(ValueError, KeyError, TypeError):
-            marking = json.loads(self.storage.read_file(self._marker) or b"")
-            return marking["job"] if marking["format"] == FORMAT else None
-        return None
+            stored = json.loads(self.storage.read_file(self._job_url) or b"")
+            return stored if stored["format"] in (1, FORMAT) else {}
+        return {}
 
     def replace_owner(self, old: list[int]) -> None:
         """Delete the old shards, and name this job. Until the last is gone they belong to none."""
         if old:
-            self.storage.delete(self._marker)
+            self.storage.delete(self._job_url)
         for url in map(self.url, old):
             self.storage.delete(urls.sidecar_url(url))
             self.storage.delete(url)
-        marking = json.dumps({"format": FORMAT, "job": self.job})
-        self.storage.write_file(self._marker, marking.encode())
+        stored = json.dumps({"format": FORMAT, "job": self.job, "outline": self.outline})
+        self.storage.write_file(self._job_url, stored.encode())
 
     def expect_ownership(self) -> None:
         if self.job and self.owner() != self.job:
             raise self.contested("has taken this one's place")
 
     @property
-    def _marker(self) -> str:
+    def _job_url(self) -> str:
         return urls.join(self.folder, f".wdsray-job-{digest(self.pattern, 4)}.json")
 
     def finished(self, numbers: list[int]) -> dict[int, dict[str, Any]]:

@@ -23,7 +23,8 @@ from tests.support.datasets import SHARED
 from tests.support.payloads import assert_same, decode, noise, picture, saved, tone, written
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, WdsrayError
-from wdsray.media.decoder import Decoder, Waveform
+from wdsray.media.audio_video.audio import Waveform
+from wdsray.media.decoder import Decoder
 from wdsray.media.metadata import extract
 
 

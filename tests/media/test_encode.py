@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests.support.payloads import assert_same, decode, noise, picture, saved, tone
 from wdsray.errors import SampleError
-from wdsray.media.decoder import Waveform
+from wdsray.media.audio_video.audio import Waveform
 from wdsray.media.encoder import encode
 
 RGB, DEEP = noise(6, 7, 3), noise(6, 7, 5, dtype="uint16")

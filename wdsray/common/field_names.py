@@ -10,7 +10,7 @@ from typing import Any
 
 from wdsray.errors import SampleError, examples
 
-PLACE = ("__key__", "__url__", "__source__")
+PLACE = ("__key__", "__url__", "__source__")  # The fields that say where a sample comes from.
 _IF_SOME_LACK_IT = (
     "name alternatives as 'jpg;png', or use select(), which gives None where one is absent"
 )
@@ -28,7 +28,7 @@ class FieldName:
         return tuple(dict.fromkeys(form for name in names for form in (name, name.lower())))
 
     def find(self, fields: Mapping[str, Any]) -> str | None:
-        """The first spelling that has a value, or else the first that stands there as None."""
+        """The first spelling that has a value, or else the first whose value is None."""
         found = None
         for name in self.spellings:
             if name in fields:
@@ -52,7 +52,7 @@ def own_fields(fields: Iterable[str]) -> list[str]:
 
 
 def dotted(names: Collection[str], fields: Iterable[str]) -> str | None:
-    """The fix, if a field would be one of `names` were keys to end at the last dot."""
+    """The advice to end keys at the last dot, if that would turn a field into one of `names`."""
     ends = tuple(f".{name}" for name in names)
     field = next((field for field in fields if str(field).endswith(ends)), None)
     return field and (

@@ -23,11 +23,10 @@ from wdsray.media.crops.render import size_of
 from wdsray.media.crops.transforms import Transform
 from wdsray.media.imaging import images
 
-__all__ = ["Decoder", "FieldDecoder", "Waveform"]
-
-FieldDecoder = Callable[..., Any]  # Of the bytes, the seed and perhaps the joined values.
-_AS_STORED = Audio()
+FieldDecoder = Callable[..., Any]  # Takes the bytes, the seed and, optionally, the joined values.
 ImageOption = str | Transform | Sequence[Transform]
+
+_AS_STORED = Audio()
 _IMAGE_MODES = ("native", "rgb", "gray", "pil")
 _DEFAULT_LIMITS = Limits()
 
@@ -64,7 +63,7 @@ class Decoder:
         if not isinstance(limits, Limits):
             raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
         self.image, self.allow_pickle, self.limits = _checked_images(image), allow_pickle, limits
-        self.codecs = _checked({} if codecs is None else codecs)
+        self.codecs = _checked_codecs({} if codecs is None else codecs)
         per_field = self.image if isinstance(self.image, dict) else {}
         self.named = {FieldName(name): option for name, option in per_field.items()}
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
@@ -82,7 +81,7 @@ class Decoder:
 
     @property
     def columns(self) -> list[str]:
-        """The joined columns that give segments."""
+        """The joined columns that hold each segment's start and duration."""
         options = (self.audio, self.video) if self.video else (self.audio,)
         return [name for one in options for name in (one.start, one.duration) if name]
 
@@ -92,7 +91,7 @@ class Decoder:
         return {*self.columns, CHUNK_OF, CHUNK_START, CHUNK_STOP}
 
     def cuts(self, column: str) -> bool:
-        """Whether chunks of this column are cut here, out of audio or video."""
+        """Whether this decoder cuts the chunks of `column` out of audio or video."""
         if values.kind_of(column.split(";")[0].rpartition(".")[0]) == "video":
             return bool(self.video and unit_of(column, self.video))
         return any(unit_of(column, option) for option in (self.audio, self.video) if option)
@@ -103,17 +102,17 @@ class Decoder:
 
     @property
     def transforms(self) -> list[Transform]:
-        """Those of all fields and views."""
+        """The transforms of all fields and views."""
         options = list(self.named.values()) or [self.image]
         each = (view for one in options for view in (one if isinstance(one, tuple) else [one]))
         return [view for view in each if isinstance(view, Transform)]
 
     def for_field(self, field: str, name: Any = None) -> FieldDecoder | None:
-        """From (bytes, seed, joined values) to a field's value; None if it stays bytes.
+        """The function that decodes a field, or None if the field stays bytes.
 
         Args:
-            field: The name that it is stored under.
-            name: What it is called now, if it was renamed.
+            field: The field's name in the shard.
+            name: Its name now, if it was renamed.
         """
         try:
             return self._chosen[field, name]
@@ -140,12 +139,12 @@ class Decoder:
                 f"pass decode(codecs={{{plain!r}: function}}) with a function that gives an array",
             )
         if isinstance(decode, Cropper):
-            _alike("width and height", list(map(size_of, parts)))
+            _check_alike("width and height", list(map(size_of, parts)))
             views = zip(*(decode.arrays(part, seed, grey=True) for part in parts), strict=True)
             return decode.value(list(map(_stack, views)), parts[0], seed)
         decoded = [decode(part, seed, joined) for part in parts]
         if isinstance(decoded[0], Waveform):
-            _alike("rate", [one.rate for one in decoded])
+            _check_alike("rate", [one.rate for one in decoded])
             together = Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
             return audio.converted(together, self.audio, self.limits)
         return _stack([np.asarray(one) for one in decoded])
@@ -236,7 +235,7 @@ def _checked_image(option: Any) -> Any:
     )
 
 
-def _checked(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
+def _checked_codecs(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
     fix = "give a dict from field names or extensions to functions, such as {'xml': parse}"
     if not isinstance(codecs, Mapping):
         raise TypeError(f"decode(codecs={codecs!r}): {fix}")
@@ -252,11 +251,11 @@ def _checked(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
 
 
 def _stack(channels: Sequence[np.ndarray]) -> np.ndarray:
-    _alike("shape and type", [(one.shape, one.dtype.name) for one in channels])
+    _check_alike("shape and type", [(one.shape, one.dtype.name) for one in channels])
     return np.stack(channels, axis=-1)
 
 
-def _alike(what: str, found: list[Any]) -> None:
+def _check_alike(what: str, found: list[Any]) -> None:
     if len(set(found)) > 1:
         raise SampleError(
             f"the channels differ in {what}: {examples(found, 8)}",

@@ -38,7 +38,7 @@ KINDS = {
 
 
 class NeedsPickle(SampleError):
-    """A payload was refused unseen, so it may well be sound."""
+    """A payload was refused without being read, so it is not known to be damaged."""
 
 
 def kind_of(field: str) -> str | None:

@@ -12,9 +12,10 @@ from wdsray.common.generators import seed_all
 from wdsray.common.seeds import for_codecs
 from wdsray.common.walk import name_of
 from wdsray.errors import SampleError, WdsrayError, wrap_error
+from wdsray.media.audio_video.audio import Waveform
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
 from wdsray.media.crops.cropper import Boxed
-from wdsray.media.decoder import Decoder, Waveform
+from wdsray.media.decoder import Decoder
 from wdsray.media.notices import note_rates
 from wdsray.media.values import kind_of
 

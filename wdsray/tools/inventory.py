@@ -131,7 +131,7 @@ def _members(
 
 
 def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[int, Any]]:
-    """Fetch a few samples in this process, so that a cached index means no Ray."""
+    """Fetch a few samples in this process, so that no worker has to start for them."""
     request = planner.request_for(Selection(ids), np.zeros(len(ids), np.uint64))
     for sample, result in zip(ids.tolist(), read_locally(planner.spec, request), strict=True):
         if result.fatal:

@@ -39,7 +39,7 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
     samples = problems.watch(samples)
     planner = Planner(samples._pipeline)
     leaves, total, good = planner.metadata.leaves, planner.order.length(0), 0
-    # Every frame is decoded, and then shrunk at once, so that a long video takes little memory.
+    # Each frame is shrunk as soon as it is decoded, so that a long video takes little memory.
     video = Video(frames=None, image=CenterCrop(1)) if find_spec("av") else None
     if total:
         with progress("Verifying", total, "samples") as advance:

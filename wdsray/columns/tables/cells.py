@@ -40,7 +40,7 @@ def _first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
 
 
 class Cells:
-    """One column of some files, worked on through its distinct values."""
+    """One column of text cells. Its type is found from its distinct values."""
 
     def __init__(self, cells: pa.ChunkedArray, label: str, files: Sequence[Delimited]) -> None:
         self.label, self.files = label, files
@@ -50,7 +50,7 @@ class Cells:
         self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
 
     def typed(self, decimal: str | None, others: Iterable[Cells]) -> pa.Array:
-        """A number that could be read two ways gets a message, whatever the `others` hold."""
+        """The column as booleans, numbers or text. `others` are the table's other columns."""
         result = None
         if self.values.null_count < len(self.values):
             if _all_match(self.values, "(?i)^(true|false)$"):

@@ -1,4 +1,4 @@
-"""Finds each sample's row in a table, and explains it when there is none."""
+"""Finds each sample's row in a table, and near misses for those that have none."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ def combination_codes(columns: Sequence[pa.Array]) -> Ints:
 
 
 def find_rows(ours: Sequence[pa.Array], theirs: Sequence[pa.Array]) -> Ints:
-    """For each of our rows, the one of theirs that is equal in all columns, or -1.
+    """For each sample (`ours`), the table's row (`theirs`) that is equal in all columns, or -1.
 
-    Theirs are text, and no two are equal.
+    The table's columns are text, and its rows are distinct.
     """
     if len(ours) == 1:
         return _find(ours[0], theirs[0])
@@ -79,7 +79,7 @@ def _numbers(indices: pa.Array) -> Ints:
 
 
 def find_keys(ours: pa.Array, theirs: pa.Array, name: str, *, or_files: bool = False) -> Ints:
-    """`find_rows` for samples' keys. With `or_files`, theirs may be names or paths of files."""
+    """`find_rows` for samples' keys. With `or_files`, the table may hold file names instead."""
     rows = _find(ours, theirs)
     if or_files and len(ours) and (rows < 0).all():
         rows = rows_of_keys(ours, theirs)

@@ -34,9 +34,12 @@ _TABLES = FileKind("table", [_NAMES, _JSON], "It does not exist, or holds no tab
 
 
 class Table:
-    """The `cells` of any table that `join` takes, which must have the columns `on`.
+    """Any table that `join` takes. It must have the columns `on`.
 
-    Of its `urls`, the text files and workbooks are `files`, and their cells are all text.
+    Attributes:
+        cells: Its contents. Those of text files and workbooks are all text.
+        urls: The files that it was read from.
+        files: Those of them that are text files or workbooks.
     """
 
     def __init__(

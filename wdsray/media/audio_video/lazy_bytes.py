@@ -11,10 +11,10 @@ _LEAST, _MOST = 16 << 10, 4 << 20  # The bounds of reading ahead.
 
 
 class LazyBytes:
-    """Stands for `bytes` where only a length and slices are needed.
+    """Takes the place of `bytes` where only a length and slices are needed.
 
     Args:
-        size: The file's.
+        size: The file's size.
         fetch: Gives the bytes from a start to a stop.
     """
 
@@ -49,7 +49,7 @@ Data = bytes | LazyBytes
 
 @contextmanager
 def as_file(data: Data) -> Iterator[Any]:
-    """A file for a C library. That would hide a failed fetch, so it is raised at the end."""
+    """A file for a C library. The library would hide a failed fetch, so that is raised on exit."""
     if isinstance(data, bytes):
         yield io.BytesIO(data)
         return

@@ -19,7 +19,7 @@ SLACK = 0.05  # Manifests round their times, so a segment may end this many seco
 
 
 class Segment(NamedTuple):
-    """A stretch in seconds, and perhaps a chunk of that: in seconds from `start`, or in frames."""
+    """An interval in seconds. `seconds` or `frames` may narrow it to a chunk, from `start` on."""
 
     start: float = 0
     duration: float | None = None

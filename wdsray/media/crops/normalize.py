@@ -104,15 +104,17 @@ class Normalize:
                 f"Normalize scales {name!r} to between 0 and 1, but mean={self.mean} lies above "
                 "that. If mean and std are in the stored units, pass scale=False"
             )
-        mean, std = (_on(images.device, numbers, full) for numbers in (self.mean, self.std))
+        mean, std = (
+            _per_channel(images.device, numbers, full) for numbers in (self.mean, self.std)
+        )
         layout = torch.contiguous_format
         floats = images.movedim(-1, -3).to(torch.float32, copy=True, memory_format=layout)
         return floats.sub_(mean).div_(std).to(self.dtype or torch.float32)
 
 
 @lru_cache(64)
-def _on(device: Any, numbers: tuple[float, ...], factor: int) -> Any:
-    """Cached, since a copy to a GPU would make the trainer wait for all its queued work."""
+def _per_channel(device: Any, numbers: tuple[float, ...], factor: int) -> Any:
+    """A (C, 1, 1) tensor. It is cached, since a copy to a GPU waits for all queued work."""
     import torch
 
     return torch.tensor([number * factor for number in numbers], device=device).view(-1, 1, 1)
@@ -126,7 +128,7 @@ def _numbers(name: str, value: Any) -> tuple[float, ...]:
 
 
 def _image_shape(column: Any) -> tuple[int, ...]:
-    """That of a tensor whose dtype images have, or of the first in a list of views."""
+    """The shape of a tensor of an image's dtype, or of the first of several views; else ()."""
     import torch
 
     if isinstance(column, list):

@@ -52,7 +52,7 @@ def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
 
     With `indexes`, a still image with a palette gives those, and not its colours.
     """
-    if (pixels := _plain_jpeg(data, None, limits)) is not None:
+    if (pixels := _fast_jpeg(data, None, limits)) is not None:
         return pixels
     if (pixels := png.decode(data, limits)) is not None:
         return pixels
@@ -82,7 +82,7 @@ def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
 
 def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
     """The first frame as uint8: (H, W, 3) for mode "RGB", (H, W) for "L". Alpha is dropped."""
-    if (pixels := _plain_jpeg(data, 3, limits)) is not None:
+    if (pixels := _fast_jpeg(data, 3, limits)) is not None:
         return pixels if mode == "RGB" else _array(_from_array(pixels), mode)
     image = _loaded(containers.without_metadata(data), limits)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
@@ -115,7 +115,7 @@ def is_deep(data: bytes) -> bool:
     return bits > 8
 
 
-def _plain_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray | None:
+def _fast_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray | None:
     if not (frame := jpeg.frame(data)):
         return None
     channels = channels or frame.channels
@@ -129,7 +129,7 @@ def _loaded(data: bytes, limits: Limits, *, deep: bool = False) -> Image:
         if image is None:
             return tiff.picture(data, limits, deep=deep)
         _check(image, 1, limits)
-        if (pixels := _plain_jpeg(data, None, limits)) is None:
+        if (pixels := _fast_jpeg(data, None, limits)) is None:
             image.load()
             return image
         decoded = _from_array(pixels)  # Pillow's own decoder would fill lost rows with grey

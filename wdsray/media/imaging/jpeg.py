@@ -20,7 +20,7 @@ _END = b"\xff\xd9"
 _CONTEXT = 2  # Rows to decode below the last one wanted, as chroma is interpolated from them.
 # libjpeg's warnings that mean lost pixels. Its others are about harmless oddities.
 _LOSSES = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
-# Of libjpeg-turbo. The extension relies on its internals, so run `make fuzz` before adding one.
+# The extension relies on libjpeg-turbo's internals, so run `make fuzz` before adding a version.
 _TESTED_VERSIONS = ("3.1.", "3.2.")
 _SUBSAMPLINGS = ("444", "422", "440", "420")
 
@@ -28,7 +28,7 @@ Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 
 
 class Frame(NamedTuple):
-    """A JPEG's size. `height_at` is where the height is stored, or 0 if it must not be lowered."""
+    """A JPEG's size. `height_at` is the height's offset, or 0 if decoding cannot stop early."""
 
     width: int
     height: int
@@ -72,7 +72,7 @@ def decode(
     except ValueError as error:
         if not any(loss in str(error).lower() for loss in _LOSSES):
             return None
-        # One scan that fills the image has lost nothing. With several, the last might be missing.
+        # A file of one scan may lack only its end marker. With several, a scan might be missing.
         if "end of JPEG file" in str(error) and (header := frame(data)) and header.one_scan:
             with suppress(ValueError):
                 return _decode(data + _END, colorspace, shrink, buffer)
@@ -96,7 +96,7 @@ def decode_window(
     left, top, right, bottom = window
     # For the tiniest images, simplejpeg finds another scale that gives the same size.
     if (native := extension()) and (shrink == 1 or header.width > 8):
-        # It must meet all the damage that the lines below would.
+        # Read as many rows as the fallback below does, so that both notice the same damage.
         rows = bottom + _CONTEXT if header.height_at and shrink == 1 else header.height
         channels = 1 if colorspace == "GRAY" else 3
         if part := native.decode(data, window, shrink, rows, channels, colorspace == "BGR"):
@@ -140,7 +140,7 @@ def extension() -> ModuleType | None:
         native = import_module("wdsray.media._jpeg_window")
     except ImportError:
         return None
-    # Pillow knows the version that it was built with, which is certain only for its own copy.
+    # Pillow reports the version that it was built with. Only its bundled copy is surely that one.
     bundled = Path(Image.__file__).parents[1].glob("pillow.libs/libjpeg-*")
     if not (features.version("libjpeg_turbo") or "").startswith(_TESTED_VERSIONS):
         return None

@@ -42,7 +42,7 @@ def is_scientific(data: bytes) -> bool:
 
 
 def plain(data: bytes) -> TiffImageFile | None:
-    """The TIFF as Pillow opens it, if it is one picture that Pillow reads rightly.
+    """The TIFF as Pillow opens it, if it is one picture that Pillow reads correctly.
 
     The answer depends on the file alone, so installing the extra changes no result.
     """
@@ -53,7 +53,7 @@ def plain(data: bytes) -> TiffImageFile | None:
         tags, bands = image.tag_v2, len(image.getbands())
         depth = (max(tags.get(_BITS, (1,))), max(tags.get(_SAMPLE_FORMAT, (1,))))
         model, description = tags.get(_PHOTOMETRIC), str(tags.get(_DESCRIPTION))
-        reads_rightly = (
+        reads_correctly = (
             (depth in ((1, 1), (8, 1)) or (bands == 1 and depth in ((16, 1), (32, 3))))
             and (model, depth[0]) not in ((_WHITE_IS_ZERO, 16), (None, 8))
             and not (model == _PALETTE and _is_microscopy(tags, description))
@@ -67,7 +67,7 @@ def plain(data: bytes) -> TiffImageFile | None:
         )
     except Exception:  # whatever Pillow cannot parse, tifffile reads or explains
         return None
-    return image if reads_rightly else None
+    return image if reads_correctly else None
 
 
 def bits(data: bytes) -> int:
@@ -194,7 +194,7 @@ def _values(source: Any, page: Any, indexes: bool = False) -> np.ndarray:
 
 @contextmanager
 def _series(data: bytes) -> Iterator[list[Any]]:
-    """The file's images without their thumbnails, once the file is known to be whole."""
+    """The file's images without their thumbnails. A file that is cut short is an error."""
     tifffile = require("tifffile", "microscopy", _PURPOSE)
     try:
         _check_chain(data)

@@ -13,7 +13,8 @@ from unittest import mock
 import numpy as np
 
 from tests.support import fuzzing
-from wdsray.media.crops.resize import Region, resize
+from wdsray.media.crops import resize
+from wdsray.media.crops.resize import Region
 from wdsray.media.crops.transforms import CenterCrop
 
 

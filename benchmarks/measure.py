@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from tests.support import loopback
+
 Figures = dict[str, float]
 
 _PEERS = ("nvidia", "spdl")  # The top-level modules of the `peers` extra.
@@ -25,8 +27,6 @@ class Absent(Exception):
 
 def measure(function: str, *args: Any) -> Figures:
     """The function's figures, and `memory`: the most gigabytes that the machine had to give it."""
-    from wdsray import loopback  # The measured process imports this module, and maybe no wdsray.
-
     with tempfile.TemporaryDirectory() as folder:
         home, result, log = (
             loopback.private_home(Path(folder)),

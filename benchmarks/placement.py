@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.throughput import Figures
 from wdsray.common.arrays import ranges
 from wdsray.plan.window import RUN, Strata
-from wdsray.ray_data.peers import homes
+from wdsray.workers.ray_core.peers import homes
 
 SHARDS, PER_SHARD, SAMPLE_BYTES = 400, 8192, 110_000
 WINDOW, BATCH = 16_384, 256

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from wdsray.ray_data.worker import keep_freed_memory
 
 import wdsray
 from benchmarks import data, sides
 from benchmarks.epochs import check
 from benchmarks.measure import Figures
-from wdsray.ray_data.worker import keep_freed_memory
 from wdsray.reader.fused import transform_all
 
 

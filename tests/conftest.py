@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from wdsray import loopback
+from tests.support import loopback
 
 _HOME = loopback.private_home(Path(tempfile.mkdtemp(prefix="wdsray-tests-")))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
@@ -17,6 +17,7 @@ os.environ.update(
     loopback.VARIABLES,
     HOME=str(_HOME),
     WDSRAY_CACHE_DIR=str(_HOME / "cache"),
+    RAY_TMPDIR=str(_HOME),  # So that no test finds a cluster that was started for something else.
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
@@ -37,6 +38,8 @@ _TESTS = Path(__file__).parent
 _PATH = [str(_TESTS.parent), str(_TESTS / "support" / "site"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 os.environ["WDSRAY_TEST_STORED"] = str(_TESTS / "stored")
+
+_SESSION = "wdsray.workers.ray_core.session"
 
 # Properties get the same examples in every run, however slow the machine is.
 settings.register_profile(
@@ -67,16 +70,31 @@ def no_cluster():
     ray.shutdown()
 
 
+@pytest.fixture(params=["pool", "ray"])
+def workers(request):
+    """Runs a test on this machine's process pool, and again on Ray."""
+    if request.param == "ray":
+        request.getfixturevalue("cluster")
+    return request.param
+
+
+def uses_ray(item):
+    on_ray = hasattr(item, "callspec") and item.callspec.params.get("workers") == "ray"
+    return on_ray or bool({"cluster", "no_cluster"} & set(item.fixturenames))
+
+
+@pytest.fixture(autouse=True)
+def _ray_only_if_asked_for(request, monkeypatch):
+    """Other tests neither see the shared Ray nor start one."""
+    if not uses_ray(request.node):
+        monkeypatch.delenv("RAY_ADDRESS", raising=False)
+        monkeypatch.setattr(f"{_SESSION}.is_running", lambda: False)
+        monkeypatch.setattr(f"{_SESSION}.connect", lambda: pytest.fail("Ask for `cluster`."))
+
+
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
 def pytest_collection_modifyitems(items):
     """One process runs all the tests that use Ray, so that only one Ray is up at a time."""
-    for item in items:
-        if {"cluster", "no_cluster"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group("ray"))
+    for item in filter(uses_ray, items):
+        item.add_marker(pytest.mark.xdist_group("ray"))
     items.sort(key=lambda item: "no_cluster" in item.fixturenames)
-
-
-def pytest_runtest_setup(item):
-    """The tests that use Ray take longest, so the other process gets the time that they leave."""
-    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("xdist_group"):
-        os.setpriority(os.PRIO_PROCESS, 0, 19)

@@ -151,7 +151,7 @@ def test_chunks_of_long_documents_are_packed_whole(documents):
     assert sorted(np.concatenate(seen)) == np.concatenate(list(map(tokens, range(120)))).tolist()
 
 
-def test_ray_gives_the_same_packs_and_they_resume_on_other_ranks(cluster, documents):
+def test_workers_give_the_same_packs_and_they_resume_on_other_ranks(workers, documents):
     sources = {name: wdsray.read(documents).decode().to_tuple("npy") for name in "ab"}
     batches = wdsray.mix(sources, {"a": 2, "b": 1}).shuffle().batch_packed("cls", 20, 2, split=True)
     whole = [batch for batch, _ in loaded(batches)[0]]

@@ -25,7 +25,7 @@ def test_every_public_name_exists():
     assert all(getattr(wdsray, name) for name in wdsray.__all__)
 
 
-def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path, no_cluster):
+def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "wdsray", source / "wdsray", ignore=shutil.ignore_patterns("*.so"))
     for name in ("pyproject.toml", "setup.py", "README.md"):

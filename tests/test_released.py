@@ -15,19 +15,14 @@ def test_batches_and_states(name):
     assert released.loaded(PIPELINES[name], local=True) == PINNED[name]
 
 
-@pytest.mark.parametrize("name", ["shuffle", "sampler", "mix of batches", "random crops"])
-def test_batches_and_states_on_ray(name, cluster):
-    assert released.loaded(PIPELINES[name]) == PINNED[name]
-
-
-def test_iterating_samples(cluster):
+def test_iterating_samples(workers):
     samples = released.iterated()
     assert released.digest(list(samples)) == PINNED["iterated"]
     assert released.digest([samples[i] for i in range(len(samples))]) == PINNED["iterated"]
 
 
 @pytest.mark.parametrize("name", WRITES)
-def test_shards_and_finishing_the_job_that_a_release_began(name, tmp_path, cluster):
+def test_shards_and_finishing_the_job_that_a_release_began(name, tmp_path, workers):
     shards = {file: digest for file, digest in PINNED[name].items() if file.endswith(".tar")}
     assert released.written(WRITES[name], tmp_path) == shards
     [job_file] = PINNED[name].keys() - shards.keys()

@@ -170,7 +170,7 @@ def test_both_dataset_forms_follow_the_plan(tmp_path, cluster):
     assert [row["cls"] for row in samples.to_ray(epoch=2).take_all()] == order
     dataset = batches.to_ray(epoch=2).materialize()
     assert dataset.count() == 4
-    found = [batch["cls"].tolist() for batch in wdsray.train.iter_batches(dataset)]
+    found = [batch["cls"].tolist() for batch in dataset.iter_rows()]
     assert found == [order[start : start + 30] for start in range(0, 100, 30)]
     assert samples.take(0).to_ray().count() == 0
 
@@ -218,7 +218,7 @@ def test_joined_columns_keep_their_own_type_in_a_mix(tmp_path):
     assert [batch["y"].dtype.name for batch in loader] == ["int64", "float64"]
 
 
-def test_a_new_field_is_written_as_side_shards_and_attached(tmp_path, cluster):
+def test_a_new_field_is_written_as_side_shards_and_attached(tmp_path):
     samples = wdsray.read(write_shards(tmp_path / "main", numbered(12), 3))
     new = samples.shuffle().decode().map(lambda s: {"e.npy": np.full(2, s["cls"])}).select("e.npy")
     wdsray.write(new, tmp_path / "side", max_samples=5)

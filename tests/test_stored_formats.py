@@ -42,7 +42,6 @@ def pipelines(folder):
     }
 
 
-@pytest.mark.usefixtures("cluster")
 def test_states_of_format_1_resume_the_same_batches(tmp_path):
     stored = json.loads((STORED / "states-1.json").read_text())
     for name, batches in pipelines(tmp_path).items():
@@ -114,7 +113,6 @@ def test_a_shard_with_a_sidecar_of_format_1_is_scanned(tmp_path):
     assert catalog.shards[0].sidecar and not problems
 
 
-@pytest.mark.usefixtures("cluster")
 def test_a_rerun_changes_no_shard_whose_sidecar_has_format_1(tmp_path):
     """Without the record in its sidecar, a shard is kept only if it comes out the same again."""
     (note := tmp_path / "note").write_text("text")

@@ -3,12 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from wdsray import forks as forks
-
 if TYPE_CHECKING:
     from wdsray import image, train
     from wdsray.api.batches import Batches
     from wdsray.api.mixing import mix
+    from wdsray.api.ray_source import Datasource
     from wdsray.api.samples import Samples
     from wdsray.api.sources import read
     from wdsray.api.writing import write
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from wdsray.media.audio_video.decode_options import Audio, Video
     from wdsray.plan.schedule import Schedule
     from wdsray.ray_data.datasink import Datasink
-    from wdsray.ray_data.datasource import Datasource
     from wdsray.reader.collate import collate, pad
     from wdsray.reader.resources import Readers
     from wdsray.train import Loader
@@ -58,7 +56,7 @@ _HOMES = {
     "api.samples": ("Samples",),
     "api.mixing": ("mix",),
     "ray_data.datasink": ("Datasink",),
-    "ray_data.datasource": ("Datasource",),
+    "api.ray_source": ("Datasource",),
     "api.sources": ("read",),
     "loader.loader": ("Loader",),
     "api.writing": ("write",),

@@ -26,8 +26,6 @@ from tests.support.videos import all_frames, film
 from wdsray.cli import app
 from wdsray.cli.reading_options import size
 
-on_ray = pytest.mark.usefixtures("cluster")
-
 
 @pytest.fixture(scope="module")
 def wells(tmp_path_factory):
@@ -110,13 +108,11 @@ def test_where_takes_numbers_and_text_and_joined_columns(tmp_path):
     assert "0 samples" in nothing.stdout and "keeps no sample" in nothing.stderr
 
 
-@on_ray
 def test_verify_passes_sound_shards(wells):
     found = data("verify", wells)
     assert (found["good_samples"], found["bad_samples"], found["problems"]) == (99, 0, [])
 
 
-@on_ray
 def test_verify_lists_every_problem_even_when_nearly_all_is_bad(tmp_path):
     write_tar(tmp_path / "bad.tar", [(f"b{n:04d}.png", b"not a picture") for n in range(1200)])
     write_tar(tmp_path / "twice.tar", [("t.cls", b"1"), ("t.cls", b"2"), ("u.xyz", b"?")])
@@ -147,7 +143,6 @@ def test_inspect_describes_video(tmp_path):
     assert found["columns"]["mp4.frames"]["range"]["max"] == frames
 
 
-@on_ray
 def test_verify_decodes_every_frame_of_a_video(tmp_path):
     clip = film(container_options={"movflags": "frag_keyframe+empty_moov"})
     late = len(clip) * 9 // 10
@@ -159,7 +154,6 @@ def test_verify_decodes_every_frame_of_a_video(tmp_path):
     assert found["not_decoded"] == [] and "Warning" not in result.stderr
 
 
-@on_ray
 def test_pickles_pipes_and_limits_are_options(tmp_path, wells):
     shard = write_tar(tmp_path / "a.tar", [("a.pkl", pickle.dumps([1]))])
     assert "--allow-pickle" in text("verify", shard, code=1).stdout
@@ -190,7 +184,6 @@ def test_index_lists_values_that_cannot_be_read(tmp_path):
     assert [p["key"] for p in data("index", shard, "-c", "cls", code=1)["problems"]] == ["b"]
 
 
-@on_ray
 def test_text_from_the_data_stays_text(tmp_path):
     odd = "[bold]\x1b[2J:smile:[/x]"
     files = [(f"{odd}.json", json.dumps({"g": odd}).encode()), (f"{odd}.[red]\x07.cls", b"x")]
@@ -234,7 +227,6 @@ def test_sizes_have_units():
         size("big")
 
 
-@on_ray
 def test_a_folder_and_a_table_become_verified_shards_and_a_plan(tmp_path):
     folder, out, table = tmp_path / "images", tmp_path / "shards", tmp_path / "t.csv"
     folder.mkdir()
@@ -258,7 +250,6 @@ def test_pack_names_the_flag_that_settles_a_decimal_comma(tmp_path):
     assert wdsray.read(out).metadata("json.dose")["json.dose"].tolist() == [1.25]
 
 
-@on_ray
 def test_reshard_filters_groups_and_resizes(wells, tmp_path):
     options = ("--where", "cls=0", "--group", "json.experiment", "--resize", 4, "--shuffle")
     found = data("reshard", wells, tmp_path, *options, "--max-bytes", "1MB")
@@ -270,7 +261,6 @@ def test_reshard_filters_groups_and_resizes(wells, tmp_path):
     assert groups == sorted(groups, key=groups.index)
 
 
-@on_ray
 def test_reshard_stops_at_a_bad_sample_unless_told_to_skip(tmp_path):
     good = image_bytes(np.zeros((8, 8), np.uint8))
     shard = write_tar(tmp_path / "in.tar", [("a.png", good), ("b.png", b"no")])

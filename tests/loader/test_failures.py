@@ -25,18 +25,16 @@ def fragile(sample):
     return {"share": 1 / (sample["cls"] - 5)}
 
 
-def test_a_bad_sample_is_named_at_its_own_step(tmp_path, cluster):
+def test_a_bad_sample_is_named_at_its_own_step(tmp_path, workers):
     batches = wdsray.read(spoiled(tmp_path, 8, [5])).decode().batch(2)
     loader, seen = batches.loader(), []
     place = r"^shard '.*part-001.tar', key 's00005', field 'cls': "
     with pytest.raises(wdsray.SampleError, match=place):
         seen.extend(batch["cls"].tolist() for batch in loader)
     assert seen == [[0, 1], [2, 3]]
-    with pytest.raises(wdsray.SampleError, match=place):
-        list(wdsray.train.iter_batches(batches.to_ray()))
 
 
-def test_an_error_in_user_code_comes_without_rays_frames(tmp_path, cluster):
+def test_an_error_in_user_code_comes_without_the_pools_frames(tmp_path, workers):
     samples = wdsray.read(spoiled(tmp_path, 8, [])).decode()
     with pytest.raises(wdsray.SampleError, match=r"'s00005': map\(fragile\) raised Zero") as caught:
         list(samples.map(fragile))
@@ -62,7 +60,7 @@ def test_skipping_shrinks_batches_and_keeps_the_ranks_in_step(tmp_path):
     assert labels(batches.loader(1, 2, "uneven", local=True)) == [([3], False)]
 
 
-def test_warnings_and_handlers_run_in_the_trainers_process(tmp_path, cluster):
+def test_warnings_and_handlers_run_in_the_trainers_process(tmp_path, workers):
     folder, errors = spoiled(tmp_path, 4, [1]), []
     with pytest.warns(UserWarning, match="skipped shard .* key 's00001'"):
         assert len(list(wdsray.read(folder, on_error="warn").decode())) == 3
@@ -83,7 +81,7 @@ def test_a_sample_with_a_bad_column_or_length_is_counted(tmp_path):
     assert loader.stats()["skipped_samples"] == 2
 
 
-def test_a_run_that_skips_nearly_everything_stops(tmp_path, cluster):
+def test_a_run_that_skips_nearly_everything_stops(tmp_path):
     folder = spoiled(tmp_path, 200, [n for n in range(200) if n % 20])
     with pytest.raises(wdsray.WdsrayError, match=r"190 of 200 recent samples .*\(190\)"):
         list(wdsray.read(folder, on_error="skip").decode().batch(50).loader())

@@ -70,7 +70,7 @@ def test_each_experiment_arrives_whole_and_once(wells, ranks):
         ("uneven", [[(0, False)], [(20, False)], []]),
     ],
 )
-def test_fewer_batches_than_ranks(numbers, tail, expected, cluster):
+def test_fewer_batches_than_ranks(numbers, tail, expected):
     batches = wdsray.read(numbers).decode().batch(20)
     for rank in range(3):
         loader = batches.loader(rank, 3, tail)
@@ -145,7 +145,7 @@ def test_a_state_from_something_else_is_refused_with_what_differs(numbers, wells
         )
 
 
-def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers, cluster):
+def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers, workers):
     batches = wdsray.read(numbers).shuffle().batch(10)
     loader = batches.loader()
     assert next(iter(loader))["__key__"] == planned(batches)[0]
@@ -155,7 +155,7 @@ def test_a_loop_goes_on_after_break_until_the_epoch_is_set(numbers, cluster):
     assert keys(loader) == planned(batches, 1)
 
 
-def test_a_sampler_leaves_the_trainers_generators_alone(numbers, cluster):
+def test_a_sampler_leaves_the_trainers_generators_alone(numbers, workers):
     sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(range(40)), 8, False)
     batches = wdsray.read(numbers).batch_with(sampler)
     loader, before = batches.loader(), torch.get_rng_state()
@@ -173,7 +173,7 @@ def test_sources_keep_their_own_fields_and_steps(numbers, wells):
     assert last.passes == {"text": 1, "images": pytest.approx(39 / 99)}
 
 
-def test_an_endless_stream_has_no_len_and_does_not_stop(numbers, cluster):
+def test_an_endless_stream_has_no_len_and_does_not_stop(numbers):
     loader = wdsray.read(numbers).resample().decode().to_tuple("txt", "cls").batch(50).loader()
     with pytest.raises(TypeError, match="with_epoch"):
         len(loader)
@@ -183,7 +183,7 @@ def test_an_endless_stream_has_no_len_and_does_not_stop(numbers, cluster):
 
 
 @pytest.mark.parametrize("format", ["torch", "numpy"])
-def test_large_arrays_are_the_trainers_to_edit(numbers, format, cluster):
+def test_large_arrays_are_the_trainers_to_edit(numbers, format, workers):
     large = lambda sample: {name: np.zeros(100_000, np.float32) for name in "abcdef"}  # noqa: E731
     for batch in wdsray.read(numbers).take(4).map(large).batch(2).loader(format=format):
         for name in "abcdef":
@@ -198,7 +198,7 @@ def test_tensors_go_to_the_device(numbers):
     assert (batch["cls"].device.type, batch["cls"].dtype) == (device, torch.int64)
 
 
-def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers, cluster):
+def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers):
     program = (
         "import pickle, sys, wdsray\n"
         "batches = pickle.loads(sys.stdin.buffer.read())\n"
@@ -213,7 +213,7 @@ def test_a_pipeline_survives_pickling_and_numpy_needs_no_torch(numbers, cluster)
     assert len(done.stderr.splitlines()) <= 1, done.stderr.decode()
 
 
-def test_arrays_become_tensors_inside_a_collates_own_containers(numbers, cluster):
+def test_arrays_become_tensors_inside_a_collates_own_containers(numbers):
     @dataclass(frozen=True)
     class Pair:
         labels: np.ndarray

@@ -72,7 +72,7 @@ def test_editing_one_array_changes_no_other(pictures):
     np.testing.assert_array_equal(kept, first)
 
 
-def test_a_view_outlives_its_batch(pictures, cluster):
+def test_a_view_outlives_its_batch(pictures, workers):
     samples = pictures.select("other.jpg").decode(image=CROP).repeat(4)
     views, copies = [], []
     with samples.batch(4).loader() as loader:

@@ -2,7 +2,6 @@
 
 import random
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,6 @@ import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
-from wdsray.ray_data import settings
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -27,18 +25,19 @@ def noted(log, data):
     return data
 
 
-def test_ray_still_has_every_setting_that_we_change():
-    context = ray.data.DataContext()
-    for path in [*settings.ORDERED, *settings.BACKGROUND, *settings.LOADER, settings.CALLBACKS]:
-        attrgetter(path)(context)
-    with pytest.raises(AttributeError):
-        settings.apply(context, {"no_such_setting": 1})
+@pytest.mark.parametrize("kind", ["streamed", "planned", "skipping"])
+def test_override_num_blocks_gives_that_many(folder, kind):
+    samples = wdsray.read(folder, on_error="skip" if kind == "skipping" else "raise")
+    source = wdsray.Datasource(samples if kind == "streamed" else samples.shuffle())
+    data = ray.data.read_datasource(source, override_num_blocks=10).materialize()
+    assert data.num_blocks() == 10
+    assert sorted(int(row["cls"]) for row in data.take_all()) == list(range(400))
 
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_it_tells_ray_its_files_its_size_and_its_parts(folder, indexed):
     source = wdsray.Datasource(wdsray.read(folder).shuffle() if indexed else folder)
-    assert [len(source.get_read_tasks(n)) for n in (1, 3, 50)] == [1, 3, 50 if indexed else 4]
+    assert [len(source.get_read_tasks(n)) for n in (1, 3, 50)] == [1, 3, 50 if indexed else 5]
     data = ray.data.read_datasource(source)
     assert sorted(data.input_files()) == sorted(map(str, Path(folder).glob("*.tar")))
     assert data.size_bytes() >= sum(len(s["cls"] + s["txt"]) for s in numbered(400))

@@ -107,7 +107,6 @@ def test_pack_refuses_what_it_would_have_to_guess(tmp_path, names, table, messag
         pack(folder, str(tmp_path / "out"), table=table and str(tmp_path / "t.csv"))
 
 
-@pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"group_by": ["json.experiment"]}])
 def test_reshard_reorders_and_changes_no_byte(tmp_path, options):
     stored = {sample.pop("__key__"): sample for sample in screen()}
@@ -120,7 +119,6 @@ def test_reshard_reorders_and_changes_no_byte(tmp_path, options):
     assert runs == 13 if "group_by" in options else runs > 60
 
 
-@pytest.mark.usefixtures("cluster")
 def test_resize_keeps_format_depth_and_channels(tmp_path):
     def flat(channels, dtype=np.uint8, step=40):
         return np.tile((np.arange(1, channels + 1) * step).astype(dtype), (40, 60, 1)).squeeze()
@@ -162,7 +160,6 @@ def test_splits_number_their_classes_alike(tmp_path):
     assert by_key(report)["dog/b"]["cls"] == b"1"
 
 
-@pytest.mark.usefixtures("cluster")
 def test_reshard_takes_dotted_keys_gzipped_images_and_any_table(tmp_path):
     png = gzip.compress(image_bytes(np.zeros((40, 60), np.uint8)))
     dotted = wdsray.read(write_tar(tmp_path / "a.tar", [("a.1.txt", b"x")]), key="last_dot")

@@ -82,7 +82,7 @@ def test_a_checkpoint_without_the_loader_is_refused(samples, tmp_path):
         train(samples.batch(10), tmp_path, file.parent)
 
 
-def test_the_pages_example_resumes_in_the_second_epoch(samples, tmp_path, monkeypatch, cluster):
+def test_the_pages_example_resumes_in_the_second_epoch(samples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     batches, first, second = samples.batch(6), Model(), Model()
     run_example("Hugging Face", model=first, train=batches)

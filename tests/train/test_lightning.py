@@ -143,7 +143,7 @@ def test_several_training_loaders_resume_exactly(samples, tmp_path, short):
         assert (model.trained, model.weight) == (whole.trained[steps:], whole.weight), name
 
 
-def test_the_pages_examples(samples, tmp_path, monkeypatch, cluster):
+def test_the_pages_examples(samples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train = run_example("Pipelines whose length varies", samples=samples)["train"]
     model, val = Recorder(), samples.batch(8)

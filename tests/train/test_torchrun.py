@@ -1,4 +1,4 @@
-"""Plain torchrun works on one shared Ray. The program that it runs is this file."""
+"""Plain torchrun works with no Ray. The program that it runs is this file."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def program(folder):
         found["totals"].append(total.item())
 
     names = run_example("torchrun", train=experiments(shards), device="cpu", step=step)
-    rank, world_size = names["rank"], names["world_size"]
+    rank = dist.get_rank()
     names["loader"].close()
 
     def from_environment(frame):
@@ -46,16 +46,17 @@ def program(folder):
 
     for sampler in ([[rank], [5]], from_environment, from_torch):
         try:
-            wdsray.read(shards).batch_with(sampler).loader(rank=rank, world_size=world_size)
+            wdsray.read(shards).batch_with(sampler).loader()
             found["errors"].append(None)
         except wdsray.WdsrayError as error:
             found["errors"].append("".join(traceback.format_exception_only(error)))
         dist.barrier()
+    assert "ray" not in sys.modules
     Path(folder, f"{rank}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
 
 
-def test_two_ranks_share_the_plan_and_refuse_a_sampler_that_depends_on_the_rank(cluster, tmp_path):
+def test_two_ranks_share_the_plan_and_refuse_a_sampler_that_depends_on_the_rank(tmp_path):
     from tests.support.datasets import screen, write_shards
 
     batches = experiments(write_shards(tmp_path / "shards", screen(), 3))

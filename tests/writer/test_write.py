@@ -94,14 +94,13 @@ def test_shards_are_full_and_do_not_depend_on_blocks_or_tasks(tmp_path):
 
 def test_the_index_equals_a_scan_and_spares_readers_one(tmp_path, monkeypatch):
     from wdsray.index import indexer as build
-    from wdsray.ray_data import tasks
 
     [url] = wdsray.write(wdsray.read(write_shards(tmp_path / "in", ODD, 1)), tmp_path / "out")
     data, index = Path(url).read_bytes(), ShardIndex.from_buffer(Path(f"{url}.idx").read_bytes())
     found = scan(lambda at, n: data[at : at + n], len(data), rule=KeyRule(), limits=Limits())
     assert (index.rows, index.fields, index.digest) == (found.rows, found.fields, found.digest)
 
-    monkeypatch.setattr(tasks, "distribute", lambda _, __, fn, jobs: enumerate(map(fn, jobs)))
+    monkeypatch.setattr("wdsray.workers.ray_core.session.is_running", lambda: False)
     monkeypatch.setattr(build, "scan_shard", lambda *_: 1 / 0)
     assert len(wdsray.read(url)) == 3
     Path(f"{url}.idx").unlink()

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from wdsray.api.chain import Chain
 from wdsray.common import checks
 from wdsray.pipeline.map_batches import MapBatchesStep
-from wdsray.plan.batch_with import BatchWithStep
-from wdsray.plan.ranks import RankSpec, Tail
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.ranks import Tail
 from wdsray.reader.failures import Failures
-from wdsray.reader.local import read_locally
+from wdsray.reader.read import read_locally
 from wdsray.reader.spec import BatchMap
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Batches(Chain):
         """Apply a function to each whole batch, seeded from the batch's place in the plan.
 
         A plain function runs where the batch was made. A class is constructed once in each of its
-        actors, which live as long as the loader. An exception always stops the run.
+        own workers, which live as long as the loader. An exception always stops the run.
 
         Example:
             >>> scaled = batches.map_batches(lambda batch: {**batch, "png": batch["png"] / 255})
@@ -86,7 +87,7 @@ class Batches(Chain):
             num_cpus: CPUs to hold for each worker. An actor holds none by default, so that it
                 cannot starve the read tasks.
             num_gpus: GPUs to hold for each worker.
-            concurrency: The number of actors, by default 1; or the most tasks at a time.
+            concurrency: The workers for a class, by default 1; or the most tasks at a time.
 
         Returns:
             New `Batches`.
@@ -99,8 +100,8 @@ class Batches(Chain):
 
     def loader(
         self,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         tail: Tail = "pad",
         format: Format = "torch",
         device: Any = None,
@@ -110,7 +111,7 @@ class Batches(Chain):
         local: bool = False,
         image_format: Callable[[Any], Any] | None = None,
     ) -> Loader:
-        """Make the loader of one rank. It indexes the shards, and starts a local Ray if none runs.
+        """Make the loader of one rank. It reads on Ray if one runs, or else on this machine.
 
         Example:
             >>> for batch in batches.loader(local=True):
@@ -118,7 +119,8 @@ class Batches(Chain):
 
         Args:
             rank: This process among `world_size`. It takes batches rank, rank + world_size, ...
-            world_size: The number of ranks.
+            world_size: The number of ranks. By default, both come from torch.distributed or the
+                launcher, as they are when the loader is used; without either, it is rank 0 of 1.
             tail: What to do when the ranks do not divide the batches. "pad" repeats early
                 batches, "drop" leaves the remainder out, and "uneven" gives each batch once.
             format: "torch" turns arrays into tensors. "numpy" never imports torch.
@@ -126,53 +128,49 @@ class Batches(Chain):
             pin_memory: Whether to pin them. By default, only on the way to a CUDA device.
             prefetch_bytes: About the most to hold ahead of the trainer, but always one batch. By
                 default 2 GiB, or less where Ray's object store is small.
-            local: Make the same batches in the calling thread, with no Ray and no prefetching.
+            local: Make the same batches in the calling thread, with no workers.
             image_format: A `wdsray.image.Normalize`, which makes images float (B, C, H, W) after
                 the move to the device.
 
         Returns:
             A `Loader` at the start of epoch 0.
         """
-        from wdsray.loader import agreement
+        from wdsray.loader.feeds import LocalFeed, PoolFeed
+        from wdsray.loader.launcher import Ranks
         from wdsray.loader.loader import Loader
         from wdsray.loader.tensors import Converter
 
-        rank, world_size = checks.whole("rank", rank, 0), checks.whole("world_size", world_size)
-        if rank >= world_size:
-            raise ValueError(f"rank={rank}: give one below world_size={world_size}")
-        rank_spec = RankSpec(rank, world_size, checks.one_of("tail", tail, get_args(Tail)))
+        ranks = Ranks.checked(rank, world_size, tail)
         prefetch_bytes = checks.whole_or_none("prefetch_bytes", prefetch_bytes)
         converter = Converter(format, device, pin_memory, image_format)
-        loader = Loader(self._pipeline, rank_spec, converter, prefetch_bytes, local=bool(local))
-        # Equal pipelines can plan differently through a sampler, or a shard that one rank skips.
-        may_differ = world_size > 1 and any(
-            branch.leaf.policy.on_error != "raise" or branch.find(BatchWithStep)
-            for branch in self._pipeline.branches()
-        )
-        if may_differ and (broadcast := agreement.torch_broadcast(rank, world_size)):
-            agreement.check(loader, rank, broadcast)
-        return loader
+        planner = Planner(self._pipeline, threaded=not local, local=bool(local))
+        feed = LocalFeed if local else partial(PoolFeed, prefetch_bytes=prefetch_bytes)
+        return Loader(planner, ranks, converter, feed)
 
     def to_ray(
         self, epoch: int = 0, *, rows: Literal["batches", "samples"] = "batches"
     ) -> ray.data.Dataset:
-        """Turn one epoch into a Ray Dataset, in the plan's order.
+        """Turn the batches into a Ray Dataset, whose rows have their batch's number in `__batch__`.
+
+        Under `wdsray.train.DataConfig`, `get_loader` makes a `Loader` of it, with every epoch.
+        Anywhere else it is one epoch, in the plan's order.
 
         Example:
-            >>> dataset = batches.to_ray(rows="samples")
+            >>> dataset = batches.to_ray(rows="samples").filter(lambda row: row["cls"] > 0)
 
         Args:
-            epoch: Which epoch.
-            rows: "batches" gives a row for each batch, which `wdsray.train.iter_batches` unpacks.
-                "samples" gives ordinary columns, from batches that are dicts of equally long ones.
+            epoch: Which epoch; or where a loader begins.
+            rows: "samples" gives a row for each sample, from batches that are dicts of equally
+                long columns. "batches" gives a row for each batch, with a column for each field;
+                a batch that is no dict is in the column "item".
 
         Returns:
-            A lazy Dataset.
+            A lazy Dataset. Ray is started if none runs.
         """
-        from wdsray.ray_data import datasets
+        from wdsray.ray_data import batch_source
 
         checks.one_of("rows", rows, ("batches", "samples"))
-        return datasets.of_batches(self._open("to_ray()", epoch), epoch, rows)
+        return batch_source.dataset(Planner(self._pipeline), checks.whole("epoch", epoch, 0), rows)
 
     def __getitem__(self, index: int) -> Any:
         """A batch of epoch 0, as `loader()` gives it, made in this process."""

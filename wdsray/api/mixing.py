@@ -15,7 +15,6 @@ from wdsray.pipeline.mixture import Mixture, WeighStep
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.mix import Stop
 from wdsray.plan.schedule import Row, Schedule, Shares, Weights
-from wdsray.reader.resources import Readers
 
 Mixable = TypeVar("Mixable", Samples, Batches)
 
@@ -80,9 +79,8 @@ def mix(
         weigh_by,
     )
     pipeline = Pipeline(mixture)
-    chosen = [b.leaf.readers for b in pipeline.branches() if b.leaf.readers != Readers()]
-    if any(readers != chosen[0] for readers in chosen):
-        raise ValueError("mix(): one task reads all sources, so give them the same readers=")
+    if kinds == {Samples}:  # They will share batches, and so tasks.
+        _ = pipeline.readers
     _ = pipeline.traits
     return kinds.pop()(pipeline)
 

@@ -20,7 +20,7 @@ from wdsray.media.imaging.thumbnails import thumbnail
 from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.reader.failures import Policy
-from wdsray.reader.local import read_locally
+from wdsray.reader.read import read_locally
 from wdsray.reader.steps import Decode, apply
 
 _SAMPLES = 6

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from wdsray.api.content import ContentMethods
 from wdsray.api.ordering import OrderMethods
 from wdsray.common import checks, seeds
 from wdsray.errors import examples
+from wdsray.pipeline.planner import Planner
 from wdsray.plan.batch_fixed import FixedBatchStep
-from wdsray.plan.ranks import RankSpec
-from wdsray.reader.local import read_locally
+from wdsray.reader.read import read_locally
 from wdsray.reader.result import BatchResult
 
 if TYPE_CHECKING:
@@ -87,19 +88,23 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
         Returns:
             A lazy Dataset, read by a `wdsray.Datasource` with this pipeline's `readers`.
         """
-        from wdsray.ray_data import datasets
+        from wdsray.ray_data.datasource import SampleDatasource, read
 
-        return datasets.of_samples(self, epoch)
+        pipeline = self._pipeline
+        pipeline.require_end("A Dataset")
+        source = SampleDatasource(pipeline, checks.whole("epoch", epoch, 0))
+        return read(source, pipeline.readers, ordered=pipeline.traits.varies)
 
     def __iter__(self) -> Iterator[Any]:
         """The samples of the first epoch, in order."""
-        from wdsray import forks
+        from wdsray.loader.feeds import PoolFeed
+        from wdsray.loader.launcher import Ranks
         from wdsray.loader.loader import Loader
         from wdsray.loader.tensors import Converter
 
-        chunks = self._pipeline.then(FixedBatchStep(seeds.CHUNK))
-        alone, converter = RankSpec(0, 1, "uneven"), Converter("numpy", None, None)
-        with Loader(chunks, alone, converter, local=forks.inherited_ray, epochs_ahead=0) as loader:
+        planner = Planner(self._pipeline.then(FixedBatchStep(seeds.CHUNK)), threaded=True)
+        alone, converter = Ranks(0, 1, "uneven"), Converter("numpy", None, None)
+        with Loader(planner, alone, converter, partial(PoolFeed, epochs_ahead=0)) as loader:
             for chunk in loader:
                 yield from chunk
 

@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any
 from wdsray.api.batches import Batches
 from wdsray.api.samples import Samples
 from wdsray.common import checks
+from wdsray.pipeline.pipeline import Pipeline
+from wdsray.workers.choice import uses_ray
 from wdsray.writer.inputs import WriteInput, of_iterable
 from wdsray.writer.job import WriteJob
 from wdsray.writer.output import Output
+from wdsray.writer.pipeline_input import of_pipeline, on_this_machine
 from wdsray.writer.shards import Bounds
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ def write(
 
     Args:
         data: `Samples`, of which the first epoch is written; a Ray Dataset with a `__key__`; or any
-            iterable of dicts, which needs no Ray, and in which a missing key is the dict's number.
+            iterable of dicts, in which a missing key is the dict's number.
         out: A pattern such as "s3://lab/out/part-%06d.tar", or a folder.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard, unless one sample is larger. With neither bound,
@@ -57,10 +60,8 @@ def write(
 
 def _opener(data: Any) -> Callable[[], WriteInput]:
     if isinstance(data, Samples):
-        from wdsray.ray_data.write_inputs import of_pipeline
-
         data._pipeline.require_end("write()")
-        return partial(of_pipeline, data._pipeline)
+        return partial(input_of, data._pipeline)
     if isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
         from wdsray.ray_data.write_inputs import of_dataset
 
@@ -73,6 +74,15 @@ def _opener(data: Any) -> Callable[[], WriteInput]:
             f"not {type(data).__name__}"
         )
     return partial(of_iterable, data)
+
+
+def input_of(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
+    """Ray reads it if one runs, and otherwise this machine's processes."""
+    if uses_ray([pipeline.readers]):
+        from wdsray.ray_data import write_inputs
+
+        return write_inputs.of_pipeline(pipeline, undot=undot)
+    return of_pipeline(pipeline, on_this_machine, undot=undot)
 
 
 def _is_iterable(data: Any) -> bool:

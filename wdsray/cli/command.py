@@ -15,7 +15,6 @@ from typing import Annotated, Any, TextIO, get_type_hints
 import typer
 from rich.console import Console
 
-from wdsray import loopback
 from wdsray.cli import show
 from wdsray.cli.reading_options import Reading, size
 from wdsray.errors import DataError, WdsrayError, printable
@@ -60,7 +59,7 @@ class Common:
         typer.Option(
             envvar="RAY_ADDRESS",
             metavar="HOST:PORT",
-            help="The Ray cluster to use, or 'auto'. Without it, one starts on 127.0.0.1.",
+            help="The Ray cluster to use, or 'auto'. Without one, this machine's cores work.",
         ),
     ] = None
 
@@ -148,7 +147,6 @@ def _run(
         os.environ["RAY_ADDRESS"] = str(common.address)
     else:
         os.environ.pop("RAY_ADDRESS", None)
-        loopback.confine()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _tell("Warning", str(message))

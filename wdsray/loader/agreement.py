@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import itertools
 import json
-import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from wdsray.errors import WdsrayError
-from wdsray.plan.batch_with import DISAGREEMENT
+from wdsray.loader.launcher import launched, process_group
+from wdsray.pipeline.pipeline import Pipeline
+from wdsray.plan.batch_with import DISAGREEMENT, BatchWithStep
+from wdsray.plan.ranks import RankSpec
 from wdsray.resume.state import difference
-
-if TYPE_CHECKING:
-    from wdsray.loader.loader import Loader
 
 _broadcasts = itertools.count()
 
 
-def check(loader: Loader, rank: int, broadcast: Callable[[Any], Any]) -> None:
-    """Compare with rank 0. Every rank must call this, in the same order of loaders."""
-    own = {name: part for name, part in loader.state_dict().items() if name != "history"}
+def may_differ(pipeline: Pipeline) -> bool:
+    """Equal pipelines can plan differently through a sampler, or a shard that one rank skips."""
+    return any(
+        branch.leaf.policy.on_error != "raise" or branch.find(BatchWithStep)
+        for branch in pipeline.branches()
+    )
+
+
+def check(state: Mapping[str, Any], rank: int, broadcast: Callable[[Any], Any]) -> None:
+    """Compare a state with rank 0's. Every rank must call this, in the same order of loaders."""
+    own = {name: part for name, part in state.items() if name != "history"}
     first = broadcast(own)
     if found := difference(own, first, f"rank {rank}", "rank 0"):
         if any("batch_with(" in step for step in own["steps"]) and own["steps"] == first["steps"]:
@@ -31,16 +38,14 @@ def check(loader: Loader, rank: int, broadcast: Callable[[Any], Any]) -> None:
         )
 
 
-def torch_broadcast(rank: int, world_size: int) -> Callable[[Any], Any] | None:
+def torch_broadcast(rank_spec: RankSpec) -> Callable[[Any], Any] | None:
     """A broadcast from rank 0, if this process is that rank of torch's process group.
 
     It goes through the group's store. A collective would run on the current GPU under NCCL, which
     is GPU 0 for every rank that has not yet chosen one.
     """
-    group = sys.modules.get("torch.distributed")
-    if group is None or not group.is_available() or not group.is_initialized():
-        return None
-    if (group.get_rank(), group.get_world_size()) != (rank, world_size):
+    rank, world_size = place = rank_spec.rank, rank_spec.world_size
+    if world_size == 1 or not (group := process_group()) or launched() != place:
         return None
 
     def broadcast(value: Any) -> Any:

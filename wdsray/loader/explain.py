@@ -12,7 +12,8 @@ _BUSY = 0.5  # Of the CPUs' time; below this they were not the limit.
 
 _STORAGE = (
     "Use window(8192).shuffle(), with a longer run for tiny samples; select() only the fields that "
-    "you need; raise cache_bytes; or overlap more reads with Readers(num_cpus=0.5)."
+    "you need; raise cache_bytes; or overlap more reads with Readers(num_cpus=0.5) "
+    "on Ray, or Readers(concurrency=...) without it."
 )
 _STEPS = {
     "decode": "Decode less: select() only the fields that you need. Images are fastest with a "
@@ -54,14 +55,16 @@ def _verdict(
         return [
             f"The limit is not the reading: its {cpus:g} CPUs were busy for "
             f"{total / cpus / seconds:.0%} of the time.",
-            "Raise prefetch_bytes or the object store's size, and see with `ray status` whether "
-            "others hold the CPUs. In a short run, Ray's start is the cause.",
+            "Raise prefetch_bytes, and see whether other work holds the CPUs. In a short run, the "
+            "workers' start is the cause.",
         ]
     if slowest == "fetching":
         return ["The limit is storage.", _STORAGE]
     advice = [_STEPS.get(slowest.partition("(")[0], "")]
     if cpus is None:
-        advice.append("Batches are being made in the calling thread; Ray makes them in parallel.")
+        advice.append(
+            "Batches are being made in the calling thread; workers make them in parallel."
+        )
     elif (busy := seconds - waited) > _NEGLIGIBLE * seconds:
         advice.append(
             f"About {math.ceil(total / busy)} CPUs would keep up; this rank has {cpus:g}."

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 from wdsray.common import checks
 from wdsray.errors import WdsrayError
+from wdsray.loader import agreement
 from wdsray.loader.explain import explanation
-from wdsray.loader.feeds import Feed, LocalFeed, ray_feed
+from wdsray.loader.feeds import Feed
 from wdsray.loader.follower import EpochFollower
-from wdsray.loader.startup import StartupFeed, suits_startup
+from wdsray.loader.launcher import Ranks
 from wdsray.loader.stats import Stats
 from wdsray.loader.tensors import Converter
-from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
-from wdsray.ray_data import session
 from wdsray.resume import state as states
 
 
@@ -64,34 +62,23 @@ class Loader:
 
     def __init__(
         self,
-        pipeline: Pipeline,
-        rank_spec: RankSpec,
+        planner: Planner,
+        ranks: Ranks,
         converter: Converter,
-        prefetch_bytes: int | None = None,
-        *,
-        local: bool = False,
-        epochs_ahead: int = 1,
+        make_feed: Callable[[Planner, RankSpec, Converter], Feed],
     ) -> None:
-        if not (local or session.can_wait()):
-            session.connect()
         self.info: BatchInfo | None = None
-        self._planner = planner = Planner(pipeline, threaded=not local, local=local)
-        self._rank_spec, self._converter, self._epochs_ahead = rank_spec, converter, epochs_ahead
-        here = LocalFeed(planner, rank_spec, converter)
-        on_ray = partial(ray_feed, planner, rank_spec, converter, prefetch_bytes)
-        if local:
-            self._feed: Feed = here
-        elif session.can_wait() and suits_startup(pipeline):
-            self._feed = StartupFeed(here, on_ray)
-        else:
-            self._feed = on_ray()
-        weakref.finalize(self, self._feed.close)
+        self._planner, self._ranks, self._converter = planner, ranks, converter
+        self._make_feed, self._rank_spec = make_feed, ranks.now()
+        self._open_feed()
+        self._unchecked = agreement.may_differ(planner.pipeline)
         self._position = Position()
         self._restored = False  # Nothing has been delivered since `load_state_dict`.
         self._spent = False  # The epoch's last batch has been delivered, but its loop never ended.
         self._follower = EpochFollower()
         self._loop: object = None
         self._stats = Stats()
+        self._find_rank()
 
     @property
     def epoch(self) -> int:
@@ -129,6 +116,7 @@ class Loader:
         """This rank's steps in the epoch, those already taken included."""
         if self._planner.order.traits.endless:
             raise TypeError("an endless stream has no len(): cut it into epochs with with_epoch(n)")
+        self._find_rank()
         with self._planner.lock:
             return self._position.step + self._rank_spec.steps_left(
                 self._planner.order, self._position
@@ -138,6 +126,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        self._find_rank()
         self._follower.moved()
         if self._spent:
             self._next_epoch()
@@ -146,7 +135,7 @@ class Loader:
         asked = time.perf_counter()
         try:
             while not self._spent:
-                delivery = self._feed.get(self._position, self.epoch + self._epochs_ahead)
+                delivery = self._feed.get(self._position)
                 if delivery.planned:
                     policies, failures = self._planner.policies, self._planner.failures
                     failures.settle(delivery.planned, policies, at_end=delivery.last)
@@ -225,7 +214,7 @@ class Loader:
         return explanation(self.stats(), self._feed.cpus)
 
     def close(self) -> None:
-        """End the prefetching and its actors, as dropping the loader does. A loop starts them."""
+        """End the prefetching and its workers, as dropping the loader does. A loop starts them."""
         self._loop = None
         self._feed.close()
 
@@ -237,6 +226,20 @@ class Loader:
 
     def __reduce__(self) -> Any:
         raise TypeError("a Loader cannot be pickled: send the Batches, and make the loader there")
+
+    def _open_feed(self) -> None:
+        self._feed = self._make_feed(self._planner, self._rank_spec, self._converter)
+        weakref.finalize(self, self._feed.close)
+
+    def _find_rank(self) -> None:
+        """A launcher may have started the ranks since the last use."""
+        if (rank_spec := self._ranks.now()) != self._rank_spec:
+            self.close()
+            self._rank_spec = rank_spec
+            self._open_feed()
+        if self._unchecked and (broadcast := agreement.torch_broadcast(rank_spec)):
+            self._unchecked = False
+            agreement.check(self.state_dict(), rank_spec.rank, broadcast)
 
     def _follow(self, epoch: int) -> None:
         if (own := self._follower.follow(epoch)) is not None:

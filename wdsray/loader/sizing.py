@@ -1,6 +1,6 @@
 """Sizes requests, and the prefetching, from the index and from what batches have cost so far.
 
-None of this changes a batch. It trades Ray's overhead against latency and memory.
+None of this changes a batch. It trades the workers' overhead against latency and memory.
 """
 
 from __future__ import annotations
@@ -10,32 +10,23 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-import ray
 
 from wdsray.common.arrays import Floats
-from wdsray.ray_data import cluster
 from wdsray.reader.request import ReadRequest
-from wdsray.reader.resources import Readers
+from wdsray.workers.read_pool import ReadPool
 
-# A task and its block cost Ray several milliseconds of CPU, in four processes. A trainer that runs
-# dry can wait as long as a task takes, so the first ones are short.
-_FIRST_SECONDS, _TASK_SECONDS = 0.1, 0.9
+_FIRST_SECONDS = 0.1  # A trainer that runs dry waits as long as a task takes, so those start short.
 _BLOCK_BYTES = 64 << 20  # Well under what a worker keeps of its freed memory.
-
-_PREFETCH_BYTES = 2 << 30
-_OBJECT_STORE_SHARE = 0.25
-_PREFETCH_SECONDS = 10.0
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
 # it have stopped prefetching. Where ranks outnumber CPUs, all their prefetching fits in this time.
 _ROUND_SECONDS = 4.0
-
-_FIRST_REQUESTS = 4  # Granted before anyone knows how large a batch becomes.
+_FIRST_REQUESTS = 4  # Submitted before anyone knows how large a batch becomes.
 _PLANNED_SAMPLES = 1 << 17
 _LOOK_SECONDS = 20  # A thousand ranks must not all keep asking for the list of nodes.
 _MEMORY = 32  # Batches; the weight of older ones in the averages fades.
 
 
-class Grant(NamedTuple):
+class TaskSize(NamedTuple):
     """How many batches to ask for.
 
     Attributes:
@@ -57,12 +48,11 @@ class _Cost(NamedTuple):
 
 
 class RequestSizer:
-    """One loader's costs. The thread that plans reads them, and the one that unpacks adds."""
+    """What one loader's batches have cost, and so how many to put in each task."""
 
-    def __init__(self, readers: Readers, ranks: int, prefetch_bytes: int | None) -> None:
-        self._readers, self._ranks = readers, ranks
-        store = ray.cluster_resources().get("object_store_memory", 0)
-        self._budget = prefetch_bytes or min(_PREFETCH_BYTES, _OBJECT_STORE_SHARE * store / ranks)
+    def __init__(self, pool: ReadPool, prefetch_bytes: int | None) -> None:
+        self._pool, self._budget = pool, prefetch_bytes or pool.budget()
+        self._readers_differ = any(one != pool.readers[0] for one in pool.readers)
         # Until a batch is measured, only one request at a time is sure to keep a budget.
         self._first = 1 if prefetch_bytes else _FIRST_REQUESTS
         self._cost: _Cost | None = None
@@ -80,36 +70,43 @@ class RequestSizer:
 
     def batches_to_plan(self) -> int:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
-            self.cpus = (
-                self._readers.concurrency or max(cluster.slots(self._readers), 1) / self._ranks
-            )
-            self._looked = time.monotonic()
+            self.cpus, self._looked = self._pool.cpus(), time.monotonic()
         if not (cost := self._cost):
             return _FIRST_REQUESTS
         return math.ceil(min(self._seconds_ahead / cost.seconds, _PLANNED_SAMPLES / cost.samples))
 
-    def grant(self, request: ReadRequest, start: int, granted: int) -> Grant:
-        """The next task's part of a request, after `granted` other tasks in this stretch."""
+    def next_task(self, request: ReadRequest, start: int, submitted: int) -> TaskSize:
+        """The next task's part of a request, after `submitted` others since the last jump."""
         stored, slots = request.nbytes[start:], math.ceil(self.cpus)
         if not (cost := self._cost):
             share = max(stored[0] / self._budget, 1 / min(slots + 1, self._first))
-            return Grant(np.array([share]), math.inf)
+            return TaskSize(np.array([share]), math.inf)
         scale = np.maximum(request.sizes[start:] / cost.samples, stored / cost.stored_bytes)
         seconds, nbytes = scale * cost.seconds, scale * cost.nbytes
         longest = min(
-            _FIRST_SECONDS * (1 + granted / slots), _TASK_SECONDS, self._seconds_ahead / 2
+            _FIRST_SECONDS * (1 + submitted / slots),
+            self._pool.task_seconds,
+            self._seconds_ahead / 2,
         )
         largest = min(_BLOCK_BYTES, self._budget / (2 * slots + 1))
         # Even parts, so that no task is a stub, and enough of them for every CPU.
         parts = np.cumsum(np.maximum(seconds / longest, nbytes / largest))
         count = max(int(np.searchsorted(parts, parts[-1] / math.ceil(parts[-1]) + 1e-9)), 1)
         count = min(count, math.ceil(len(request) / slots))
+        if self._readers_differ:
+            count = self._with_the_same_readers(request, start, count)
         # However slow a batch is, every CPU may have one, and one more may wait.
         time_shares = np.minimum(seconds[:count] / self._seconds_ahead, 1 / (slots + 1))
         shares = np.maximum(nbytes[:count] / self._budget, time_shares)
-        return Grant(shares, 2 * self._budget * shares.sum())
+        return TaskSize(shares, 2 * self._budget * shares.sum())
+
+    def _with_the_same_readers(self, request: ReadRequest, start: int, count: int) -> int:
+        """How many of these batches in a row can be read by one kind of task."""
+        leaves = request.samples["leaf"].to_numpy()[request.bounds[start : start + count]]
+        readers = [self._pool.readers[leaf] for leaf in leaves.tolist()]
+        return next((n for n, one in enumerate(readers) if one != readers[0]), count)
 
     @property
     def _seconds_ahead(self) -> float:
         """The work that may be prefetched."""
-        return self.cpus * (_PREFETCH_SECONDS if self.cpus >= 1 else _ROUND_SECONDS)
+        return self.cpus * (self._pool.ahead_seconds if self.cpus >= 1 else _ROUND_SECONDS)

@@ -30,6 +30,7 @@ class Delivery:
         label: The group of the batch to give, and its reused samples.
         planned: How the batch that the plan has here turned out.
         result: The batch to give, which is another if that one came out empty; or None.
+        share: How much of the prefetching budget the batch takes up.
     """
 
     after: Position
@@ -39,6 +40,7 @@ class Delivery:
     label: BatchLabel = field(default_factory=BatchLabel)
     planned: BatchResult | None = None
     result: BatchResult | None = None
+    share: float = 0
 
 
 class RankPlan:

@@ -18,7 +18,7 @@ from wdsray.plan.order import Metadata, Order, Stored, Traits
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.reader.failures import Policy
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.resources import Readers
+from wdsray.reader.resources import Readers, combined
 from wdsray.reader.spec import BatchMap
 from wdsray.reader.steps import ContentStep
 from wdsray.storage.urls import redact
@@ -95,9 +95,8 @@ class Pipeline:
 
     @property
     def readers(self) -> Readers:
-        """Where all leaves are read. `mix` sees to it that those who say agree."""
-        chosen = (branch.leaf.readers for branch in self.branches())
-        return next((readers for readers in chosen if readers != Readers()), Readers())
+        """What a task needs that may read any leaf. Raises ValueError if no node can have that."""
+        return combined([branch.leaf.readers for branch in self.branches()])
 
     def batch_maps(self, first: int = 0) -> Iterator[tuple[BatchMap, range]]:
         """Each `map_batches` with the leaves whose batches it gets, in the order they apply."""

@@ -20,7 +20,10 @@ from wdsray.plan.selection import Selection
 from wdsray.plan.step import BatchStep
 from wdsray.reader.failures import Failures
 from wdsray.reader.request import ReadRequest
+from wdsray.reader.resources import Readers
 from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
+from wdsray.storage.access import Shard
+from wdsray.storage.urls import is_path
 
 _PROBED_BATCHES = 16
 _MOST_EXPECTED_FIELDS = 256
@@ -51,6 +54,23 @@ class Planner:
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
         self.follow(pipeline.order(self.metadata))
+
+    @property
+    def readers(self) -> list[Readers]:
+        """Each source's."""
+        return [leaf.leaf.readers for leaf in self.metadata.leaves]
+
+    @property
+    def shards(self) -> list[Shard]:
+        """All that it reads, attached ones included."""
+        catalogs = (catalog for leaf in self.metadata.leaves for catalog in leaf.catalogs)
+        return [shard for catalog in catalogs for shard in catalog.shards]
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether any shard lies outside this machine's file tree."""
+        storages = {leaf.leaf.shards.storage.filesystem is None for leaf in self.metadata.leaves}
+        return False in storages or not all(is_path(shard.url) for shard in self.shards)
 
     def follow(self, order: Order) -> None:
         """Plan by this order over the same metadata."""

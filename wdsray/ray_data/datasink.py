@@ -12,6 +12,7 @@ import ray.data
 from ray.data.block import Block, BlockAccessor
 
 from wdsray.errors import WdsrayError, examples
+from wdsray.ray_data.rows import BATCH
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
 from wdsray.writer.entries import Encoded, entry
@@ -92,4 +93,5 @@ def encode_rows(block: Block) -> Iterator[Encoded]:
     for start in range(0, count, step):
         part = BlockAccessor.for_block(whole.slice(start, min(start + step, count)))
         rows = part.iter_rows(public_row_format=True)
+        rows = ({name: cell for name, cell in row.items() if name != BATCH} for row in rows)
         yield Encoded.of(BatchResult([entry(row, 0, {}) for row in rows]))

@@ -1,46 +1,29 @@
-"""Ray Datasources for one epoch of samples, or of batches."""
+"""One epoch of samples as a Ray Datasource."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import ray.data
 
-from wdsray.api.samples import Samples
-from wdsray.api.sources import read
 from wdsray.columns import selected
-from wdsray.common import checks
-from wdsray.pipeline.pipeline import ShardSource
+from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import rows
-from wdsray.ray_data.read_tasks import Emit, Epoch, Planned, Streamed
+from wdsray.ray_data.read_tasks import Epoch, Planned, Streamed
+from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
-from wdsray.storage.urls import Urls
+from wdsray.workers.ray_core import session
 
 
-class Datasource(ray.data.Datasource):
-    """One epoch of samples, for `ray.data.read_datasource`, with a row for each.
+class SampleDatasource(ray.data.Datasource):
+    """A row for each sample. `wdsray.Datasource` is this, with its arguments checked."""
 
-    Where no step orders, chooses or draws at random, it streams the shards and needs no index.
-    A `limit` or a `select_columns` on the Dataset makes it fetch less.
-
-    Example:
-        >>> source = wdsray.Datasource(wdsray.read("screen").decode())
-        >>> ray.data.read_datasource(source).select_columns(["cls"]).take(1)
-
-    Args:
-        samples: A pipeline; or URLs as for `wdsray.read`, whose fields then stay bytes.
-        epoch: Which epoch.
-    """
-
-    def __init__(self, samples: Samples | Urls, epoch: int = 0) -> None:
+    def __init__(self, pipeline: Pipeline, epoch: int) -> None:
         super().__init__()
-        pipeline = (samples if isinstance(samples, Samples) else read(samples))._pipeline
-        pipeline.require_end("A Dataset")
-        checks.whole("epoch", epoch, 0)
         self._projection_map: dict[str, str] | None = None
         leaf = pipeline.root
         if isinstance(leaf, ShardSource) and not pipeline.steps and _needs_no_index(leaf):
@@ -62,22 +45,20 @@ class Datasource(ray.data.Datasource):
         self, parallelism: int, per_task_row_limit: int | None = None, *_: Any, **__: Any
     ) -> list[ray.data.ReadTask]:
         columns = None if self._projection_map is None else tuple(self._projection_map)
-        job = self._epoch.job(partial(_sample_blocks, columns), columns, per_task_row_limit)
-        return self._epoch.tasks(job, parallelism, counted=True)
+        return self._epoch.tasks(
+            parallelism, partial(_blocks, columns), columns, per_task_row_limit
+        )
 
 
-class BatchDatasource(ray.data.Datasource):
-    """One epoch of batches, which `emit` turns into blocks."""
-
-    def __init__(self, epoch: Planned, emit: Emit) -> None:
-        super().__init__()
-        self._epoch, self.job = epoch, epoch.job(emit)
-
-    def estimate_inmemory_data_size(self) -> int:
-        return self._epoch.nbytes
-
-    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
-        return self._epoch.tasks(self.job, parallelism, counted=False)
+def read(
+    source: ray.data.Datasource, readers: Readers, *, ordered: bool, blocks: int | None = None
+) -> ray.data.Dataset:
+    """`preserve_order` is the only setting of Ray Data that wdsray changes."""
+    session.connect()
+    options = {"compute": ray.data.TaskPoolStrategy(readers.concurrency), **readers.options()}
+    data = ray.data.read_datasource(source, override_num_blocks=blocks, **options)
+    data.context.execution_options.preserve_order |= ordered
+    return data
 
 
 def _needs_no_index(leaf: ShardSource) -> bool:
@@ -85,8 +66,5 @@ def _needs_no_index(leaf: ShardSource) -> bool:
     return not (leaf.recipe.draws or leaf.shards.rule.channels or selected.needs_index(leaf))
 
 
-def _sample_blocks(
-    columns: tuple[str, ...] | None, results: Iterable[BatchResult]
-) -> Iterator[pa.Table]:
-    if samples := [sample for result in results for sample in result.batch]:
-        yield rows.sample_rows(samples, columns)
+def _blocks(columns: tuple[str, ...] | None, results: dict[int, BatchResult]) -> Iterator[pa.Table]:
+    yield rows.of_samples([one for result in results.values() for one in result.batch], columns)

@@ -1,22 +1,24 @@
-"""Carries batches and samples through Ray Data as Arrow rows."""
+"""Samples and batches as Arrow rows, and the way back to batches."""
 
 from __future__ import annotations
 
-import io
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from ray import cloudpickle
+from ray.data.block import BlockAccessor
+from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
+from wdsray.common import arrow
 from wdsray.errors import WdsrayError, examples
-from wdsray.reader.result import BatchResult
+from wdsray.reader.collate import stacked
 
-_LARGE = 256 << 10
-_MOST_COLUMNS = 96  # Each costs Ray time.
+BATCH = "__batch__"  # The number of a row's batch in its epoch.
+ITEM = "item"  # A sample or a batch that is no dict.
+Rows = Literal["batches", "samples"]
+
 _SCALARS = {
     bytes: pa.large_binary(),
     str: pa.string(),
@@ -24,76 +26,33 @@ _SCALARS = {
     float: pa.float64(),
     bool: pa.bool_(),
 }
+_OTHER_ROWS = "pass rows='batches', which takes any batch"
 
 
-class Packer:
-    """Puts batches in one row, since Ray Data merges and slices blocks but never rows.
+class Form(NamedTuple):
+    """What rows do not tell of the batch that they came from.
 
-    Each large array gets a column, from which the object store takes it without a copy of ours.
-
-    Args:
-        results: The first batches.
-        columns: The number of such columns, where Ray may merge blocks and all must be alike.
+    Attributes:
+        fields: Its fields, or None if it is no dict. A block also has those of other batches.
+        lists: Those that are lists, and must not become arrays.
     """
 
-    def __init__(self, results: Iterable[BatchResult] = (), columns: int | None = None) -> None:
-        self._columns, self._count = columns, 0
-        self._file, self._arrays = io.BytesIO(), list[memoryview]()
-        for result in results:
-            self.add(result)
+    fields: tuple[str, ...] | None
+    lists: frozenset[str]
 
-    @property
-    def nbytes(self) -> int:
-        return self._file.tell() + sum(array.nbytes for array in self._arrays)
-
-    def add(self, result: BatchResult) -> None:
-        cloudpickle.dump(result, self._file, protocol=5, buffer_callback=self._in_band)
-        self._count += 1
-
-    def row(self, **numbers: int) -> pa.Table:
-        arrays = self._arrays + [memoryview(b"")] * ((self._columns or 0) - len(self._arrays))
-        return pa.table(
-            {
-                "count": [self._count],
-                **{name: [number] for name, number in numbers.items()},
-                "batches": _cell(self._file.getbuffer()),
-                **{f"array{number}": _cell(array) for number, array in enumerate(arrays)},
-            }
-        )
-
-    def _in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < _LARGE or len(self._arrays) == (self._columns or _MOST_COLUMNS):
-            return True
-        self._arrays.append(buffer.raw())
-        return False
+    @classmethod
+    def of(cls, batch: Any, rows: Rows) -> Form:
+        if not _has_columns(batch, rows):
+            return cls(None, frozenset())
+        lists = {name: value for name, value in batch.items() if isinstance(value, list)}
+        if rows == "samples":  # Ragged arrays should be stacked if an operator evens them out.
+            lists = {n: v for n, v in lists.items() if v and type(stacked(n, v, [])) is not list}
+        return cls(tuple(batch), frozenset(lists))
 
 
-def _cell(data: Any) -> pa.Array:
-    bounds = pa.py_buffer(np.array([0, len(data)], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
-
-
-def count(block: pa.Table) -> int:
-    """How many batches packed rows hold."""
-    return sum(block["count"].to_pylist())
-
-
-def unpack(
-    block: pa.Table, copy: Callable[[np.ndarray], Any] | None = np.copy
-) -> Iterator[BatchResult]:
-    """The batches in packed rows. Without `copy`, large arrays are read-only views of them."""
-    columns = [block[name] for name in block.column_names if name.startswith("array")]
-    for row, batches in enumerate(block["count"].to_pylist()):
-        views = (np.frombuffer(column[row].as_buffer(), np.uint8) for column in columns)
-        buffers = map(copy, views) if copy else views
-        file = pa.BufferReader(block["batches"][row].as_buffer())
-        for _ in range(batches):
-            yield pickle.load(file, buffers=buffers)
-
-
-def sample_rows(samples: Sequence[Any], columns: Sequence[str] | None = None) -> pa.Table:
-    """One row for each sample, with every value as it is. What is no dict goes in `item`."""
-    rows = [sample if isinstance(sample, Mapping) else {"item": sample} for sample in samples]
+def of_samples(samples: Sequence[Any], columns: Sequence[str] | None = None) -> pa.Table:
+    """One row for each sample, with every value as it is."""
+    rows = [sample if isinstance(sample, Mapping) else {ITEM: sample} for sample in samples]
     names = list(dict.fromkeys(chain.from_iterable(rows)))
     if unknown := [name for name in columns or () if name not in names]:
         raise WdsrayError(
@@ -104,30 +63,86 @@ def sample_rows(samples: Sequence[Any], columns: Sequence[str] | None = None) ->
     return pa.table({name: _column([row.get(name) for row in rows]) for name in names})
 
 
-def batch_rows(batch: Any) -> pa.Table:
-    """One row for each sample of a batch that is a dict of columns."""
-    if not isinstance(batch, Mapping):
+def of_batches(batches: Mapping[int, Any], rows: Rows) -> pa.Table:
+    """The rows of some numbered batches. They are one table, so that Ray casts no column."""
+    if rows == "batches":
+        whole = (b if _has_columns(b, rows) else {ITEM: b} for b in batches.values())
+        return of_samples([{**b, BATCH: n} for n, b in zip(batches, whole, strict=True)])
+    parts = list(map(_columns, batches.values()))
+    sizes = [len(next(iter(part.values()))) for part in parts]
+    columns = {
+        name: _joined([part.get(name, [None] * n) for part, n in zip(parts, sizes, strict=True)])
+        for name in dict.fromkeys(chain.from_iterable(parts))
+    }
+    return pa.table({**columns, BATCH: np.repeat(list(batches), sizes)})
+
+
+def to_batch(parts: Sequence[pa.Table], form: Form, rows: Rows) -> Any:
+    """A batch from its rows, which may lie in several blocks."""
+    added = (name for part in parts for name in part.column_names if name != BATCH)
+    present, batch = dict.fromkeys(added), {}
+    own = (ITEM,) if form.fields is None else form.fields
+    for name in dict.fromkeys([*(name for name in own if name in present), *present]):
+        pieces = [
+            _cells(part, name, rows == "batches" and name not in form.lists) for part in parts
+        ]
+        if name not in own and all(cell is None for piece in pieces for cell in piece):
+            continue
+        if rows == "batches":
+            batch[name] = pieces[0][0] if _is_dense(pieces[0], 2) else _as_list(pieces[0])[0]
+        elif name not in form.lists and _are_alike(pieces):
+            batch[name] = np.concatenate(pieces)
+        else:
+            cells = [cell for piece in pieces for cell in _as_list(piece)]
+            batch[name] = cells if name in form.lists else stacked(name, cells, [])
+    return batch[ITEM] if form.fields is None and list(batch) == [ITEM] else batch
+
+
+def _has_columns(batch: Any, rows: Rows) -> bool:
+    """Where a row is a batch, another kind of mapping stays whole, to keep its type."""
+    is_dict = type(batch) is dict or (rows == "samples" and isinstance(batch, Mapping))
+    return is_dict and bool(batch) and all(isinstance(name, str) for name in batch)
+
+
+def _columns(batch: Any) -> dict[str, Any]:
+    if not _has_columns(batch, "samples"):
         raise WdsrayError(
-            f"to_ray(rows='samples') needs batches that are dicts, not a {type(batch).__name__}."
-            "\nFix: use select() in place of to_tuple(), and return dicts from map_batches()"
+            f"to_ray(rows='samples') needs batches that are dicts, not a {type(batch).__name__}.\n"
+            f"Fix: use select() in place of to_tuple(), and return dicts from map_batches(); or "
+            f"{_OTHER_ROWS}"
         )
     columns = {n: c.numpy(force=True) if hasattr(c, "detach") else c for n, c in batch.items()}
     lengths = {name: _length(column) for name, column in columns.items()}
     if None in lengths.values() or len(set(lengths.values())) > 1:
         raise WdsrayError(
             "to_ray(rows='samples') needs a value for each sample in every column, but their "
-            f"lengths are {examples(lengths.items(), 12)}.\nFix: repeat a value of the whole batch"
+            f"lengths are {examples(lengths.items(), 12)}.\nFix: repeat a value of the whole "
+            f"batch; or {_OTHER_ROWS}"
         )
-    return pa.table({name: _column(list(column)) for name, column in columns.items()})
+    return columns
 
 
 def _length(column: Any) -> int | None:
     return len(column) if isinstance(column, list | tuple) or np.ndim(column) else None
 
 
-def _column(cells: list[Any]) -> pa.Array:
-    from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
+def _is_dense(column: Any, least_axes: int = 1) -> bool:
+    is_numbers = type(column) is np.ndarray and column.dtype.kind in "biuf"
+    return is_numbers and column.ndim >= least_axes and column.size > 0 and column.dtype.isnative
 
+
+def _are_alike(columns: Sequence[Any]) -> bool:
+    return all(map(_is_dense, columns)) and len({(c.dtype, c.shape[1:]) for c in columns}) == 1
+
+
+def _joined(columns: Sequence[Any]) -> pa.Array:
+    if not _are_alike(columns):
+        return _column([cell for column in columns for cell in column])
+    whole = columns[0] if len(columns) == 1 else np.concatenate(columns)
+    return ArrowTensorArray.from_numpy(whole) if whole.ndim > 1 else pa.array(whole)
+
+
+def _column(cells: list[Any]) -> pa.Array:
     kinds = set(map(type, cells))
     present = kinds - {type(None)}
     if not present:
@@ -139,9 +154,25 @@ def _column(cells: list[Any]) -> pa.Array:
                 return pa.array(cells, _SCALARS.get(kind))
         except (OverflowError, UnicodeError, pa.ArrowException):
             pass
-        if kinds == {np.ndarray} and len({(cell.dtype, cell.ndim) for cell in cells}) == 1:
-            first = cells[0]
-            if first.dtype.kind in "biuf" and first.ndim and all(cell.size for cell in cells):
-                alike = len({cell.shape for cell in cells}) == 1
-                return ArrowTensorArray.from_numpy(np.stack(cells) if alike else cells)
+    if all(map(_is_dense, cells)) and len({(cell.dtype, cell.ndim) for cell in cells}) == 1:
+        alike = len({cell.shape for cell in cells}) == 1
+        return ArrowTensorArray.from_numpy(np.stack(cells) if alike else cells)
     return ArrowPythonObjectArray.from_objects(cells)
+
+
+def _cells(part: pa.Table, name: str, lists_are_arrays: bool) -> Any:
+    """A column's values: an array if they are numbers or tensors without gaps, or else a list."""
+    if name not in part.column_names:
+        return [None] * len(part)
+    column = part[name]
+    is_tensor = "tensor" in getattr(column.type, "extension_name", "")
+    is_number = arrow.is_number(column.type) or pa.types.is_boolean(column.type)
+    if (is_tensor or is_number) and not column.null_count:
+        return BlockAccessor.for_block(part).to_numpy(name)
+    if lists_are_arrays and pa.types.is_nested(column.type):
+        return arrow.to_python(column.combine_chunks())
+    return column.to_pylist()
+
+
+def _as_list(cells: Any) -> list[Any]:
+    return cells.tolist() if _is_dense(cells) and cells.ndim == 1 else list(cells)

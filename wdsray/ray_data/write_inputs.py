@@ -2,94 +2,53 @@
 
 from __future__ import annotations
 
-import hashlib
-import math
 import pickle
-import queue
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
 
-from wdsray.common import seeds
-from wdsray.common.arrays import Ints
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
-from wdsray.plan.selection import Selection
-from wdsray.ray_data import background, cluster, datasets, session, settings
+from wdsray.ray_data import datasource
 from wdsray.ray_data.datasink import encode_rows
-from wdsray.ray_data.dispatcher import Dispatcher
 from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.paths import paths_in
-from wdsray.ray_data.read_tasks import read_task
-from wdsray.ray_data.remote import RemoteReader
-from wdsray.ray_data.shared import Shared, pickled
+from wdsray.ray_data.read_tasks import Read, RemoteReader
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
-from wdsray.writer.entries import POSITION, Encoded, with_encoding
+from wdsray.workers.ray_core import capacity, session
+from wdsray.writer import pipeline_input
+from wdsray.writer.entries import Encoded
 from wdsray.writer.inputs import Stretch, WriteInput
 from wdsray.writer.output import Output
 from wdsray.writer.shards import ShardPlan, store
 
-_PLANNED_SAMPLES = 1 << 18  # At a time.
-_TASK_BYTES, _TASK_SAMPLES = 16 << 20, 2048
 _WAITING_SHARE = 0.2  # Of the object store.
 _LOCAL_WRITERS = 4
 
 
 def of_pipeline(pipeline: Pipeline, *, undot: bool = False) -> WriteInput:
-    """The samples of the first epoch. Those of batches come one batch after another.
+    """As `writer.pipeline_input.of_pipeline`, read and stored by Ray's tasks."""
+    source = pipeline_input.of_pipeline(pipeline, _encoder, undot=undot)
+    return replace(source, store=partial(_store, pipeline.readers), most_waiting=_most_waiting())
 
-    With `undot`, the dots that would end a key become "_".
-    """
-    planner = Planner(pipeline.each_leaf(partial(with_encoding, undot=undot)))
-    spec = pickled(planner.spec)  # Refuses misnamed fields and unpicklable functions now.
-    order, readers = planner.order, pipeline.readers
-    flat = Selection(order.whole(0).ids) if order.traits.batched else None
-    length = order.length(0) if flat is None else len(flat.ids)
 
-    def picks(start: int, stop: int) -> Iterator[tuple[Ints, Selection]]:
-        for first in range(start, stop, _PLANNED_SAMPLES):
-            positions = np.arange(first, min(first + _PLANNED_SAMPLES, stop))
-            yield positions, order.at(0, positions) if flat is None else flat.take(positions)
+def _encoder(planner: Planner) -> pipeline_input.Encoder:
+    reader, readers = RemoteReader.of(planner.spec, planner.readers), planner.pipeline.readers
 
-    def encoded(start: int, stop: int) -> Iterator[ray.data.Dataset]:
-        reader = RemoteReader(Shared.put(spec), session.actor(Dispatcher), readers, ())
-        for positions, chosen in picks(start, stop):
-            request = planner.request_for(chosen, seeds.of_samples(order.entropy, 0, positions))
-            request.joined[None, POSITION] = pa.array(positions)
-            spread = math.ceil(len(request) / (4 * max(cluster.slots(readers), 1)))
-            cuts = request.cuts(_TASK_BYTES, min(spread, _TASK_SAMPLES))
-            tasks = [read_task(partial(_read, reader, request.part(*cut))) for cut in cuts]
-            yield datasets.read(_Tasks(tasks), readers, ordered=True, blocks=len(tasks))
+    def dataset(request: ReadRequest) -> ray.data.Dataset:
+        parts = pipeline_input.tasks_of(request, max(capacity.slots(readers), 1))
+        tasks = [reader.task(partial(_read, part)) for part in parts]
+        return datasource.read(_Tasks(tasks), readers, ordered=True, blocks=len(tasks))
 
-    plan = hashlib.sha256()
-    for _, chosen in picks(0, length):
-        plan.update(chosen.ids.astype("<i8").tobytes())
-    shards = [shard for leaf in planner.metadata.leaves for shard in leaf.catalog.shards]
-    steps = [(b.leaf.shards.rule, b.leaf.recipe.steps) for b in pipeline.branches()]
-    identity = [[shard.id for shard in shards], plan.digest(), pipeline.describe(), steps]
-    catalogs = [catalog for leaf in planner.metadata.leaves for catalog in leaf.catalogs]
-    return WriteInput(
-        lambda start, stop: _stream(encoded(start, stop), readers),
-        length,
-        [*identity, *planner.metadata.provenance],
-        [shard.url for catalog in catalogs for shard in catalog.shards],
-        partial(_store, readers),
-        _most_waiting(),
-        planner.policies,
-        planner.failures,
-        withheld=planner.failures.samples,
-    )
+    return lambda requests: _stream(map(dataset, requests), readers)
 
 
 def of_dataset(data: ray.data.Dataset) -> WriteInput:
@@ -97,7 +56,7 @@ def of_dataset(data: ray.data.Dataset) -> WriteInput:
     encoded = ray.data.Dataset.copy(data, _deep_copy=True).map_batches(
         _encode, batch_size=None, batch_format="pyarrow"
     )
-    settings.apply(encoded.context, settings.ORDERED)
+    encoded.context.execution_options.preserve_order = True
     stretch, on_ray = lambda *_: _stream([encoded], Readers()), partial(_store, Readers())
     return WriteInput(stretch, None, "dataset", paths_in(data), on_ray, _most_waiting())
 
@@ -119,9 +78,8 @@ class _Tasks(ray.data.Datasource):
         return self._tasks
 
 
-def _read(reader: RemoteReader, request: ReadRequest) -> Iterator[pa.Table]:
-    results = reader.read(replace(request, sizes=np.array([len(request)])))
-    return (_row(Encoded.of(result)) for result in results)
+def _read(request: ReadRequest, read: Read) -> Iterator[pa.Table]:
+    return (_row(Encoded.of(result)) for result in read(request))
 
 
 def _encode(table: pa.Table) -> Iterator[pa.Table]:
@@ -154,53 +112,23 @@ def _accounts(block: pa.Table) -> list[bytes]:
 
 
 def _stream(encoded: Iterable[ray.data.Dataset], readers: Readers) -> Stretch:
-    """The Datasets' rows in order, and None for each second without one."""
-    ahead, stopped = queue.Queue[Any](8), threading.Event()
-
-    def offer(item: Any) -> bool:
-        while not stopped.is_set():
-            with suppress(queue.Full):
-                ahead.put(item, timeout=0.1)
-                return True
-        return False
-
-    def pump() -> None:
-        try:
-            for data in encoded:
-                if not all(offer((b, _accounts.remote(b))) for b in background.blocks(data)):
-                    return  # Dropping the iterator ends the execution.
-            offer(None)
-        except BaseException as error:
-            offer(error)
-
-    watch, thread = cluster.Watch(readers), background.ExecutionThread(pump, stopped)
+    """The Datasets' rows in order, and None after each block."""
+    capacity.Watch([readers]).wait_for_room()
     try:
-        while True:
-            try:
-                item = ahead.get(timeout=1)
-            except queue.Empty:
-                watch.check()
+        for bundle in (bundle for data in encoded for bundle in data.iter_internal_ref_bundles()):
+            for block in bundle.block_refs:
+                for row, account in enumerate(ray.get(_accounts.remote(block))):
+                    yield Encoded(pickle.loads(account), _StoredBytes(block, row))
                 yield None
-                continue
-            if item is None:
-                return
-            if isinstance(item, BaseException):
-                raise unwrap(item) from None
-            block, accounts = item
-            for row, account in enumerate(ray.get(accounts)):
-                yield Encoded(pickle.loads(account), _StoredBytes(block, row))
-            yield None
-            watch = cluster.Watch(readers)
-    finally:
-        stopped.set()
-        thread.join(10)
+    except Exception as error:
+        raise unwrap(error) from None
 
 
 def _store(readers: Readers, output: Output, shards: Sequence[ShardPlan]) -> None:
     """The tasks take no CPU, which the stream may be holding."""
     local = output.storage.is_local(output.folder)
     labels = session.this_node() if local else readers.label_selector
-    count = min(max(cluster.slots(readers), 1), _LOCAL_WRITERS if local else len(shards))
+    count = min(max(capacity.slots(readers), 1), _LOCAL_WRITERS if local else len(shards))
     options = Readers(num_cpus=0, label_selector=labels).options()
     task = ray.remote(store).options(**options, scheduling_strategy="SPREAD", max_retries=10)
     refs = [task.remote(output, shards[n::count]) for n in range(min(count, len(shards)))]

@@ -29,11 +29,11 @@ class Monitor:
     """Follows the reader through a request. This one does nothing.
 
     Attributes:
-        fuse: Whether a batch's samples may be worked on together.
+        collates: Whether to make batches. If not, only the content steps run.
         bad_rows: Samples not to touch, by their row in the request, with the error of each.
     """
 
-    fuse = True
+    collates = True
     bad_rows: Mapping[int, DataError] = {}
 
     def enter(self, batch: int | None, row: int | None = None) -> None:
@@ -117,7 +117,7 @@ class BatchMaker:
         else:
             samples = self._each(batch, rows, columns and columns.samples(), pixels, result)
         self._monitor.enter(batch)
-        if result.keys:
+        if result.keys and self._monitor.collates:
             with result.timing("collate"):
                 result.batch = _collate(source, samples, stacks, result)
         return result
@@ -129,7 +129,7 @@ class BatchMaker:
     def _columnwise(self, rows: range, leaf: int, *other_leaves: int) -> Columns | None:
         """The finished samples, if the steps can run on all at once."""
         source = self._sources[leaf]
-        if other_leaves or not self._monitor.fuse or not columnwise.is_plain(source.recipe.steps):
+        if other_leaves or self._monitor.bad_rows or not columnwise.is_plain(source.recipe.steps):
             return None
         if not (fields := self._stored.columns(rows)):
             return None
@@ -143,7 +143,7 @@ class BatchMaker:
     ) -> dict[int, Any]:
         """The pixels of the rows that have a fused crop, which are rows of the new `stacks`."""
         steps = {leaf: self._sources[leaf].recipe.steps for leaf in leaves}
-        fused = {leaf for leaf in steps if self._monitor.fuse and fuses(steps[leaf])}
+        fused = {leaf for leaf in steps if not self._monitor.bad_rows and fuses(steps[leaf])}
         images, pixels = FusedImages(), {}
         for row in rows if fused else ():
             leaf, sample = self._leaves[row], self._samples[row]

@@ -20,8 +20,9 @@ from wdsray.reader.excerpts import LONG, Member, excerpts
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import SourceSpec
 from wdsray.reader.stored import StoredSamples
+from wdsray.storage.ranges import fetch as fetch_directly
 
-# Takes the arguments of `wdsray.storage.ranges.fetch`.
+# Takes the arguments of `wdsray.storage.ranges.fetch`. A request may be given one for each source.
 Fetch = Callable[..., list[bytes | ShardError]]
 
 # A request is fetched in parts of about this size, whichever is less.
@@ -37,17 +38,19 @@ class Fetched:
     nbytes: int
 
 
-def fetched(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -> Iterator[Fetched]:
+def fetched(
+    sources: Sequence[SourceSpec], request: ReadRequest, fetches: Sequence[Fetch]
+) -> Iterator[Fetched]:
     """The request, part by part. A remote part is fetched while the one before is decoded."""
     parts = (request.part(*cut) for cut in request.cuts(_PART_BYTES, _PART_SAMPLES))
     if all(source.storage.is_local(shard.url) for source in sources for shard in request.shards):
-        yield from (_fetch(sources, part, fetch) for part in parts)
+        yield from (_fetch(sources, part, fetches) for part in parts)
         return
     cancelled = threading.Event()
 
     def fetch_ahead(part: ReadRequest) -> Fetched:
         cancellation.set(cancelled)
-        return _fetch(sources, part, fetch)
+        return _fetch(sources, part, fetches)
 
     futures = (_fetchers(os.getpid()).submit(fetch_ahead, part) for part in parts)
     try:
@@ -74,7 +77,9 @@ def _bounds(request: ReadRequest, leaf: int, decoder: Decoder) -> dict[str, list
     }
 
 
-def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) -> Fetched:
+def _fetch(
+    sources: Sequence[SourceSpec], request: ReadRequest, fetches: Sequence[Fetch]
+) -> Fetched:
     lists = request.samples["members"]
     bounds = lists.offsets.to_numpy()
     coded, offsets, sizes, channels = lists.values.flatten()
@@ -88,7 +93,7 @@ def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) ->
     data, nbytes = np.full(len(codes), None, object), 0
     for number, places in by_label(leaf[owner]):
         source, chosen = sources[number], np.arange(len(codes))[places]
-        stored = sizes[chosen].sum()
+        stored, fetch = sizes[chosen].sum(), fetches[number] if fetches else fetch_directly
         if source.recipe.needed is not None:
             chosen = chosen[np.array([n in source.recipe.needed for n in names])[codes[chosen]]]
         if (decoder := source.recipe.first_decoder) and (
@@ -122,7 +127,7 @@ def _fetch(sources: Sequence[SourceSpec], request: ReadRequest, fetch: Fetch) ->
         channels=list(zip(stacked.tolist(), owner[stacked].tolist(), strict=True)),
     )
     for side in request.attached:
-        extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetch)
+        extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetches)
         samples.attached.append((side, extra.stored))
         nbytes += extra.nbytes
     return Fetched(request, samples, nbytes)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from wdsray.common import seeds
-from wdsray.common.generators import seed_all
+from wdsray.common.generators import preserved, seed_all
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.media.notices import with_warnings
 from wdsray.reader.batch import BatchMaker, Monitor
@@ -14,7 +14,6 @@ from wdsray.reader.fetch import Fetch, fetched
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec
-from wdsray.storage.ranges import fetch as fetch_directly
 
 _UNMONITORED = Monitor()
 
@@ -23,12 +22,12 @@ def read(
     spec: ReadSpec,
     request: ReadRequest,
     monitor: Monitor = _UNMONITORED,
-    fetch: Fetch = fetch_directly,
+    fetches: Sequence[Fetch] = (),
 ) -> Iterator[BatchResult]:
     """Yield the request's batches, before any `map_batches`. It raises nothing: see `fatal`."""
     try:
         batch, began = 0, time.perf_counter()
-        for part in fetched(spec.sources, request, fetch):
+        for part in fetched(spec.sources, request, fetches):
             waited, count = time.perf_counter() - began, len(part.request)
             maker = BatchMaker(spec.sources, part, monitor, batch, request.bounds[batch])
             for result in with_warnings(iter(maker)):
@@ -56,3 +55,16 @@ def map_batch(spec: ReadSpec, numbers: Sequence[int], result: BatchResult) -> Ba
         except Exception as error:
             return BatchResult(fatal=wrap_error(error, where, skippable=False))
     return result
+
+
+def read_locally(spec: ReadSpec, request: ReadRequest) -> Iterator[BatchResult]:
+    """Finished batches, each made when it is asked for. The caller's generators do not notice."""
+    own = [held for source in spec.sources for held in source.generators]
+    own += [held for step in spec.batch_maps for held in step.generators]
+    results, maps = read(spec, request), range(len(spec.batch_maps))
+    for _ in range(len(request)):
+        with preserved(own):
+            result = map_batch(spec, maps, next(results))
+        yield result
+        if result.fatal:
+            return

@@ -60,6 +60,12 @@ class ReadRequest:
         shard, key = (self.samples[name][row].as_py() for name in ("shard", "key"))
         return {"shard": self.shards[shard].name, "key": key}
 
+    def describe(self, batch: int, row: int | None = None) -> str:
+        """A sample, or else a whole batch, for a message."""
+        place = self.place(self.bounds[batch] if row is None else row)
+        sample = "shard {shard!r}, key {key!r}".format(**place)
+        return sample if row is not None else f"the batch that begins at {sample}"
+
     def part(self, start: int, stop: int) -> ReadRequest:
         """Some of the batches, holding on to nothing of the others."""
         first, last = self.bounds[start], self.bounds[min(stop, len(self))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,10 @@ from wdsray.common import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Readers:
-    """The Ray tasks that index, fetch and decode. Pass to `read`.
+    """The workers that index, fetch and decode. Pass to `read`.
+
+    With no Ray running they are this machine's processes, to which only `concurrency` and
+    `sample_timeout` apply. Asking for `resources` or labels makes them Ray tasks.
 
     Example:
         >>> readers = wdsray.Readers(label_selector={"role": "reader"}, sample_timeout=60)
@@ -21,7 +24,8 @@ class Readers:
         memory: Bytes of memory to reserve for each task.
         resources: Custom resources for each task, such as `{"reader": 1}`.
         label_selector: The labels of the nodes to run on, such as `{"role": "reader"}`.
-        concurrency: The most tasks at a time for each loader. By default, as many as find room.
+        concurrency: The most tasks at a time for each loader. By default, as many as find room
+            on Ray, or a process for each of the rank's cores, up to 16.
         patience: Seconds to wait while no node has room for a task, before giving up. By default
             1,200 under an autoscaler or while other jobs hold the CPUs, and otherwise 5.
         sample_timeout: Seconds after which a sample that is still being worked on is bad. Its
@@ -60,3 +64,34 @@ class Readers:
         """What one task holds while it runs."""
         amounts = {"CPU": self.num_cpus, "memory": self.memory or 0, **(self.resources or {})}
         return {name: amount for name, amount in amounts.items() if amount}
+
+
+def combined(sources: Sequence[Readers]) -> Readers:
+    """What one task needs to read several sources: the most that any of them asks for."""
+    if len(chosen := [one for one in sources if one != Readers()]) < 2:
+        return chosen[0] if chosen else Readers()
+    labels: dict[str, str] = {}
+    resources: dict[str, float] = {}
+    for one in chosen:
+        for name, rule in (one.label_selector or {}).items():
+            if labels.setdefault(name, rule) != rule:
+                raise ValueError(
+                    f"One task would read sources whose readers= ask for the label {name!r} to be "
+                    f"both {labels[name]!r} and {rule!r}. Mix their Batches and use loader(), "
+                    "which reads each batch on its own source's nodes"
+                )
+        for name, amount in (one.resources or {}).items():
+            resources[name] = max(resources.get(name, 0), amount)
+
+    def given(name: str) -> list[Any]:
+        return [value for one in chosen if (value := getattr(one, name)) is not None]
+
+    return Readers(
+        num_cpus=max(given("num_cpus")),
+        memory=max(given("memory"), default=None),
+        resources=resources or None,
+        label_selector=labels or None,
+        concurrency=min(given("concurrency"), default=None),
+        patience=max(given("patience"), default=None),
+        sample_timeout=max(given("sample_timeout"), default=None),
+    )

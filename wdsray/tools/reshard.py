@@ -48,7 +48,6 @@ def reshard(
     """
     from wdsray.api import writing
     from wdsray.common import checks
-    from wdsray.ray_data.write_inputs import of_pipeline
     from wdsray.tools.shrink import shrink_images
 
     if checks.whole("quality", quality) > 100:
@@ -60,5 +59,5 @@ def reshard(
     if shuffle:
         samples = samples.shuffle(seed=seed)
     ordered = samples.batch_by(group_by, missing="keep") if group_by else samples
-    source = partial(of_pipeline, ordered._pipeline, undot=True)
+    source = partial(writing.input_of, ordered._pipeline, undot=True)
     return writing.run(source, out, max_samples, max_bytes, overwrite)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wdsray.api.batches import Batches
 from wdsray.errors import WdsrayError
 from wdsray.loader import agreement
+from wdsray.loader.launcher import Ranks
 from wdsray.loader.loader import Loader
 from wdsray.loader.tensors import Converter, Format
 
 if TYPE_CHECKING:
-    from wdsray.api.batches import Batches
     from wdsray.plan.ranks import Tail
 
 
 def get_loader(
-    batches: Batches,
+    batches: Batches | str,
     *,
     tail: Tail = "pad",
     format: Format = "torch",
@@ -36,11 +37,13 @@ def get_loader(
 
     Example:
         >>> loader = wdsray.train.get_loader(batches)
+        >>> loader = wdsray.train.get_loader("train")
         >>> data = mesh["dp"]  # Workers that share a tensor-parallel model get the same batches.
         >>> loader = get_loader(batches, rank=data.get_local_rank(), world_size=data.size())
 
     Args:
-        batches: The same on every worker.
+        batches: The same on every worker. Or the name of a Dataset in the trainer's `datasets=`,
+            which began with `Batches.to_ray` and is handed out by `wdsray.train.DataConfig`.
         tail: As in `Batches.loader`.
         format: As in `Batches.loader`.
         device: Where to move the tensors. "auto" is the worker's device; None is the CPU.
@@ -58,63 +61,43 @@ def get_loader(
     """
     from ray.train.collective import broadcast_from_rank_zero
 
-    from wdsray.api.batches import Batches
-
-    if not isinstance(batches, Batches):
+    if not isinstance(batches, Batches | str):
         raise TypeError(
-            f"get_loader() needs Batches, not {type(batches).__name__}: add batch(size)"
+            f"get_loader() needs Batches or the name of a Dataset, not {type(batches).__name__}: "
+            "add batch(size), or give its key in the trainer's datasets="
         )
     if (rank is None) != (world_size is None):
         raise ValueError("get_loader(): give both rank= and world_size=, or neither")
     worker, workers = _place()
-    loader = batches.loader(
-        worker if rank is None else rank,
-        workers if world_size is None else world_size,
-        tail=tail,
-        format=format,
-        device=_device(device, format),
-        pin_memory=pin_memory,
-        prefetch_bytes=prefetch_bytes,
-        local=local,
-        image_format=image_format,
-    )
     if world_size is not None and world_size > workers:
         raise ValueError(
             f"get_loader(world_size={world_size}): there are only {workers} workers, so some "
             "ranks' batches would be lost"
         )
+    ranks = worker if rank is None else rank, world_size or workers, tail
+    device = _device(device, format)
+    if isinstance(batches, Batches):
+        options: Any = {"pin_memory": pin_memory, "prefetch_bytes": prefetch_bytes, "local": local}
+        loader = batches.loader(*ranks, format, device, image_format=image_format, **options)
+    elif local or prefetch_bytes:
+        raise ValueError(
+            "get_loader(): Ray Data runs a Dataset and bounds its memory, so local= and "
+            "prefetch_bytes= do not apply. Give DataConfig execution_options= instead"
+        )
+    else:
+        converter = Converter(format, device, pin_memory, image_format)
+        loader = _dataset_loader(batches, Ranks.checked(*ranks), converter)
     if workers > 1:
-        agreement.check(loader, worker, broadcast_from_rank_zero)
+        agreement.check(loader.state_dict(), worker, broadcast_from_rank_zero)
     return loader
 
 
-def iter_batches(
-    shard: Any,
-    *,
-    format: Format = "torch",
-    device: Any = None,
-    image_format: Callable[[Any], Any] | None = None,
-) -> Iterator[Any]:
-    """Go through the batches in a Dataset from `Batches.to_ray`.
+def _dataset_loader(name: str, ranks: Ranks, converter: Converter) -> Loader:
+    import ray.train
 
-    Example:
-        >>> for batch in iter_batches(ray.train.get_dataset_shard("train"), device="auto"):
-        ...     pass
+    from wdsray.ray_data.trips import loader_of
 
-    Args:
-        shard: The Dataset, or a worker's shard of it.
-        format: "torch" turns arrays into tensors; "numpy" leaves them.
-        device: Where to move the tensors. "auto" is the Ray Train worker's device.
-        image_format: A `wdsray.image.Normalize`, applied after that move.
-
-    Returns:
-        An iterator over the batches, each as the plan made it.
-    """
-    from wdsray.ray_data.datasets import results_in
-
-    converter = Converter(format, _device(device, format), None, image_format)
-    for result in results_in(shard):
-        yield converter.hand_over(converter.prepare(result.batch))
+    return loader_of(ray.train.get_dataset_shard(name), ranks, converter)
 
 
 def report(metrics: Mapping[str, Any], loader: Loader, **stateful: Any) -> None:

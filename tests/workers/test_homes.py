@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wdsray.ray_data.peers import STRETCH, homes
+from wdsray.workers.ray_core.peers import STRETCH, homes
 
 
 def test_homes_are_even_and_a_new_node_moves_only_its_share():

@@ -11,16 +11,12 @@ from collections.abc import Mapping, Sequence
 import ray
 
 from wdsray.errors import WdsrayError, warn
-from wdsray.ray_data import session
 from wdsray.reader.resources import Readers
+from wdsray.workers.ray_core import session
 
 # Ray's cluster launcher and KubeRay set one of these on the nodes that they manage.
 _AUTOSCALER_VARIABLES = ("RAY_NODE_TYPE_NAME", "RAY_CLOUD_INSTANCE_ID", "RAY_CLUSTER_NAME")
 _SHORT_SECONDS, _SUSPICIOUS_SECONDS, _LONG_SECONDS = 5, 60, 1200
-
-
-class TrialStarved(WdsrayError):
-    """Tune's trials hold every CPU. Each could wait for the others for ever."""
 
 
 def slots(readers: Readers, *, ignore_others: bool = False) -> int:
@@ -52,75 +48,87 @@ def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
     return True
 
 
+def distinct(readers: Sequence[Readers]) -> list[Readers]:
+    return [one for place, one in enumerate(readers) if one not in readers[:place]]
+
+
 class Watch:
-    """Turns waiting for ever into an error. Call `check` now and then while waiting for tasks.
+    """Turns waiting for ever into an error.
 
     Args:
-        readers: What a read task needs.
-        later: What the workers of later operators need, each with its `concurrency` if they are
+        readers: What the read tasks of each source need.
+        later: What the workers of later stages need, each with its `concurrency` if they are
             actors, which hold their CPUs even while idle.
     """
 
-    def __init__(self, readers: Readers, later: Sequence[Readers] = ()) -> None:
-        self._readers, self._later = readers, later
-        self._began = self._fitted = time.monotonic()
+    def __init__(self, readers: Sequence[Readers], later: Sequence[Readers] = ()) -> None:
+        self._readers, self._later = distinct(readers), later
+        self._fitted = 0.0  # When the tasks last had room.
         self._warned = False
 
-    def check(self) -> None:
-        now, readers = time.monotonic(), self._readers
-        if not (problem := self._problem(ignore_others=False)):
-            self._fitted = now
-            if now - self._began > _SUSPICIOUS_SECONDS and self._actors_hold_everything():
-                self._warn("No CPU has been free for a minute, so read tasks may be stuck")
-            return
+    def check(self, waited: float) -> bool:
+        """Call it each second of a wait. It returns whether there is room, or gives up."""
+        now = time.monotonic()
+        self._fitted = max(self._fitted, now - waited)
+        for readers in self._readers:
+            if problem := self._problem(readers, ignore_others=False):
+                self._endure(readers, problem, now - self._fitted)
+                return False
+            free = ray.available_resources() if waited > _SUSPICIOUS_SECONDS else None
+            if free is not None and free.get("CPU", 0) < readers.num_cpus:
+                self._warn(readers, "No CPU has been free for a minute, so read tasks may be stuck")
+        self._fitted = now
+        return True
+
+    def wait_for_room(self) -> None:
+        began = time.monotonic()
+        while not self.check(time.monotonic() - began):
+            time.sleep(1)
+
+    def _endure(self, readers: Readers, problem: str, seconds: float) -> None:
         if readers == Readers() and session.in_tune_trial():
-            raise TrialStarved(
+            raise session.TrialStarved(
                 "Tune's trials hold every CPU, so this one reads in its own process. For parallel "
                 "reading, leave CPUs free with TuneConfig(max_concurrent_trials=...)"
             )
         scales = any(name in os.environ for name in _AUTOSCALER_VARIABLES)
-        others = not self._problem(ignore_others=True)
+        others = not self._problem(readers, ignore_others=True)
         default = _LONG_SECONDS if scales or others else _SHORT_SECONDS
         patience = default if readers.patience is None else readers.patience
         if others:
             problem = "Other jobs, trainers or Tune trials hold the CPUs that read tasks need"
-        if now - self._fitted >= patience:
-            raise WdsrayError(self._message(problem))
-        if now - self._fitted >= _SHORT_SECONDS:
-            self._warn(f"Waiting up to {patience:,.0f} s. {problem}")
+        if seconds >= patience:
+            raise WdsrayError(_message(readers, problem))
+        if seconds >= _SHORT_SECONDS:
+            self._warn(readers, f"Waiting up to {patience:,.0f} s. {problem}")
 
-    def _problem(self, ignore_others: bool) -> str | None:
+    def _problem(self, readers: Readers, ignore_others: bool) -> str | None:
         for needs in self._later:
-            if slots(needs, ignore_others=ignore_others) < (needs.concurrency or 1):
-                count = needs.concurrency or 1
+            if slots(needs, ignore_others=ignore_others) < (count := needs.concurrency or 1):
                 return f"There is no room for map_batches() on {count} x {needs.demand()}"
-        room = slots(self._readers, ignore_others=ignore_others)
-        held = sum(needs.num_cpus * (needs.concurrency or 0) for needs in self._later)
-        if not room:
+        if not slots(readers, ignore_others=ignore_others):
             return "No node of this Ray cluster can ever run a read task"
-        if held and self._readers.num_cpus and not self._readers.label_selector:
+        held = sum(needs.num_cpus * (needs.concurrency or 0) for needs in self._later)
+        if held and readers.num_cpus and not readers.label_selector:
             free = slots(Readers(num_cpus=0.01), ignore_others=ignore_others) / 100
-            if free - held < self._readers.num_cpus:
+            if free - held < readers.num_cpus:
                 return "The actors of map_batches() leave no CPU for a read task"
         return None
 
-    def _actors_hold_everything(self) -> bool:
-        return ray.available_resources().get("CPU", 0) < self._readers.num_cpus
-
-    def _warn(self, problem: str) -> None:
+    def _warn(self, readers: Readers, problem: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(self._message(problem))
+            warn(_message(readers, problem))
 
-    def _message(self, problem: str) -> str:
-        labels = self._readers.label_selector
-        cpus = ray.cluster_resources().get("CPU", 0)
-        return (
-            f"{problem}. A read task needs {self._readers.demand()}"
-            f"{f' on a node labelled {dict(labels)}' if labels else ''}; the cluster has {cpus:g} "
-            "CPUs, less those that trainers hold.\nFix: give the trainers fewer, with "
-            "ScalingConfig(resources_per_worker={'CPU': 0.5}); run fewer at once, as with "
-            "TuneConfig(max_concurrent_trials=...); start Ray with more, with "
-            "ray.init(num_cpus=...); add a node; or change read(readers=wdsray.Readers(...)), "
-            "whose `patience` also sets how long to wait"
-        )
+
+def _message(readers: Readers, problem: str) -> str:
+    labels, cpus = readers.label_selector, ray.cluster_resources().get("CPU", 0)
+    return (
+        f"{problem}. A read task needs {readers.demand()}"
+        f"{f' on a node labelled {dict(labels)}' if labels else ''}; the cluster has {cpus:g} "
+        "CPUs, less those that trainers hold.\nFix: give the trainers fewer, with "
+        "ScalingConfig(resources_per_worker={'CPU': 0.5}); run fewer at once, as with "
+        "TuneConfig(max_concurrent_trials=...); start Ray with more, with "
+        "ray.init(num_cpus=...); add a node; or change read(readers=wdsray.Readers(...)), "
+        "whose `patience` also sets how long to wait"
+    )

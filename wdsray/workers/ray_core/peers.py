@@ -26,10 +26,10 @@ from xxhash import xxh3_64_intdigest
 
 from wdsray.common.arrays import by_label
 from wdsray.errors import ShardError
-from wdsray.ray_data.cluster import matches
 from wdsray.reader.resources import Readers
 from wdsray.storage.access import Shard, Storage
 from wdsray.storage.ranges import fetch
+from wdsray.workers.ray_core.capacity import matches
 
 # Runs that start in one stretch of a shard share a home. So although every pass cuts the runs
 # anew, it finds most of their bytes where the last pass left them.

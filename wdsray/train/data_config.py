@@ -1,0 +1,44 @@
+"""Hands Datasets from `Batches.to_ray` to Ray Train's workers. Importing this imports Ray Train."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import ray.data
+import ray.train
+
+from wdsray.ray_data.batch_source import ORIGIN
+
+
+class DataConfig(ray.train.DataConfig):
+    """Lets each worker read its own batches of a wdsray Dataset, through `get_loader(name)`.
+
+    Ray's own split would cut batches, drop rows and repeat one epoch. Other Datasets are still
+    left to Ray, and the arguments are those of `ray.train.DataConfig`.
+
+    Example:
+        >>> datasets = {"train": batches.to_ray(rows="samples")}
+        >>> TorchTrainer(train_loop, datasets=datasets, dataset_config=wdsray.train.DataConfig())
+    """
+
+    def __init__(
+        self, datasets_to_split: Any = "all", execution_options: Any = None, **options: Any
+    ) -> None:
+        super().__init__(datasets_to_split, execution_options, **options)
+        # Ray gives each worker an iterator of its own over a Dataset that it is not to split.
+        self._unsplit = ray.train.DataConfig([], execution_options)
+
+    def configure(
+        self, datasets: dict[str, ray.data.Dataset], world_size: int, *args: Any, **kwargs: Any
+    ) -> list[dict[str, ray.data.DataIterator]]:
+        ours = {name: data for name, data in datasets.items() if data.context.get_config(ORIGIN)}
+        others = {name: data for name, data in datasets.items() if name not in ours}
+        shards = super().configure(others, world_size, *args, **kwargs)
+        unsplit = self._unsplit.configure(ours, world_size, None, None)
+        for shard, own in zip(shards, unsplit, strict=True):
+            for iterator in own.values():
+                context = iterator.get_context()
+                context.set_config(ORIGIN, replace(context.get_config(ORIGIN), own=True))
+            shard |= own
+        return shards

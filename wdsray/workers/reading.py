@@ -1,0 +1,158 @@
+"""The reader as a worker runs it, and the form in which its batches travel."""
+
+from __future__ import annotations
+
+import io
+import math
+import pickle
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from wdsray.errors import DataError, wrap_error
+from wdsray.reader.fetch import Fetch
+from wdsray.reader.read import map_batch, read
+from wdsray.reader.request import ReadRequest
+from wdsray.reader.resources import Readers
+from wdsray.reader.result import BatchResult
+from wdsray.reader.spec import ReadSpec
+from wdsray.workers.housekeeping import Watchdog, cancellation_deferred
+
+_LARGE = 256 << 10
+
+
+@dataclass(frozen=True)
+class Task:
+    """One call of the reader.
+
+    Attributes:
+        request: The batches to make.
+        allowance: Once they take more bytes than this, the rest are left unmade.
+        bad_rows: Samples not to touch, by their row in the request, with the error of each.
+        trial: Run only the content steps and keep nothing, to see whether the worker survives.
+    """
+
+    request: ReadRequest
+    allowance: float = math.inf
+    bad_rows: Mapping[int, DataError] = field(default_factory=dict)
+    trial: bool = False
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Pickled batches. Their large arrays lie apart, so that they cross shared memory uncopied.
+
+    Attributes:
+        count: The number of batches.
+        pickles: One for each.
+        arrays: The bytes of the large arrays, in order.
+        peak_bytes: The most room that the batches have taken, before or after any `map_batches`.
+    """
+
+    count: int
+    pickles: np.ndarray
+    arrays: list[np.ndarray]
+    peak_bytes: int
+
+    def results(self, copy: Callable[[np.ndarray], Any] | None = np.copy) -> Iterator[BatchResult]:
+        """The batches. Without `copy`, their large arrays are read-only views."""
+        file, arrays = io.BytesIO(self.pickles.data), iter(self.arrays)
+        buffers = map(copy, arrays) if copy else arrays
+        return (pickle.load(file, buffers=buffers) for _ in range(self.count))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A pool's state: all that a worker needs beside a task.
+
+    Attributes:
+        spec: The storage and the user's functions.
+        readers: Each source's.
+        fetches: How to get the bytes of each source, if not directly.
+        pickler: The `CloudPickler` that sent the user's classes, and so can send them back.
+    """
+
+    spec: ReadSpec
+    readers: tuple[Readers, ...]
+    fetches: tuple[Fetch, ...]
+    pickler: type[pickle.Pickler]
+
+    def read(self, task: Task) -> Packed:
+        """The task's batches, after the `map_batches` that need no workers of their own."""
+        return self.pack(self.results(task), task.allowance)
+
+    def map(self, numbers: range, packed: Packed) -> Packed:
+        """The batches after the numbered `map_batches`."""
+        with cancellation_deferred(threading.Event()):
+            mapped = (map_batch(self.spec, numbers, result) for result in packed.results())
+            return self.pack(mapped, peak_bytes=packed.peak_bytes)
+
+    def results(self, task: Task) -> Iterator[BatchResult]:
+        """As `read`, one by one. None follows a fatal one."""
+        spec, timeouts = self.spec, [readers.sample_timeout for readers in self.readers]
+        with Watchdog(task.request, timeouts) as watchdog:
+            watchdog.bad_rows, watchdog.collates = task.bad_rows, not task.trial
+            results = read(spec, task.request, watchdog, self.fetches)
+            for _ in range(len(task.request)):
+                with cancellation_deferred(watchdog.cancelled):
+                    result = map_batch(spec, () if task.trial else spec.stages[0], next(results))
+                    watchdog.enter(None)
+                yield result
+                if result.fatal:
+                    return
+
+    def pack(
+        self, results: Iterable[BatchResult], allowance: float = math.inf, peak_bytes: int = 0
+    ) -> Packed:
+        """As many results as fit the allowance, and at least one."""
+        file, arrays, count, nbytes = io.BytesIO(), list[np.ndarray](), 0, 0
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if not (small := buffer.raw().nbytes < _LARGE):
+                arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+            return small
+
+        for count, result in enumerate(results, 1):  # noqa: B007
+            start = file.tell()
+            try:
+                self.pickler(file, 5, buffer_callback=is_small).dump(result)
+            except Exception as error:
+                file.seek(start)
+                result = BatchResult(fatal=wrap_error(error, "sending a batch", skippable=False))
+                pickle.dump(result, file)
+            nbytes = file.tell() + sum(array.nbytes for array in arrays)
+            if nbytes > allowance or result.fatal:
+                break
+        pickles = np.frombuffer(file.getbuffer(), np.uint8)
+        return Packed(count, pickles, arrays, max(nbytes, peak_bytes))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`map_batches` steps that have workers of their own, after the read tasks.
+
+    Attributes:
+        numbers: Those of the steps.
+        needs: What each worker holds. Its `concurrency` is the number of actors, if it has any.
+        most_tasks: Where it runs on tasks, the most at a time.
+    """
+
+    numbers: range
+    needs: Readers
+    most_tasks: int | None
+
+
+def stages_of(spec: ReadSpec) -> tuple[Stage, ...]:
+    stages = []
+    for numbers in spec.stages[1:]:
+        given = spec.batch_maps[numbers.start].batch_map
+        needs = Readers(
+            num_cpus=int(not given.is_class) if given.num_cpus is None else given.num_cpus,
+            resources={"GPU": given.num_gpus} if given.num_gpus else None,
+            concurrency=(given.concurrency or 1) if given.is_class else None,
+        )
+        stages.append(Stage(numbers, needs, given.concurrency))
+    return tuple(stages)

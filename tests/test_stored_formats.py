@@ -15,7 +15,7 @@ from tests.support.datasets import numbered, write_shards
 from tests.support.tar_builder import make_tar
 from wdsray.index.folder import IndexFolder
 from wdsray.index.shard_index import ShardIndex
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 
 STORED = Path(__file__).parent / "stored"
 

@@ -12,6 +12,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 
 from tests.support.servers import http_server
 from tests.support.storage_cases import DATA, expected, get, one_shard
+from wdsray.common.concurrency import cancellation
 from wdsray.errors import DataError, WdsrayError, WdsrayWarning
 from wdsray.storage import retry
 from wdsray.storage.access import Storage
@@ -48,9 +49,9 @@ def clock(server, monkeypatch):
             server.status = None
 
     monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(clock.pauses)))
-    token = retry.cancellation.set(SimpleNamespace(wait=wait, set=lambda: None))
+    token = cancellation.set(SimpleNamespace(wait=wait, set=lambda: None))
     yield clock
-    retry.cancellation.reset(token)
+    cancellation.reset(token)
 
 
 @pytest.mark.parametrize("status", OUTAGES)

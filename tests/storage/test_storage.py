@@ -18,7 +18,8 @@ from tests.support.servers import SECRET, http_server, s3_server
 from tests.support.storage_cases import DATA, expected, get, one_shard, read_all, scattered
 from tests.support.waiting import eventually
 from wdsray.errors import DataError, ShardError, WdsrayError
-from wdsray.storage.access import Shard, Storage
+from wdsray.storage.access import Storage
+from wdsray.storage.store import Shard
 from wdsray.storage.urls import join
 
 pytestmark = pytest.mark.usefixtures("own_cache")

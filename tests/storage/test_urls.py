@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from wdsray.errors import WdsrayError, WdsrayWarning
-from wdsray.storage.access import Shard, Storage
+from wdsray.storage.access import Storage
+from wdsray.storage.store import Shard
 from wdsray.storage.urls import absolute, join, redact, sidecar_url
 
 

@@ -18,7 +18,7 @@ from wdsray.index.indexer import IndexJob, build
 from wdsray.index.shard_index import ShardIndex
 from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 
 T = TypeVar("T")
 

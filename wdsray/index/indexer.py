@@ -19,9 +19,9 @@ from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.headers import BLOCK, written_header
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import Listing, list_members
-from wdsray.storage.access import Shard
 from wdsray.storage.ranges import fetch
 from wdsray.storage.shard_reader import ShardReader
+from wdsray.storage.store import Shard
 from wdsray.storage.urls import PIPE
 
 _EDGE = 16 << 10  # A sidecar holds a hash of this much of each end of its shard.

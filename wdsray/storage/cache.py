@@ -74,7 +74,8 @@ class Cache:
             return self._size
         with suppress(OSError):
             self._make_folder()
-            room = shutil.disk_usage(self.folder).free + self._used()
+            with open(f"{self.folder}/.used", "a+b") as counter:  # No lock: `publish` may hold it.
+                room = shutil.disk_usage(self.folder).free + self._used(counter.fileno())
             return min(room // 2, 100 << 30)
         return 100 << 30  # Writing will fail too, and say why.
 
@@ -110,7 +111,7 @@ class Cache:
         size = _on_disk(os.fstat(draft.fd).st_size)
         _touch(draft.fd)
         with locked(f"{self.folder}/.used") as counter:
-            used = self._used()
+            used = self._used(counter)
             if used + size > self.limit:  # Free a tenth more, so that recounts are rare.
                 used = self._evict(min(self.limit - size, self.limit * 9 // 10))
             os.pwrite(counter, _counter_bytes(used + size), 0)
@@ -139,13 +140,12 @@ class Cache:
         if not os.path.isdir(self.folder):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)  # The data may be private.
 
-    def _used(self) -> int:
-        """The bytes held: from `.used`, or counted if that is absent or damaged."""
-        with suppress(OSError), open(f"{self.folder}/.used", "rb", buffering=0) as file:
-            stored = file.read(16)
-            used = int.from_bytes(stored[:8], "little", signed=True)
-            if stored == _counter_bytes(used):
-                return used
+    def _used(self, counter: int) -> int:
+        """The bytes held: from the open `.used`, or counted if that is new or damaged."""
+        stored = os.pread(counter, 16, 0)
+        used = int.from_bytes(stored[:8], "little", signed=True)
+        if stored == _counter_bytes(used):
+            return used
         return sum(size for _, size, _, _ in self._scan())
 
     def _scan(self) -> list[tuple[int, int, str, str]]:

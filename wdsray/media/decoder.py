@@ -69,9 +69,9 @@ class Decoder:
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # These are in a write job's stored digest, so options count only where they are used.
-        timed = (self.audio, self.video) if self.video or self.audio != _AS_STORED else ()
-        return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits, *timed)
+        # A pickle or a digest holds only the arguments, and not the decoders chosen so far.
+        options = self.image, self.codecs, self.allow_pickle, self.limits, self.audio, self.video
+        return Decoder, options
 
     @property
     def draws(self) -> bool:

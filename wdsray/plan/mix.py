@@ -165,7 +165,10 @@ class Mix(Order):
 
     def drawn(self, epoch: int, source: int, counts: Ints) -> tuple[Stream, Ints]:
         """A source's stream, and how far into it the epoch's first `counts` items lead."""
-        taken = self._plan(epoch).turns.taken(source, counts)
+        return self._in_stream(epoch, source, self._plan(epoch).turns.taken(source, counts))
+
+    def _in_stream(self, epoch: int, source: int, taken: Ints) -> tuple[Stream, Ints]:
+        """A source's stream, and where it stands once the epoch has `taken` items from it."""
         if not self._used[source]:
             return self._stream(source, 0), taken
         if self.traits.endless or self._once_each:
@@ -181,11 +184,11 @@ class Mix(Order):
         return sum(o.pass_size() for o in self.orders) if self.traits.endless else self.length(0)
 
     def at(self, epoch: int, positions: Ints) -> Selection:
-        def pick(source: int, slots: Ints) -> Selection:
-            stream, places = self.drawn(epoch, source, slots)
+        def pick(source: int, taken: Ints) -> Selection:
+            stream, places = self._in_stream(epoch, source, taken)
             return stream.at(places)
 
-        return gather(self._plan(epoch).turns.sources(positions), positions, pick)
+        return gather(*self._plan(epoch).turns.at(positions), pick)
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         columns = []

@@ -34,7 +34,7 @@ class Ramp:
         turns = _share_out(np.diff(self._edges), weights)
         self._before = np.cumsum(turns, axis=0) - turns  # A source's turns in earlier stairs.
         self._below = np.pad(np.cumsum(turns, axis=1), ((0, 0), (1, 0)))  # Of earlier sources.
-        self._length, self._count = length, len(first)
+        self._length, self._count, self._active = length, len(first), first + last > 0
 
     def _locate(self, slots: Ints) -> tuple[Ints, Ints]:
         stairs = np.searchsorted(self._edges[:-1], slots, side="right") - 1
@@ -46,8 +46,8 @@ class Ramp:
         half, whole = self._below[stairs, (low + high) // 2], self._below[stairs, high]
         return (turns * (half - base) + (whole - base) // 2) // np.maximum(whole - base, 1)
 
-    def sources(self, slots: Ints) -> Ints:
-        """Whose turn each slot is."""
+    def at(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Whose turn each slot is, and how many turns that source has had before."""
         stairs, turns = self._locate(slots)
         low, high = np.zeros_like(slots), np.full_like(slots, self._count)
         while (high - low > 1).any():
@@ -55,19 +55,27 @@ class Ramp:
             lower = self._lower_half(stairs, turns + 1, low, high) > earlier
             middle, turns = (low + high) // 2, np.where(lower, earlier, turns - earlier)
             low, high = np.where(lower, low, middle), np.where(lower, middle, high)
-        return low
+        return low, self._before[stairs, low] + turns
 
-    def taken(self, source: int, slots: Ints) -> Ints:
-        """How many turns `source` has in the first `slots`."""
+    def taken(self, source: int | Ints, slots: Ints) -> Ints:
+        """How many turns `source` has in the first `slots`. Either may be several."""
         stairs, turns = self._locate(np.minimum(slots, self._length))
-        low, high = 0, self._count
-        while (middle := (low + high) // 2) > low:
-            lower = self._lower_half(stairs, turns, low, high)
-            if source < middle:
-                turns, high = lower, middle
-            else:
-                turns, low = turns - lower, middle
+        low, high = np.zeros_like(source), np.full_like(source, self._count)
+        while (high - low > 1).any():
+            earlier, middle = self._lower_half(stairs, turns, low, high), (low + high) // 2
+            lower = source < middle
+            turns = np.where(lower, earlier, turns - earlier)
+            low, high = np.where(lower, low, middle), np.where(lower, middle, high)
         return self._before[stairs, source] + turns
+
+    def until(self, caps: Ints, most: int) -> tuple[int, Ints]:
+        """The slots until a source has had its cap, but at most `most`; and each one's turns."""
+
+        def taken(slots: int) -> Ints:
+            return self.taken(np.arange(self._count), np.array([slots]))
+
+        slots = bisect_left(range(most), True, key=lambda n: any((taken(n) >= caps) & self._active))
+        return slots, taken(slots)
 
     def slots_for(self, source: int, turns: int) -> int:
         """How many slots it takes for `source` to have `turns`; ENDLESS if the ramp ends first."""

@@ -10,9 +10,19 @@ PINNED = json.loads(released.PINNED.read_text())
 PIPELINES, WRITES = released.pipelines(), released.writes()
 
 
+def lasting(result):
+    """The batches, and the parts of the state that every version has written alike."""
+    parts = ("epoch", "step", "batch", "shards", "order")
+    return result["batches"], {part: result["state"][part] for part in parts}
+
+
 @pytest.mark.parametrize("name", PIPELINES)
 def test_batches_and_states(name):
-    assert released.loaded(PIPELINES[name], local=True) == PINNED[name]
+    result = released.loaded(PIPELINES[name], local=True)
+    assert lasting(result) == lasting(PINNED[name])
+    loader = PIPELINES[name].loader(1, 2, local=True)
+    assert loader.load_state_dict(PINNED[name]["state"]) == []
+    assert loader.state_dict() == result["state"]
 
 
 def test_iterating_samples(workers):

@@ -87,7 +87,7 @@ def test_what_is_undelivered_is_what_the_parent_gave_less_the_batches_so_far():
     order, stream = order_of(samples.batch_by(["group", "third"], 5)), epoch_of(samples)
     given = items(order)
     for count in (len(given), 1, 20):
-        drawn, rest = order.undelivered(0, count)
+        drawn, rest = order.consumed(0, count)
         assert sorted([*flat(given[:count]), *rest.ids]) == sorted(stream[:drawn])
 
 
@@ -112,7 +112,6 @@ def test_groups_that_never_fill_a_piece_cost_linear_time_and_memory():
         (lambda s: s.batch_by("group", 4, quota=("rare", {True: 0.5})), "whole number"),
         (lambda s: s.batch_by("group", 4, quota=("group", {1: 1})), "another column"),
         (lambda s: s.batch_by("group", 4, True, even=True), "omit drop_last"),
-        (lambda s: s.window(8).batch_by("group", 4, quota=("rare", {True: 1})), "a window"),
         (lambda s: s.resample().batch_by("group", 4, together=True), "endless"),
     ],
 )

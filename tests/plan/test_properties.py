@@ -54,7 +54,7 @@ GROUPING = {
 BATCHING = st.one_of(
     step("batch", small),
     step("batch_by", st.just("group"), st.none() | small),
-    step("batch_by", st.just("pair"), small),
+    step("batch_by", st.just("pair"), st.none() | small),
     step("batch_by", st.just("group"), small, **GROUPING),
     step("batch_by", st.just("group"), small, groups=small),
     step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),

@@ -241,7 +241,7 @@ def test_a_bad_sampler_is_named(sampler, message):
     ("write", "message"),
     [
         (lambda s: s.shuffle(1000), r"window\(1000\)\.shuffle\(\)"),
-        (lambda s: s.window(8).batch_by("group"), "pass size="),
+        (lambda s: s.resample().batch_by("group"), "pass size="),
         (lambda s: s.resample().batch_by("group"), "endless"),
         (lambda s: s.resample().repeat(), "never ends"),
         (lambda s: s.repeat().resample(), "never ends"),

@@ -11,11 +11,11 @@ from wdsray.resume import state as states
 
 
 class Run:
-    """All ranks of a run together. `picks` holds the batches of each step taken."""
+    """All ranks of a run together. `selections` holds the batches of each step taken."""
 
     def __init__(self, batches, state=None, adapt=False, ranks=1):
         self.planner, self.ranks = Planner(batches._pipeline, local=True), ranks
-        self.position, self.changes, self.picks = Position(), [], []
+        self.position, self.changes, self.selections = Position(), [], []
         if state is not None:
             self.position, self.changes = states.resume(self.planner, state, adapt)
 
@@ -32,9 +32,9 @@ class Run:
             return []
         self.position = replace(start, step=start.step + 1, batch=int(dealt[0].dealt[0]))
         numbers = np.concatenate([steps.numbers[~steps.padding] for steps in dealt])
-        self.picks.append(picks := order.at(start.epoch, numbers))
-        keys = np.array(self.planner.metadata.values("__key__", picks.ids).to_pylist())
-        return [batch.tolist() for batch in np.split(keys, np.cumsum(picks.sizes)[:-1])]
+        self.selections.append(selection := order.at(start.epoch, numbers))
+        keys = np.array(self.planner.metadata.values("__key__", selection.ids).to_pylist())
+        return [batch.tolist() for batch in np.split(keys, np.cumsum(selection.sizes)[:-1])]
 
     def keys(self, steps):
         return [key for _ in range(steps) for batch in self.step() for key in batch]

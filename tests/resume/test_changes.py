@@ -1,19 +1,18 @@
 """What a loader does, says and refuses when its state is from another pipeline."""
 
-import json
 import shutil
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import wdsray
 from tests.resume.runs import Run
-from tests.support import released
 from tests.support.plans import flat
 from wdsray.errors import WdsrayWarning
+from wdsray.plan.step import PlanStep
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsray.errors.WdsrayWarning")
 
@@ -157,11 +156,11 @@ def tokens(run):
     """Each token that a packed run has delivered, as its sample's key and its number there."""
     return [
         (key, token)
-        for picks in run.picks
+        for selection in run.selections
         for key, start, stop in zip(
-            run.planner.metadata.values("__key__", picks.ids).to_pylist(),
-            picks.mark("start"),
-            picks.mark("stop"),
+            run.planner.metadata.values("__key__", selection.ids).to_pylist(),
+            selection.mark("start"),
+            selection.mark("stop"),
             strict=True,
         )
         for token in range(start, stop)
@@ -237,7 +236,7 @@ def test_history_is_dropped_once_its_passes_are_through(read):
         (
             lambda a: a().batch(4),
             lambda a: a().batch_with(lambda frame: [[0], [1]]),
-            "leaves it to a sampler",
+            "which samples batch_with.. gives",
         ),
         (
             lambda a: a().take(20).where("json.n", [1, 2, 3]).batch(1),
@@ -269,43 +268,37 @@ def test_a_damaged_history_is_refused(read):
         Run(read("a").batch(4), state | {"history": state["history"][:-20]})
 
 
-def test_a_stored_state_of_version_2_resumes():
-    stored = json.loads(Path(__file__).with_name("state-2.json").read_text())
-    assert Run(stored_run(3), stored["state"]).keys(12) == stored["keys"].split()
+@pytest.mark.parametrize("windowed", [False, True])
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_whole_groups_go_on_when_shards_are_added(shards, keys, steps, windowed):
+    def groups(count):
+        samples = wdsray.read(list(shards["a"])[:count])
+        return (samples.window(8) if windowed else samples).shuffle().decode().batch_by("json.n")
+
+    seen, state = after(steps, groups(3))
+    rest = list(iter(Run(groups(5), state, adapt=True).step, []))
+    assert all(len({key[3:] for key in batch}) == 1 for [batch] in rest)
+    assert sorted(seen + flat(flat(rest))) == keys("a")
 
 
-def stored_run(change):
-    """The pipeline after each change of the run that state-2.json is from, two steps apart."""
-    samples = wdsray.read(released.STORED / "media" / ("*.tar" if change else "1.tar")).shuffle()
-    weights = wdsray.Schedule({0: [1, 1], 50: [1, change + 1]}, ramp=True)
-    mixed = wdsray.mix(samples.split({"a": 1, "b": 1}), weights, "all_exhausted")
-    return mixed.batch_by("cls", 2) if change == 2 else mixed.batch(change + 2)
+def test_a_table_that_gains_rows_for_other_keys_is_no_change(read, keys):
+    def joined(names, dose=0):
+        table = pd.DataFrame({"key": names, "arm": [len(key) + int(key[1]) % 2 for key in names]})
+        return read("a").join(table.assign(dose=dose), on="key").batch_by("arm", 3)
+
+    _, state = after(2, joined(keys("a")))
+    grown = Run(joined(keys("b") + keys("a") + keys("c")), state)
+    assert grown.changes == []
+    assert grown.batches(20) == Run(joined(keys("a"))).batches(22)[2:]
+
+    with pytest.raises(wdsray.WdsrayError, match="other rows in a joined table"):
+        Run(joined(keys("a"), dose=1), state)
+    changes = Run(joined(keys("a"), dose=1), state, adapt=True).changes
+    assert changes == ["the samples have other rows in a joined table"]
 
 
-def version_1(state):
-    return {name: part for name, part in state.items() if name != "history"} | {"format": 1}
-
-
-def test_released_states_resume_and_can_be_adapted():
-    pinned, pipelines = json.loads(released.PINNED.read_text()), released.pipelines()
-    for name in ("shuffle", "window", "groups", "join", "draws", "mix", "mix of batches"):
-        state = pinned[name]["state"] | {"step": 1, "batch": 1}
-        assert state["format"] == 1
-        rest = Run(pipelines[name], state).rest_of_epoch()
-        adapted = Run(pipelines[name].with_epoch(500), state, adapt=True).keys(40)
-        assert len(adapted) > len(rest) > 0
-        if name in ("shuffle", "window", "groups", "join"):
-            assert sorted(adapted[: len(rest)]) == sorted(rest), name
-
-
-def test_version_1_takes_new_sources_and_weights_but_not_new_shards(read, keys):
-    def mixed(weights, part=slice(None)):
-        sources = {name: read(name, part) for name in "abc"[: len(weights)]}
-        return wdsray.mix(sources, weights, ONCE_EACH).batch(4)
-
-    seen, state = after(4, mixed([1, 1]))
-    seen += Run(mixed([1, 3, 2]), version_1(state), adapt=True).rest_of_epoch()
-    assert sorted(seen) == keys("a") + keys("b") + keys("c")
-    for other in (mixed([1, 1], slice(4)), mixed([1])):
-        with pytest.raises(wdsray.WdsrayError, match=r"(?s)version 1.*load it into the pipeline"):
-            Run(other, version_1(state), adapt=True)
+def test_a_steps_text_decides_nothing(read, monkeypatch):
+    _, state = after(2, read("a").batch(4))
+    monkeypatch.setattr(PlanStep, "text", "a step")
+    assert Run(read("a").batch(4), state).changes == []
+    assert Run(read("a").batch(5), state, adapt=True).changes[0] == "batch(4) is now a step"

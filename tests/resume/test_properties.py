@@ -19,6 +19,12 @@ BATCHINGS = [
     lambda samples: samples.batch_by_length("json.tokens", 20),
     lambda samples: samples.batch_packed("json.tokens", 12, 2),
 ]
+# These need an end, so `regrouped` cannot use them.
+WHOLE_GROUPS = [
+    lambda samples: samples.batch_by("json.tokens"),
+    lambda samples: samples.batch_by("json.tokens", 3, even=True),
+    lambda samples: samples.batch_by("json.tokens", 2, together=True),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -152,11 +158,13 @@ def test_what_shuffles_and_batch_steps_held_back_comes_first(shards, seed):
         assert {seen[key] for key in keys} == {round(run.passes()[name], 6)}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(10))
 def test_an_epoch_stays_one_pass_while_batch_steps_change_and_shards_are_added(shards, seed):
     rng, state, paths, epochs = random.Random(seed), None, list(shards["c"]), defaultdict(list)
     for count in (2, 2, 3, 3, 4, 5, 5, 5):
-        batches = rng.choice(BATCHINGS)(read(rng, "c", rng.sample(paths[:count], count)))
+        batches = rng.choice(BATCHINGS + WHOLE_GROUPS)(
+            read(rng, "c", rng.sample(paths[:count], count))
+        )
         run = Run(batches, state, adapt=True, ranks=rng.randint(1, 2))
         for _ in range(rng.randint(0, 5)):
             epochs[run.position.epoch] += run.keys(1)

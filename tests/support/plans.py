@@ -7,6 +7,7 @@ import pyarrow as pa
 import wdsray
 from wdsray.plan.ranks import Position
 from wdsray.plan.selection import ROW_BITS, ROW_MASK
+from wdsray.plan.tree import Plan
 
 _LOG_NORMAL = np.random.default_rng(0).lognormal(np.log(400), 0.9, 100_003).clip(1, 2048)
 
@@ -57,7 +58,7 @@ class Imagined:
 
 
 def order_of(chain):
-    return chain._pipeline.order(Imagined(chain._pipeline))
+    return Plan(chain._pipeline.tree, Imagined(chain._pipeline)).order
 
 
 def items(order, epoch=0, positions=None):

@@ -96,9 +96,7 @@ def loaded(batches, **options):
                 info = loader.info
                 steps.append([batch, info.epoch, info.step, info.keys, info.padding, info.passes])
                 states.append(loader.state_dict())
-    # Later versions of the state hold all that version 1 did.
-    state = {name: value for name, value in states[-1].items() if name != "history"}
-    return {"batches": digest(steps), "state": state | {"format": 1}}
+    return {"batches": digest(steps), "state": states[-1]}
 
 
 def iterated():

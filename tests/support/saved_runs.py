@@ -87,6 +87,7 @@ def runs():
         "sampler": [s.batch_with(pairs, "group", seed=5)],
         "sampler with keys": [s.batch_with([[3, 1], [0], [2, 1], [1]], keys=table()["key"])],
         "mix": [wdsray.mix(halves(s), [3, 1], "all_exhausted", seed=6).shuffle().batch(6)],
+        "once each": [wdsray.mix({"p": first, "q": second}, stop=ONCE_EACH).shuffle().batch(4)],
         "mix of batches": [wdsray.mix(tasks, max_passes={"x": 1.5}).repeat(2)],
         "nested mix": [wdsray.mix(nested, stop="never").window(8).batch(5).with_epoch(4)],
         "schedule": [wdsray.mix(halves(mixed), ramp, "never").batch(5)],

@@ -10,7 +10,7 @@ import numpy as np
 
 from wdsray.api.chain import Chain
 from wdsray.common import checks
-from wdsray.pipeline.map_batches import MapBatchesStep
+from wdsray.pipeline.pipeline import MapBatchesStep
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Tail
 from wdsray.reader.failures import Failures

@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from wdsray.api.batches import Batches
 from wdsray.api.chain import MISSING, Chain, Columns
+from wdsray.columns.indexed import ShardSource
 from wdsray.common import checks
 from wdsray.errors import examples
-from wdsray.pipeline.pipeline import ShardSource
-from wdsray.plan.batch_by import BatchByStep, Grouping, Quota
+from wdsray.plan.batch_by import BatchByStep
 from wdsray.plan.batch_by_length import BatchByLengthStep
 from wdsray.plan.batch_fixed import FixedBatchStep
 from wdsray.plan.batch_packed import BatchPackedStep
@@ -65,7 +65,8 @@ class BatchMethods(Chain):
         """Make each batch from one group of samples: all of it, or a piece of it.
 
         After `shuffle`, the batches come in a new random order on each pass. `loader.info.group`
-        names a batch's group, and `loader.stats()` counts the samples that were reused.
+        names a batch's group, and `loader.stats()` counts the samples that were reused. After a
+        `window`, whole groups and quotas are cut from the index, and windows hold whole batches.
 
         Example:
             >>> plates = samples.shuffle().batch_by("json.experiment", 4, quota=("cls", {0: 1}))
@@ -95,17 +96,19 @@ class BatchMethods(Chain):
             raise ValueError(f"batch_by({name}=) is about the pieces of a group, so it needs size=")
         if even and drop_last:
             raise ValueError("batch_by(even=True) leaves no short piece to drop: omit drop_last")
-        grouping = Grouping(
+        quota_column, counts = ("", ()) if quota is None else _quota(quota, size or 0, columns)
+        step = BatchByStep(
             columns,
             size,
             bool(drop_last),
             checks.one_of("missing", missing, MISSING),
-            None if quota is None else _quota(quota, size or 0, columns),
+            quota_column,
+            counts,
             groups,
             bool(even),
             bool(together),
         )
-        return self._batched(BatchByStep(grouping), collate)
+        return self._batched(step, collate)
 
     def batch_by_length(
         self,
@@ -212,7 +215,10 @@ class BatchMethods(Chain):
         return Batches(self._pipeline.each_leaf(collated).then(step))
 
 
-def _quota(given: Any, size: int, columns: tuple[str, ...]) -> Quota:
+def _quota(
+    given: Any, size: int, columns: tuple[str, ...]
+) -> tuple[str, tuple[tuple[Any, int], ...]]:
+    """The column, and its values paired with their counts."""
     column, counts = given if isinstance(given, tuple | list) and len(given) == 2 else (None, None)
     fix = f"quota={given!r:.80}: give a column and counts by value, as ('role', {{'negcon': 8}})"
     if not isinstance(column, str) or not isinstance(counts, Mapping) or not counts:
@@ -225,7 +231,7 @@ def _quota(given: Any, size: int, columns: tuple[str, ...]) -> Quota:
     numbers = tuple(checks.whole(f"quota[{value!r}]", count) for value, count in counts.items())
     if sum(numbers) >= size:
         raise ValueError(f"quota: {sum(numbers)} of size={size} leaves no room for other samples")
-    return Quota(column, values, numbers)
+    return column, tuple(zip(values, numbers, strict=True))
 
 
 def _keys(given: Any) -> pa.Array:

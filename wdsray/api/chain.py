@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from wdsray.common import checks
 from wdsray.errors import WdsrayError
-from wdsray.pipeline.epochs import RepeatStep, TakeStep, WithEpochStep
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
+from wdsray.plan.repeat import RepeatStep
 from wdsray.plan.step import PlanStep
+from wdsray.plan.take import TakeStep, WithEpochStep
 from wdsray.reader.result import BatchResult
 
 Columns = str | Sequence[str]
@@ -73,10 +74,10 @@ class Chain:
         return self._then(WithEpochStep(checks.whole("n", n)))
 
     def __len__(self) -> int:
-        """The true count in the first epoch."""
+        """The true count in the first epoch, with the shards that the first lookup found."""
         if self._pipeline.traits.endless:
             raise TypeError("an endless stream has no len(): add with_epoch(n) or take(n)")
-        return Planner(self._pipeline).order.length(0)
+        return self._planner.order.length(0)
 
     def __bool__(self) -> bool:
         return True
@@ -103,7 +104,7 @@ class Chain:
 
     @cached_property
     def _planner(self) -> Planner:
-        """For lookups, which would be slow if each listed the shards."""
+        """For `len` and lookups, which would be slow if each listed the shards and planned anew."""
         return Planner(self._pipeline)
 
     def _position(self, index: Any) -> int:

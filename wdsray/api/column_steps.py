@@ -13,16 +13,15 @@ from wdsray.api.chain import MISSING, Chain, Columns
 from wdsray.columns.attach import Attach, AttachStep
 from wdsray.columns.chunk import Chunk, Slice
 from wdsray.columns.computed import AddComputed, Computed, ComputedStep
+from wdsray.columns.indexed import Branch, ColumnProvider, ShardSource
 from wdsray.columns.join import Duplicates, Join, JoinStep
-from wdsray.columns.provider import ColumnProvider
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
-from wdsray.pipeline.filters import SplitStep, WhereStep
-from wdsray.pipeline.pipeline import Branch, ShardSource
 from wdsray.plan.groups import Missing
+from wdsray.plan.split import SplitStep
 from wdsray.plan.step import PlanStep
-from wdsray.plan.subset import Share
+from wdsray.plan.where import WhereStep
 from wdsray.reader.steps import AddColumns, Select, ToTuple
 
 
@@ -92,7 +91,13 @@ class ColumnMethods(Chain):
         for step in (s for b in self._pipeline.branches() for s in b.leaf.recipe.steps):
             if isinstance(step, Select | ToTuple):
                 raise ValueError(f"{step.text} would drop the fields: put attach() before it")
-        attach = Attach.of(other._pipeline)
+        side, steps = other._pipeline.root, other._pipeline.all_steps()
+        if not isinstance(side, ShardSource) or any(type(step) is not Select for _, step in steps):
+            raise ValueError(
+                "attach(): give shards as read() gives them, or after select(). Other steps go "
+                "after attach(), where they see the fields of both"
+            )
+        attach = Attach(side)
         return self._add(lambda _: attach, AttachStep(attach, missing))
 
     def with_column(self, name: str, fn: Callable[[Any], Any]) -> Self:
@@ -216,11 +221,10 @@ class ColumnMethods(Chain):
         edges = [0.0, *accumulate(shares.values())]
         if not edges[-1]:
             raise ValueError("split(): give at least one part a share above 0")
-        # A part that is split again needs another hash, since it holds one range of the first.
         depth = max(len(b.find(SplitStep)) for b in self._pipeline.branches())
         parts = {}
         for name, (low, high) in zip(shares, pairwise(e / edges[-1] for e in edges), strict=True):
-            parts[name] = self._then(SplitStep(Share(name, columns, low, high, seed, depth)))
+            parts[name] = self._then(SplitStep(columns, low, high, seed, name, depth))
         return parts
 
 

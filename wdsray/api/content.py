@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from wdsray.api.chain import Chain
+from wdsray.columns.indexed import ShardSource
 from wdsray.common import checks
 from wdsray.common.field_names import FieldName
 from wdsray.media.audio_video.decode_options import Audio, Video
 from wdsray.media.decoder import Decoder, ImageOption
-from wdsray.pipeline.pipeline import ShardSource
 from wdsray.reader import steps as content
 
 

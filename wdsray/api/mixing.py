@@ -11,10 +11,10 @@ from wdsray.api.batches import Batches
 from wdsray.api.samples import Samples
 from wdsray.common import checks
 from wdsray.errors import examples
-from wdsray.pipeline.mixture import Mixture, WeighStep
-from wdsray.pipeline.pipeline import Pipeline
-from wdsray.plan.mix import Stop
+from wdsray.pipeline.pipeline import Mixture, Pipeline
+from wdsray.plan.mix import MixStep, Stop
 from wdsray.plan.schedule import Row, Schedule, Shares, Weights
+from wdsray.plan.weigh import WeighStep
 
 Mixable = TypeVar("Mixable", Samples, Batches)
 
@@ -70,15 +70,18 @@ def mix(
         if not isinstance(weigh_by, str) or not weigh_by:
             raise TypeError(f"weigh_by={weigh_by!r:.80}: give a column such as 'wav.duration'")
         pipelines = {name: source.then(WeighStep(weigh_by)) for name, source in pipelines.items()}
-    mixture = Mixture(
-        pipelines,
-        _shares(weights, names),
+    shares = _shares(weights, names)
+    step = MixStep(
+        tuple(names),
+        shares.points,
+        shares.rows,
+        shares.ramp,
         checks.one_of("stop", stop, get_args(Stop)),
         _caps(max_passes, names),
         checks.whole("seed", seed, 0),
         weigh_by,
     )
-    pipeline = Pipeline(mixture)
+    pipeline = Pipeline(Mixture(pipelines, step))
     if kinds == {Samples}:  # They will share batches, and so tasks.
         _ = pipeline.readers
     _ = pipeline.traits

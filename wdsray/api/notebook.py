@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from wdsray.columns.indexed import ShardSource
 from wdsray.errors import WdsrayError
 from wdsray.media.decoder import Decoder
 from wdsray.media.imaging.thumbnails import thumbnail
-from wdsray.pipeline.pipeline import Pipeline, ShardSource
+from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.reader.failures import Policy
 from wdsray.reader.read import read_locally

@@ -71,4 +71,6 @@ class OrderMethods(Chain):
         """
         columns = () if balance is None else checks.names("balance", balance)
         checks.one_of("missing", missing, MISSING)
-        return self._then(ResampleStep(checks.whole("seed", seed, 0), columns, missing))
+        return self._then(
+            ResampleStep(checks.whole("seed", seed, 0), columns, missing if columns else None)
+        )

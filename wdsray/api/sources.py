@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wdsray.api.samples import Samples
+from wdsray.columns.indexed import ShardSource
 from wdsray.columns.key_pattern import KeyPattern
 from wdsray.common import checks
 from wdsray.common.limits import Limits
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
-from wdsray.pipeline.pipeline import Pipeline, ShardSource
+from wdsray.pipeline.pipeline import Pipeline
 from wdsray.reader.failures import OnError, Policy
 from wdsray.reader.resources import Readers
 from wdsray.storage import urls as url_rules

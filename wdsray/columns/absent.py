@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from wdsray.columns.indexed import Branch, IndexedSource
 from wdsray.columns.selected import AddSelected
 from wdsray.common.field_names import PLACE, dotted, suggestion
 from wdsray.errors import DataError, WdsrayError, examples, warn
 from wdsray.index.column_parts import readings
 from wdsray.media import metadata
-from wdsray.pipeline.filters import WhereStep
-from wdsray.plan.step import PlanStep
 from wdsray.reader.steps import Map
 from wdsray.storage.ranges import fetch
-
-if TYPE_CHECKING:
-    from wdsray.columns.indexed import IndexedSource
-    from wdsray.pipeline.pipeline import Branch
 
 _LOOKED_AT = 16  # samples
 
@@ -37,16 +32,9 @@ def check_all(
             fatal |= dict.fromkeys(step.required if isinstance(step, AddSelected) else (), True)
         for planned in branch.steps:
             for column in planned.reads:
-                fatal[column] = fatal.get(column) or not _expects_gaps(planned)
+                fatal[column] = fatal.get(column) or not planned.expects_gaps
     for column, is_fatal in fatal.items():
         _check(leaves, column, fatal=is_fatal)
-
-
-def _expects_gaps(step: PlanStep) -> bool:
-    """Whether the user has said what to do with samples that lack the step's columns."""
-    if isinstance(step, WhereStep):
-        return not callable(step.test) and None in step.test
-    return getattr(step, "missing", None) == "keep"
 
 
 def _check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None:

@@ -4,45 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.indexed import ColumnProvider, IndexedSource, ShardSource
 from wdsray.columns.rows import Column, Side
 from wdsray.columns.tables import matching
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.pipeline.pipeline import Pipeline, ShardSource
 from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Metadata, Order
-from wdsray.plan.step import FilterStep, PlanStep, call
+from wdsray.plan.step import FilterStep, PlanStep, Record, call, record_of
 from wdsray.plan.subset import Subset
-from wdsray.reader.steps import Select
 from wdsray.storage.urls import redact
-
-if TYPE_CHECKING:
-    from wdsray.columns.indexed import IndexedSource
 
 
 @dataclass(frozen=True)
 class Attach(ColumnProvider):
     other: ShardSource
-
-    @classmethod
-    def of(cls, pipeline: Pipeline) -> Attach:
-        other = pipeline.root
-        plain = isinstance(other, ShardSource) and not pipeline.steps
-        if not plain or not all(
-            type(s) is Select for s in pipeline.branches()[0].leaf.recipe.steps
-        ):
-            raise ValueError(
-                "attach(): give shards as read() gives them, or after select(). Other steps go "
-                "after attach(), where they see the fields of both"
-            )
-        return cls(pipeline.branches()[0].leaf)
 
     @property
     def name(self) -> str:
@@ -89,6 +70,12 @@ class AttachStep(FilterStep):
 
     attach: Attach
     missing: Missing
+
+    method = "attach"
+
+    def record(self) -> Record:
+        selects = [record_of("Select", step) for step in self.attach.other.recipe.steps]
+        return super().record() | {"selects": selects}
 
     @property
     def text(self) -> str:

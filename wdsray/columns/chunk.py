@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.indexed import ColumnProvider, IndexedSource
 from wdsray.columns.rows import Column, PieceRows
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.plan.order import Metadata, Order
-from wdsray.plan.step import FilterStep, PlanStep, call
+from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Expand, Subset, piece_columns
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.steps import AddColumns, ContentStep, Context, Decode, Map
-
-if TYPE_CHECKING:
-    from wdsray.columns.indexed import IndexedSource
 
 _WHOLE = "__chunk_whole__"
 _MOST_PIECES = 10_000_000  # Of one sample. More than that means a damaged length.
@@ -35,11 +32,9 @@ class Chunk(ColumnProvider, FilterStep):
 
     column: str
     size: float
-    overlap: float
+    overlap: float = 0
 
-    @property
-    def text(self) -> str:
-        return call("chunk", self.column, self.size, overlap=self.overlap)
+    method = "chunk"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -78,6 +73,9 @@ class Chunk(ColumnProvider, FilterStep):
             name: Column(lambda rows: pa.array(np.minimum(stop(rows) - start(rows), self.size))),
         }
         return self.text
+
+    def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
+        return _with_slice_placed(recipe, fields)
 
     def _lengths(self, values: pa.Array) -> np.ndarray:
         """With -1 where there is none."""
@@ -162,7 +160,7 @@ class Slice(AddColumns):
         )
 
 
-def with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:
+def _with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:
     """The slice waits for the first `decode`. Recordings and videos are cut by that instead."""
     steps = list(recipe.steps)
     cut = next((step for step in steps if isinstance(step, Slice)), None)

@@ -15,8 +15,8 @@ from zlib import crc32
 
 import numpy as np
 
-from wdsray.columns.indexed import IndexedMetadata, IndexedSource
-from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
+from wdsray.columns.lookup import IndexedMetadata
 from wdsray.columns.requests import request_for
 from wdsray.columns.rows import Column
 from wdsray.common import arrow
@@ -28,11 +28,9 @@ from wdsray.common.walk import digest_of
 from wdsray.errors import DataError, SampleError, WdsrayError
 from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
-from wdsray.pipeline.epochs import TakeStep
-from wdsray.pipeline.pipeline import Branch
 from wdsray.plan.order import Metadata, Order, Stored
 from wdsray.plan.selection import Selection
-from wdsray.plan.step import FilterStep, PlanStep, call
+from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Subset
 from wdsray.reader.read import read
 from wdsray.reader.recipe import Recipe
@@ -62,7 +60,7 @@ class Computed(ColumnProvider):
     def of(cls, name: str, function: Callable[[Any], Any], branch: Branch) -> Computed:
         filters: list[PlanStep] = []
         for place, step in enumerate(branch.steps):
-            takes_first = isinstance(step, TakeStep) and place == len(filters) and not branch.source
+            takes_first = step.fixed_subset and place == len(filters) and not branch.source
             filters += [step] if takes_first or isinstance(step, FilterStep) else []
         return cls(name, Recipe((*branch.leaf.recipe.steps, _Evaluate(function))), tuple(filters))
 
@@ -76,7 +74,7 @@ class Computed(ColumnProvider):
         for step in self.filters:
             order = step.order(order, ())
         wanted = order.whole(0).ids - rows.first
-        identity = digest_of([self.recipe.steps, source.source, source.history])
+        identity = digest_of([self.recipe.steps, source.source, source.versions])
         places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
         places[wanted], arrays, done = np.arange(len(wanted)), [], 0
         for shard, part in _Cache(source, self.recipe, wanted, identity).parts():
@@ -96,9 +94,7 @@ class ComputedStep(FilterStep):
 
     name: str
 
-    @property
-    def text(self) -> str:
-        return call("with_column", self.name)
+    method = "with_column"
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Subset(parent, self._keep)

@@ -1,40 +1,106 @@
-"""Answers a plan's questions from the catalogs and the added columns of a pipeline's leaves."""
+"""One `read`: as the user wrote it, and with its shards indexed and its columns added."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from wdsray.columns import selected
-from wdsray.columns.chunk import with_slice_placed
-from wdsray.columns.join import Join
-from wdsray.columns.key_pattern import KeyPattern
 from wdsray.columns.rows import Column, PieceRows, Rows, Side
 from wdsray.common import arrow
-from wdsray.common.arrays import Ints, Mask, by_label, inverse
+from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE, FieldName
-from wdsray.errors import DataError, SampleError, WdsrayError, examples
+from wdsray.errors import DataError, WdsrayError, examples
 from wdsray.index.catalog import Catalog
 from wdsray.index.column_parts import readings
 from wdsray.index.indexer import IndexJob
-from wdsray.pipeline.pipeline import Branch, ShardSource
-from wdsray.plan.selection import ROW_BITS, ROW_MASK
+from wdsray.index.shardset import ShardSet
+from wdsray.plan.step import PlanStep
 from wdsray.plan.window import WindowStep
-from wdsray.reader.failures import Failures
+from wdsray.reader.failures import Failures, Policy
 from wdsray.reader.recipe import Recipe
+from wdsray.reader.resources import Readers
 from wdsray.storage.access import Shard
 from wdsray.workers import jobs as workers
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 
 Work = Callable[[Any], Any]
 Results = Iterator[tuple[int, Any]]  # Each job's number and result, in any order.
+
+
+S = TypeVar("S", bound=PlanStep)
+
+
+class ColumnProvider(ABC):
+    """Adds columns, fields of other shards, or pieces to the samples of a read.
+
+    It holds only its arguments, so it is picklable.
+
+    Attributes:
+        from_key: Whether its columns are parts of the samples' keys.
+    """
+
+    from_key: ClassVar[bool] = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The columns that it adds."""
+        return ()
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Other names that it gives to columns, where those names are free."""
+        return {}
+
+    @abstractmethod
+    def apply(self, source: IndexedSource) -> str:
+        """Add to `source.rows`. Returns a text that changes whenever what it adds may."""
+
+    def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
+        """The content steps as the reader must run them, now that the stored fields are known."""
+        return recipe
+
+    def table_digest(self, source: IndexedSource) -> str:
+        """A digest of the values that it brings from outside the shards, for saved states."""
+        return ""
+
+
+@dataclass(frozen=True)
+class ShardSource:
+    """One `read`, with all that the reader does to its samples. These are the tree's leaves."""
+
+    shards: ShardSet
+    policy: Policy
+    readers: Readers
+    recipe: Recipe = field(default_factory=Recipe)
+    providers: tuple[ColumnProvider, ...] = ()
+
+    @property
+    def selects_columns(self) -> bool:
+        """Whether its content steps may select a column, and so need the index."""
+        added = [name for provider in self.providers for name in provider.names]
+        return bool(selected.candidates(self.recipe, added))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A leaf, with its name in the mixes above it and all the steps that apply to it."""
+
+    leaf: ShardSource
+    source: str | None
+    steps: tuple[PlanStep, ...]
+
+    def find(self, kind: type[S]) -> list[S]:
+        """Its steps of one kind."""
+        return [step for step in self.steps if isinstance(step, kind)]
 
 
 class IndexedSource:
@@ -46,7 +112,7 @@ class IndexedSource:
         fields: The stored fields, also attached ones, with the number of samples that have each.
         stored_rows: The samples as they are stored.
         rows: The samples that it delivers: the stored ones, or their pieces.
-        history: A text for each addition, which changes whenever what it adds may.
+        versions: For each provider, a text that changes whenever what it adds may.
         recipe: The leaf's content steps, as the reader runs them.
     """
 
@@ -71,10 +137,10 @@ class IndexedSource:
         self.stored_rows = self.rows = Rows(self.catalog)
         label = pa.scalar(self.source, pa.string())
         self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
-        self.history: list[str] = []
-        for addition in providers:
+        self.versions: list[str] = []
+        for provider in providers:
             self._refuse_clashes()
-            self.history.append(addition.apply(self))
+            self.versions.append(provider.apply(self))
         self._refuse_clashes()
         self.recipe = self.readable(self.leaf.recipe)
 
@@ -101,6 +167,10 @@ class IndexedSource:
         where = {"shards": shards, "remote": remote, "readers": self.leaf.readers}
         return workers.run(label, work, jobs, local=self._local, **where)  # type: ignore[arg-type]
 
+    @property
+    def table_digests(self) -> list[str]:
+        return list(filter(None, (one.table_digest(self) for one in self.leaf.providers)))
+
     def expand(self, pieces: PieceRows) -> PieceRows:
         self.rows = pieces
         return pieces
@@ -125,7 +195,9 @@ class IndexedSource:
             return not is_field and self.knows(name)
 
         recipe = selected.with_selected(recipe, self._selectable, is_column)
-        return with_slice_placed(recipe, self.fields)
+        for provider in self.leaf.providers:
+            recipe = provider.adjusted(recipe, self.fields)
+        return recipe
 
     def leave_out(self, errors: Sequence[DataError]) -> None:
         """Report samples that the plan cannot use, and hold them against the failure budget."""
@@ -155,7 +227,7 @@ class IndexedSource:
 
     def is_from_key(self, column: str) -> bool:
         """Whether the column is the sample's place, or a part of its key."""
-        patterns = (one for one in self.leaf.providers if isinstance(one, KeyPattern))
+        patterns = (one for one in self.leaf.providers if one.from_key)
         return column in PLACE or any(column in pattern.names for pattern in patterns)
 
     @property
@@ -196,65 +268,3 @@ class IndexedSource:
     def unreadable(self, column: str, rows: Ints) -> Mask:
         found, local = self._column(column, rows)
         return found.unreadable(local)
-
-
-class IndexedMetadata:
-    """The `Metadata` of some leaves. With `threaded`, planning runs beside the caller's code."""
-
-    def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
-        self.leaves, self._sandbox = leaves, workers.Sandbox() if threaded else None
-        self._rejected: set[int] = set()
-
-    @property
-    def provenance(self) -> list[str]:
-        """What decides the samples' contents, beyond their own shards and the steps' texts."""
-        pairs = (
-            p for leaf in self.leaves for p in zip(leaf.leaf.providers, leaf.history, strict=True)
-        )
-        return [text for addition, text in pairs if not isinstance(addition, Join)]
-
-    def by_leaf(self, ids: Ints) -> Iterator[tuple[IndexedSource, Ints, Ints | slice]]:
-        """Each leaf that has some of the ids, their rows there, and their places among `ids`."""
-        if len(self.leaves) == 1:
-            yield self.leaves[0], ids, slice(None)
-            return
-        for number, places in by_label(ids >> ROW_BITS):
-            yield self.leaves[number], ids[places] & ROW_MASK, places
-
-    def gather(self, ids: Ints, column_of: Callable[[IndexedSource, Ints], pa.Array]) -> pa.Array:
-        """One array from what `column_of` gives for each leaf's rows, in the order of `ids`."""
-        groups = list(self.by_leaf(ids))
-        parts = [column_of(leaf, rows) for leaf, rows, _ in groups]
-        if len(parts) == 1:
-            return parts[0]
-        joined = arrow.concat([arrow.decoded(part) for part in parts])
-        return joined.take(inverse([places for _, _, places in groups])) if parts else joined
-
-    def count(self, leaf: int) -> int:
-        return len(self.leaves[leaf].catalog)
-
-    def values(self, column: str, ids: Ints) -> pa.Array:
-        return self.gather(ids, lambda leaf, rows: leaf.values(column, rows))
-
-    def unreadable(self, column: str, ids: Ints) -> Mask:
-        mask = np.zeros(len(ids), bool)
-        for leaf, rows, places in self.by_leaf(ids):
-            mask[places] = leaf.unreadable(column, rows)
-        return mask
-
-    def frame(self, columns: Sequence[str], ids: Ints) -> pd.DataFrame:
-        import pandas as pd
-
-        names = dict.fromkeys([*PLACE, *columns])
-        return pd.DataFrame({name: arrow.to_series(self.values(name, ids)) for name in names})
-
-    def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
-        new = np.array([i for i in np.unique(ids).tolist() if i not in self._rejected], np.int64)
-        for leaf, rows, _ in self.by_leaf(new) if len(new) else ():
-            places = zip(*(arrow.to_python(leaf.values(n, rows)) for n in PLACE[:2]), strict=True)
-            leaf.leave_out([SampleError(problem, fix, url, key, column) for key, url in places])
-        self._rejected.update(new.tolist())
-
-    def isolated(self, function: Callable[[], Any]) -> Any:
-        # Beside a training loop, the global generators are in use: dropout draws from them.
-        return self._sandbox(function) if self._sandbox else function()

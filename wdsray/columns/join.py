@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.indexed import ColumnProvider, IndexedSource
 from wdsray.columns.rows import Column, PieceRows, Rows
 from wdsray.columns.tables import matching
 from wdsray.common import arrow
@@ -23,11 +23,10 @@ from wdsray.errors import WdsrayError, examples, warn
 from wdsray.media.values import kind_of
 from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Metadata, Order
-from wdsray.plan.step import FilterStep, PlanStep, call
+from wdsray.plan.step import FilterStep, PlanStep, Record, call
 from wdsray.plan.subset import Expand, Subset
 
 if TYPE_CHECKING:
-    from wdsray.columns.indexed import IndexedSource
     from wdsray.columns.tables.table import Table
 
 Duplicates = Literal["error", "drop", "keep", "expand"]
@@ -47,7 +46,7 @@ class Join(ColumnProvider):
         kinds: The types that those had, or None for the cells of a text file.
         columns: Its other columns.
         starts: Where each combination's rows start, and the last end. None if each has one row.
-        digest: Of its values, for saved states.
+        digest: Of all its values.
     """
 
     name: str
@@ -122,6 +121,21 @@ class Join(ColumnProvider):
             source.rows.columns[name] = Column(partial(values, column))
         return f"{self.match_column}{self.names}"
 
+    def table_digest(self, source: IndexedSource) -> str:
+        """Only the rows that the samples match count, so the table may gain rows for others."""
+        rows = source.rows
+        while self.match_column not in rows.columns and isinstance(rows, PieceRows):
+            rows = rows.parent
+        matches = rows.whole(self.match_column).to_numpy()
+        used = np.bincount(matches[matches >= 0], minlength=len(self.keys[0])) > 0
+        if used.all():
+            return self.digest
+        counts = np.ones(len(used), np.int64) if self.starts is None else np.diff(self.starts)
+        arrays = [keys.filter(used) for keys in self.keys]
+        arrays += [column.filter(used.repeat(counts)) for column in self.columns.values()]
+        bounds = [] if self.starts is None else [pa.array(np.append(0, np.cumsum(counts[used])))]
+        return _digest([*arrays, *bounds])
+
     def _match(self, source: IndexedSource, rows: Rows) -> Ints:
         ours = [rows.whole(source.stored_name(column)) for column in self.on]
         if self.reads == ("__key__",):
@@ -154,6 +168,13 @@ class JoinStep(FilterStep):
 
     join: Join
     missing: Missing
+
+    method = "join"
+
+    def record(self) -> Record:
+        """A state pins the table's values apart from this, with `Join.table_digest`."""
+        expand = self.join.starts is not None
+        return super().record() | {"on": list(self.join.reads), "expand": expand}
 
     @property
     def text(self) -> str:

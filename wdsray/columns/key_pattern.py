@@ -6,19 +6,15 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.provider import ColumnProvider
+from wdsray.columns.indexed import ColumnProvider, IndexedSource
 from wdsray.columns.rows import Column
+from wdsray.common.arrays import Ints
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
-
-if TYPE_CHECKING:
-    from wdsray.columns.indexed import IndexedSource
-    from wdsray.common.arrays import Ints
 
 _BLOCK = 1 << 18  # keys
 
@@ -28,6 +24,8 @@ class KeyPattern(ColumnProvider):
     """A group's column holds text, and is null where the group matches nothing."""
 
     pattern: str
+
+    from_key = True
 
     def __post_init__(self) -> None:
         fix = (

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsray.columns.indexed import IndexedMetadata, IndexedSource
+from wdsray.columns.indexed import IndexedSource
+from wdsray.columns.lookup import IndexedMetadata
 from wdsray.columns.rows import Side
 from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds

@@ -8,7 +8,6 @@ from typing import Any
 
 from wdsray.common.field_names import FieldName
 from wdsray.media.metadata import is_column
-from wdsray.pipeline.pipeline import ShardSource
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.steps import (
     AddColumns,
@@ -37,11 +36,6 @@ def candidates(recipe: Recipe, added: Collection[str]) -> list[str]:
     """The names in a recipe that may mean columns. Only the index can tell for sure."""
     steps = with_selected(recipe, added, lambda name: True).steps
     return [name for step in steps if isinstance(step, AddSelected) for name in step.columns]
-
-
-def needs_index(leaf: ShardSource) -> bool:
-    """Whether the leaf's content steps may select a column."""
-    return bool(candidates(leaf.recipe, [name for one in leaf.providers for name in one.names]))
 
 
 def _named(step: ContentStep) -> list[FieldName]:

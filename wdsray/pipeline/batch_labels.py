@@ -34,12 +34,12 @@ def batch_labels(planner: Planner, epoch: int, numbers: Ints) -> list[BatchLabel
     starts = np.cumsum(selection.sizes) - selection.sizes
     reused = np.add.reduceat(selection.mark("reused"), starts).tolist()
     for leaf, chosen in by_label(selection.ids[starts] >> ROW_BITS):
-        for grouping in (step.grouping for step in steps[leaf]):
-            sizes = selection.sizes[chosen] if grouping.groups else np.ones_like(starts[chosen])
+        for step in steps[leaf]:
+            sizes = selection.sizes[chosen] if step.groups else np.ones_like(starts[chosen])
             ids = selection.batches(starts[chosen], sizes).ids
-            names = group_names(planner.metadata, grouping.columns, ids)
+            names = group_names(planner.metadata, step.columns, ids)
             bounds = pairwise([0, *np.cumsum(sizes).tolist()])
             for place, (start, stop) in zip(np.arange(len(starts))[chosen], bounds, strict=True):
                 own = [name for name, _ in groupby(names[start:stop])]
-                labels[place] = BatchLabel(own if grouping.groups else own[0], reused[place])
+                labels[place] = BatchLabel(own if step.groups else own[0], reused[place])
     return labels

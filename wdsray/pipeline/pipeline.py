@@ -1,53 +1,48 @@
-"""A pipeline as an immutable, picklable tree, and the order that it stands for."""
+"""A pipeline as an immutable, picklable tree of reads, mixes and steps."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import cast
 
-from wdsray.columns.provider import ColumnProvider
-from wdsray.common.rng import derive
+from wdsray.columns.indexed import Branch, ShardSource
 from wdsray.errors import examples
-from wdsray.index.shardset import ShardSet
-from wdsray.pipeline.map_batches import MapBatchesStep
-from wdsray.pipeline.mixture import Mixture
-from wdsray.plan.order import Metadata, Order, Stored, Traits
-from wdsray.plan.step import FilterStep, PlanStep
-from wdsray.reader.failures import Policy
-from wdsray.reader.recipe import Recipe
+from wdsray.plan.mix import MixStep
+from wdsray.plan.order import Metadata, Order, Traits
+from wdsray.plan.step import FilterStep, PlanStep, Record, record_of
+from wdsray.plan.tree import Plan, Tree
 from wdsray.reader.resources import Readers, combined
 from wdsray.reader.spec import BatchMap
 from wdsray.reader.steps import ContentStep
 from wdsray.storage.urls import redact
 
-S = TypeVar("S", bound=PlanStep)
+AnyStep = ContentStep | PlanStep | MixStep
 
 
 @dataclass(frozen=True)
-class ShardSource:
-    """One `read`, with all that the reader does to its samples. These are the tree's leaves."""
+class MapBatchesStep(PlanStep):
+    """`map_batches`. It is among the plan's steps because its place says whose batches it gets."""
 
-    shards: ShardSet
-    policy: Policy
-    readers: Readers
-    recipe: Recipe = field(default_factory=Recipe)
-    providers: tuple[ColumnProvider, ...] = ()
+    batch_map: BatchMap
+
+    method = "map_batches"
+    changes_order = False
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return parent
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A leaf, with its name in the mixes above it and all the steps that apply to it."""
+class Mixture:
+    """A mix as the root of a pipeline."""
 
-    leaf: ShardSource
-    source: str | None
-    steps: tuple[PlanStep, ...]
+    sources: Mapping[str, Pipeline]
+    step: MixStep
 
-    def find(self, kind: type[S]) -> list[S]:
-        """Its steps of one kind."""
-        return [step for step in self.steps if isinstance(step, kind)]
+    def each_source(self, change: Callable[[Pipeline], Pipeline]) -> Mixture:
+        return replace(self, sources={name: change(s) for name, s in self.sources.items()})
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class Pipeline:
     @cached_property
     def traits(self) -> Traits:
         """Raises ValueError if the steps cannot work together."""
-        return self.order(cast(Metadata, None)).traits
+        return Plan(self.tree, cast(Metadata, None)).order.traits
 
     def then(self, step: PlanStep) -> Pipeline:
         """This pipeline with one more step, which is refused now if it cannot work."""
@@ -107,25 +102,14 @@ class Pipeline:
         leaves = range(first, first + len(self.branches()))
         yield from ((s.batch_map, leaves) for s in self.steps if isinstance(s, MapBatchesStep))
 
-    def order(self, metadata: Metadata) -> Order:
-        return self._order(metadata, itertools.count(), 0, ())
-
-    def _order(
-        self, metadata: Metadata, leaves: Iterator[int], entropy: int, outer: tuple[PlanStep, ...]
-    ) -> Order:
-        """`outer` are the steps that follow the mixes that this pipeline is a source of."""
-        root, steps = self.root, self.steps + outer
-        if isinstance(root, ShardSource):
-            order: Order = Stored(metadata, next(leaves), entropy)
-        else:
-            sources = {
-                name: source._order(metadata, leaves, derive(entropy, root.seed, number), steps)
-                for number, (name, source) in enumerate(root.sources.items())
-            }
-            order = root.order(sources, steps)
-        for place, step in enumerate(self.steps, 1):
-            order = step.order(order, steps[place:])
-        return order
+    @property
+    def tree(self) -> Tree:
+        """All that decides the order."""
+        steps = tuple(step for step in self.steps if step.changes_order)
+        if isinstance(self.root, ShardSource):
+            return Tree(steps)
+        sources = {name: source.tree for name, source in self.root.sources.items()}
+        return Tree(steps, self.root.step, sources)
 
     def require_end(self, use: str) -> None:
         if self.traits.endless:
@@ -137,15 +121,29 @@ class Pipeline:
             start = f"read({examples(map(redact, self.root.shards.urls), 3)})"
             return ".".join([start, *self.describe()])
         sources = ", ".join(f"{name!r}: {source}" for name, source in self.root.sources.items())
-        start = self.root.text.replace("mix(", f"mix({{{sources}}}, ", 1)
+        start = self.root.step.text.replace("mix(", f"mix({{{sources}}}, ", 1)
         return ".".join([start, *(step.text for step in self.steps)])
 
-    def describe(self) -> list[str]:
-        """One line for each step. Saved states hold a digest of these."""
+    def all_steps(self) -> Iterator[tuple[tuple[str, ...], AnyStep]]:
+        """Every step, with the names of the nested sources that it belongs to."""
         if isinstance(self.root, ShardSource):
-            lines = [step.text for step in self.root.recipe.steps]
+            yield from (((), step) for step in self.root.recipe.steps)
         else:
-            sources = self.root.sources.items()
-            lines = [f"{name}: {line}" for name, source in sources for line in source.describe()]
-            lines.append(self.root.text)
-        return lines + [step.text for step in self.steps]
+            for name, source in self.root.sources.items():
+                yield from (((name, *names), step) for names, step in source.all_steps())
+            yield (), self.root.step
+        yield from (((), step) for step in self.steps)
+
+    def describe(self) -> list[str]:
+        """A line for each step, for people to read."""
+        return [": ".join([*names, step.text]) for names, step in self.all_steps()]
+
+    def records(self) -> list[tuple[tuple[str, ...], Record]]:
+        """`all_steps` as JSON, for saved states. A content step goes by the name of its class."""
+
+        def record(step: AnyStep) -> Record:
+            if isinstance(step, PlanStep | MixStep):
+                return step.record()
+            return record_of(type(step).__name__, step)
+
+        return [(names, record(step)) for names, step in self.all_steps()]

@@ -10,7 +10,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from wdsray.columns import absent, requests
-from wdsray.columns.indexed import IndexedMetadata, IndexedSource
+from wdsray.columns.indexed import IndexedSource
+from wdsray.columns.lookup import IndexedMetadata
 from wdsray.common import seeds
 from wdsray.common.arrays import Ints
 from wdsray.errors import SampleError, WdsrayError
@@ -18,6 +19,7 @@ from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.order import Order
 from wdsray.plan.selection import Selection
 from wdsray.plan.step import BatchStep
+from wdsray.plan.tree import Plan
 from wdsray.reader.failures import Failures
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.resources import Readers
@@ -37,6 +39,10 @@ class Planner:
         columns: Columns that the caller will ask for.
         threaded: Whether planning will run beside the caller's code.
         local: Whether to index in this process, however many shards there are.
+
+    Attributes:
+        plan: That of a fresh run.
+        order: The one to follow: the plan's, unless a state from a changed run was loaded.
     """
 
     def __init__(
@@ -53,7 +59,8 @@ class Planner:
         absent.check_all(branches, leaves, columns)
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
-        self.follow(pipeline.order(self.metadata))
+        self.plan = Plan(pipeline.tree, self.metadata)
+        self.follow(self.plan.order)
 
     @property
     def readers(self) -> list[Readers]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
-from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
+from wdsray.plan.lengths import LEAVE_OUT, SIMILAR_BATCHES, lengths_of
 from wdsray.plan.order import Order
 from wdsray.plan.regroup import Partition, Pool, Regroup
-from wdsray.plan.step import BatchStep, PlanStep, call
+from wdsray.plan.step import BatchStep, PlanStep
 
 # Samples whose lengths differ by less than this share may change places between passes.
 _JITTER = 0.04
@@ -24,11 +24,9 @@ _SIMILAR_COST = 0.8
 class BatchByLengthStep(BatchStep):
     column: str
     budget: float
-    max_size: int | None
+    max_size: int | None = None
 
-    @property
-    def text(self) -> str:
-        return call("batch_by_length", self.column, budget=self.budget, max_size=self.max_size)
+    method = "batch_by_length"
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -98,6 +96,6 @@ def _similar_costs_together(costs: Floats, rng: np.random.RandomState) -> Ints:
     order = rng.permutation(len(costs))
     classes = np.searchsorted(-(_SIMILAR_COST ** np.arange(1, 32)), -costs[order])
     order = order[np.argsort(classes, kind="stable")]
-    whole = len(order) - len(order) % NEIGHBOURS
-    rows = order[:whole].reshape(-1, NEIGHBOURS)
+    whole = len(order) - len(order) % SIMILAR_BATCHES
+    rows = order[:whole].reshape(-1, SIMILAR_BATCHES)
     return np.concatenate([rows[rng.permutation(len(rows))].ravel(), order[whole:]])

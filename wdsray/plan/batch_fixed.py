@@ -9,19 +9,17 @@ import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.plan.order import ENDLESS, DerivedOrder, Order
-from wdsray.plan.selection import Selection
-from wdsray.plan.step import BatchStep, PlanStep, call
+from wdsray.plan.selection import NOTHING, Selection
+from wdsray.plan.step import BatchStep, PlanStep
 
 
 @dataclass(frozen=True)
 class FixedBatchStep(BatchStep):
     size: int
     drop_last: bool = False
-    per_pass = False  # A batch may hold the end of one pass and the start of the next.
 
-    @property
-    def text(self) -> str:
-        return call("batch", self.size, drop_last=self.drop_last)
+    method = "batch"
+    per_pass = False  # A batch may hold the end of one pass and the start of the next.
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Batch(parent, self.size, self.drop_last)
@@ -52,3 +50,6 @@ class Batch(DerivedOrder):
 
     def passes(self, epoch: int, counts: Ints) -> Floats:
         return self.parent.passes(epoch, self._samples_in(epoch, counts))
+
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
+        return int(self._samples_in(epoch, np.array([count]))[0]), NOTHING

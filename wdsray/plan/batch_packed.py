@@ -10,12 +10,12 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
-from wdsray.plan.lengths import LEAVE_OUT, NEIGHBOURS, lengths_of
+from wdsray.plan.lengths import LEAVE_OUT, SIMILAR_BATCHES, lengths_of
 from wdsray.plan.order import Order
 from wdsray.plan.regroup import Partition, Pool, Regroup
 from wdsray.plan.selection import Selection, concat
 from wdsray.plan.shuffle import renewed
-from wdsray.plan.step import BatchStep, PlanStep, call
+from wdsray.plan.step import BatchStep, PlanStep
 
 # Whole samples are packed about this many at a time, so that the order of a mix or a curriculum
 # survives; or more, where it takes more to make this many batches.
@@ -35,40 +35,35 @@ _MOST_AHEAD = 1 << 20
 
 @dataclass(frozen=True)
 class BatchPackedStep(BatchStep):
+    """A batch is `rows` rows of `length` items, and `column` counts a sample's items."""
+
     column: str
     length: int
-    rows: int
+    rows: int = 1
     split: bool = False
 
-    @property
-    def text(self) -> str:
-        options = {"length": self.length, "rows": self.rows, "split": self.split}
-        return call("batch_packed", self.column, **options)
+    method = "batch_packed"
 
     @property
     def reads(self) -> tuple[str, ...]:
         return (self.column,)
 
+    @property
+    def splits_samples(self) -> bool:
+        return self.split
+
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        shape = Shape(self.column, self.length, self.rows)
-        return PackSplit(parent, shape) if self.split else PackWhole(parent, shape)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A batch is `rows` rows of `length` items, and `column` counts a sample's items."""
-
-    column: str
-    length: int
-    rows: int
+        return PackSplit(parent, self) if self.split else PackWhole(parent, self)
 
 
 class _Pack(Regroup):
     """Gives every pool's samples a `length` mark: -1 for those that are reported and left out."""
 
-    def __init__(self, parent: Order, shape: Shape, *, same_length: bool, varies: bool) -> None:
+    def __init__(
+        self, parent: Order, step: BatchPackedStep, *, same_length: bool, varies: bool
+    ) -> None:
         super().__init__(parent, same_length=same_length, varies=varies)
-        self._shape = shape
+        self._step = step
         self._ahead: dict[tuple[int, int], Selection] = {}
         self._next, self._stride = (0, 0), 1
 
@@ -89,7 +84,7 @@ class _Pack(Regroup):
         return self._ahead.pop((epoch, window))
 
     def _lengths(self, ids: Ints) -> Ints:
-        column = self._shape.column
+        column = self._step.column
         lengths = (
             lengths_of(self.metadata, column, ids, "batch_packed") if len(ids) else np.empty(0)
         )
@@ -103,20 +98,20 @@ class _Pack(Regroup):
 
 
 class PackWhole(_Pack):
-    """Each sample lies in one row. Attention costs about the same in `NEIGHBOURS` batches."""
+    """Each sample lies in one row. Attention costs about the same in `SIMILAR_BATCHES` batches."""
 
-    def __init__(self, parent: Order, shape: Shape) -> None:
-        super().__init__(parent, shape, same_length=False, varies=True)
+    def __init__(self, parent: Order, step: BatchPackedStep) -> None:
+        super().__init__(parent, step, same_length=False, varies=True)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
-        shape, ids, lengths = self._shape, pool.samples.ids, pool.samples.marks["length"]
-        if (over := lengths > shape.length).any():
-            problem = f"it is longer than a whole row of {shape.length:,}"
+        step, ids, lengths = self._step, pool.samples.ids, pool.samples.marks["length"]
+        if (over := lengths > step.length).any():
+            problem = f"it is longer than a whole row of {step.length:,}"
             fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
-            self.metadata.reject(ids[over], shape.column, problem, fix)
+            self.metadata.reject(ids[over], step.column, problem, fix)
         places = np.flatnonzero(usable := (lengths >= 0) & ~over)
         waiting, fresh = np.split(places, [np.searchsorted(places, pool.carried)])
-        batches = lengths.sum(where=usable) // (shape.length * shape.rows)
+        batches = lengths.sum(where=usable) // (step.length * step.rows)
         count = max(min(len(fresh) // _STRETCH, batches // _STRETCH_BATCHES), 1)
 
         given, slots, rows = [], [], 0
@@ -130,12 +125,12 @@ class PackWhole(_Pack):
         places, kept = np.concatenate(given), {"length": lengths[waiting]}
         sizes = lengths[places]
         marks = {"start": np.zeros_like(places), "stop": sizes, "length": sizes}
-        return _partition(places, np.concatenate(slots), shape, waiting, marks, kept)
+        return _partition(places, np.concatenate(slots), step, waiting, marks, kept)
 
     def _slots(self, lengths: Ints, waited: int, last: bool, rng: np.random.RandomState) -> Ints:
         """Each sample's row, counted through the batches; or -1 if it waits for the next ones."""
-        length, width = self._shape.length, self._shape.rows
-        unit = NEIGHBOURS * width
+        length, width = self._step.length, self._step.rows
+        unit = SIMILAR_BATCHES * width
         if lengths.sum() < (1 if last else unit * length):
             return np.full_like(lengths, -1)
         rows = pack(lengths, length, rng)
@@ -159,16 +154,16 @@ class PackSplit(_Pack):
     A sample that arrives with a `start` mark begins at that item.
     """
 
-    def __init__(self, parent: Order, shape: Shape, *, may_reorder: bool = True) -> None:
+    def __init__(self, parent: Order, step: BatchPackedStep, *, may_reorder: bool = True) -> None:
         traits = parent.traits
-        super().__init__(parent, shape, same_length=traits.same_samples, varies=traits.varies)
+        super().__init__(parent, step, same_length=traits.same_samples, varies=traits.varies)
         self._reorders = may_reorder and traits.varies
 
     def reshuffled(self) -> Order:
-        return PackSplit(renewed(self.parent), self._shape, may_reorder=False)
+        return PackSplit(renewed(self.parent), self._step, may_reorder=False)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
-        length, width = self._shape.length, self._shape.rows
+        length, width = self._step.length, self._step.rows
         lengths = pool.samples.marks["length"]
         if not len(places := np.flatnonzero(lengths >= 0)):
             return Partition(places, places, places, places)
@@ -195,19 +190,19 @@ class PackSplit(_Pack):
         marks["stop"] = np.minimum(edges[:given] + length, marks["length"])
         kept = {"start": starts[waiting], "length": lengths[owners[waiting]]}
         places = places[owners]
-        return _partition(places[:given], slots[:given], self._shape, places[waiting], marks, kept)
+        return _partition(places[:given], slots[:given], self._step, places[waiting], marks, kept)
 
 
 def _partition(
     places: Ints,
     slots: Ints,
-    shape: Shape,
+    step: BatchPackedStep,
     leftovers: Ints,
     marks: dict[str, Ints],
     leftover_marks: dict[str, Ints],
 ) -> Partition:
     """`slots` are the rows of the `places`, counted through the batches."""
-    batches, rows = np.divmod(slots, shape.rows)
+    batches, rows = np.divmod(slots, step.rows)
     sizes = np.bincount(batches)
     starts = np.cumsum(sizes) - sizes
     return Partition(places, starts, sizes, leftovers, marks | {"row": rows}, leftover_marks)
@@ -221,8 +216,8 @@ def _balanced(costs: Floats, width: int, rng: np.random.RandomState) -> Ints:
     dealt = np.argsort(costs, kind="stable").reshape(width, -1)
     dealt[1::2] = dealt[1::2, ::-1]
     batches = dealt.T[np.argsort(costs[dealt].sum(axis=0), kind="stable")]
-    whole = len(batches) // NEIGHBOURS
-    turns = np.append(rng.permutation(whole), whole)[np.arange(len(batches)) // NEIGHBOURS]
+    whole = len(batches) // SIMILAR_BATCHES
+    turns = np.append(rng.permutation(whole), whole)[np.arange(len(batches)) // SIMILAR_BATCHES]
     return batches[np.argsort(turns + rng.random_sample(len(batches)), kind="stable")].ravel()
 
 

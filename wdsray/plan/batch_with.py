@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,26 +17,31 @@ from wdsray.plan.epochs import Restarted
 from wdsray.plan.order import ENDLESS, Order, PassCounter
 from wdsray.plan.sampler import Sampler
 from wdsray.plan.selection import Selection
-from wdsray.plan.step import BatchStep, PlanStep, call
+from wdsray.plan.step import BatchStep, PlanStep, Record
 
 
 @dataclass(frozen=True)
 class BatchWithStep(BatchStep):
     sampler: Sampler
-    columns: tuple[str, ...]
-    seed: int
+    columns: tuple[str, ...] = ()
+    seed: int = 0
 
-    @property
-    def text(self) -> str:
-        keys = None if self.sampler.keys is None else len(self.sampler.keys)
-        return call("batch_with", columns=self.columns, seed=self.seed, keys=keys)
+    method = "batch_with"
+    adapts_midway = False  # Only the sampler knows which samples make a pass.
 
     @property
     def reads(self) -> tuple[str, ...]:
         return self.columns
 
+    def record(self) -> Record:
+        keys = self.sampler.keys
+        return super().record() | ({} if keys is None else {"keys": len(keys)})
+
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return BatchWith(parent, self.sampler, self.columns, self.seed)
+
+    def continued(self, parent: Order, later: Sequence[PlanStep], done: int) -> Order:
+        return ContinuedBatchWith(parent, self.sampler, self.columns, self.seed)
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,18 @@ class BatchWith(Restarted):
         self._epoch = lru_cache(2)(self._draw)
         self._checked = False
 
+    def _pass_number(self, epoch: int) -> int:
+        """What the sampler's `set_epoch` is given."""
+        return epoch
+
     def _draw(self, epoch: int) -> _Drawn:
         samples = self.parent.whole(epoch)
         frame = (
             self.metadata.frame(self._columns, samples.ids) if self._sampler.is_factory else None
         )
-        run = partial(self._sampler.run, frame, len(samples.ids), epoch, self.entropy)
+        run = partial(
+            self._sampler.run, frame, len(samples.ids), self._pass_number(epoch), self.entropy
+        )
         items, sizes = self.metadata.isolated(run)
         if not self._checked:
             again = self.metadata.isolated(run)
@@ -125,6 +136,24 @@ class BatchWith(Restarted):
     def passes_within(self, epoch: int, counts: Ints) -> Floats:
         drawn = self._epoch(epoch)
         return drawn.counter.after(drawn.bounds[counts])
+
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
+        drawn, rest = super().consumed(epoch, count)
+        return drawn, Selection(np.unique(rest.ids))  # A sampler may give a sample many times.
+
+
+class ContinuedBatchWith(BatchWith):
+    """Goes on counting from the passes that were made before the run changed."""
+
+    @cached_property
+    def _made_before(self) -> Floats:
+        return self.parent.passes_at(0, 0)
+
+    def _pass_number(self, epoch: int) -> int:
+        return round(self._made_before.max()) + epoch
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        return self._made_before + super().passes(epoch, counts)
 
 
 DISAGREEMENT = (

@@ -1,17 +1,16 @@
-"""`repeat`, `take` and `with_epoch`: where an epoch begins and ends."""
+"""How passes become epochs: laid end to end, or begun afresh in each."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.errors import WdsrayError
-from wdsray.plan.order import ENDLESS, DerivedOrder, Order
-from wdsray.plan.selection import Selection, gather
-from wdsray.plan.shuffle import renewed
+from wdsray.plan.order import Cursor, DerivedOrder, Order
+from wdsray.plan.selection import NOTHING, Selection, gather
 
 _MOST_EMPTY_PASSES = 1000
 
@@ -59,6 +58,11 @@ class Stream:
             within[begun] = places + 1
         return passes, within
 
+    def cursor(self, count: int, held: Selection = NOTHING) -> Cursor:
+        """Where the order stands after `count` items of the stream."""
+        passes, within = self.locate_counts(np.array([count]))
+        return Cursor(self.order, int(passes[0]), int(within[0]), held)
+
     def at(self, positions: Ints) -> Selection:
         return gather(*self.locate(positions), self.order.at)
 
@@ -70,44 +74,11 @@ class Stream:
         return made
 
 
-class Repeat(DerivedOrder):
-    """Each epoch is `times` passes of the parent, or endlessly many, each in a new order."""
-
-    def __init__(self, parent: Order, times: int | None) -> None:
-        if parent.traits.endless:
-            raise ValueError(
-                "repeat() follows a step that never ends, so it has no effect: drop it"
-            )
-        super().__init__(renewed(parent), endless=times is None)
-        self._times = times
-        self.stream = lru_cache(2)(lambda epoch: Stream(self.parent, self.first_pass(epoch)))
-
-    def first_pass(self, epoch: int) -> int:
-        return epoch * (self._times or 1)
-
-    def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        if self._times is None:
-            return 0 if self.stream(epoch).empty else ENDLESS
-        if self.traits.same_length:
-            return self._times * self.parent.length(0, enough)
-        total = 0
-        for number in range(self.first_pass(epoch), self.first_pass(epoch + 1)):
-            if total < enough:
-                total += self.parent.length(number, enough - total)
-        return total
-
-    def at(self, epoch: int, positions: Ints) -> Selection:
-        return self.stream(epoch).at(positions)
-
-    def passes(self, epoch: int, counts: Ints) -> Floats:
-        return self.stream(epoch).passes(counts)
-
-
 class Restarted(DerivedOrder):
-    """A step whose epochs do not go on from one another, so that no position sums them up.
+    """An order that begins afresh in each epoch, instead of going on where the last one stopped.
 
-    Every epoch is counted as worth the passes of the first. That is exact when all draw as much
-    from each source, and spares planning the earlier ones when they do not.
+    To count passes, it assumes that every earlier epoch drew as much from each source as the first.
+    Where that is not so, the count is an estimate, but no earlier epoch has to be planned.
     """
 
     @abstractmethod
@@ -126,61 +97,3 @@ class Restarted(DerivedOrder):
         if not epoch:
             return made
         return (epoch + made / np.maximum(self._worth(epoch), 1e-300)) * self._first_worth
-
-
-class Take(Restarted):
-    """The first `count` items of each of the parent's epochs."""
-
-    def __init__(self, parent: Order, count: int) -> None:
-        super().__init__(
-            parent,
-            endless=False,
-            independent=False,
-            same_samples=not parent.traits.varies,
-            same_length=parent.traits.same_length or parent.traits.endless,
-        )
-        self._count = count
-
-    def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        return min(self._count, self.parent.length(epoch, min(enough, self._count)))
-
-    def passes_within(self, epoch: int, counts: Ints) -> Floats:
-        return self.parent.passes(epoch, counts) - self.parent.passes_at(epoch, 0)
-
-
-class WithEpoch(DerivedOrder):
-    """Epochs of `count` items, each going on in the parent's stream where the last stopped."""
-
-    def __init__(self, parent: Order, count: int) -> None:
-        super().__init__(
-            parent,
-            endless=False,
-            independent=False,
-            varies=True,
-            same_samples=False,
-            same_length=True,
-        )
-        self._count, self.stream = count, Stream(parent)
-
-    def start(self, epoch: int) -> int:
-        """Where in the stream an epoch begins."""
-        return epoch * self._count
-
-    def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        return 0 if self.stream.empty else self.start(epoch + 1) - self.start(epoch)
-
-    def at(self, epoch: int, positions: Ints) -> Selection:
-        return self.stream.at(positions + self.start(epoch))
-
-    def passes(self, epoch: int, counts: Ints) -> Floats:
-        return self.stream.passes(counts + self.start(epoch))
-
-
-def with_epoch(parent: Order, count: int) -> Order:
-    # Fresh independent draws are as good as the next ones, and need no scan to be found.
-    fresh = parent.traits.independent and parent.traits.scans
-    return Take(parent, count) if fresh else WithEpoch(parent, count)
-
-
-def take(parent: Order, count: int) -> Order:
-    return with_epoch(parent, count) if parent.traits.endless else Take(parent, count)

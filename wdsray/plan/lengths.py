@@ -10,7 +10,7 @@ from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Metadata
 
 # So many batches in a row cost about the same, as ranks wait for each other at every step.
-NEIGHBOURS = 8
+SIMILAR_BATCHES = 8
 
 LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to read()"
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,13 +14,67 @@ from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, warn
 from wdsray.plan.epochs import Stream
-from wdsray.plan.order import ENDLESS, MixSource, Order, Traits
-from wdsray.plan.schedule import Shares
-from wdsray.plan.selection import Selection, gather
-from wdsray.plan.shuffle import renewed
+from wdsray.plan.order import ENDLESS, Cursor, MixSource, Order, Traits
+from wdsray.plan.schedule import Row, Shares
+from wdsray.plan.selection import ROW_BITS, Selection, gather
+from wdsray.plan.shuffle import Shuffle, renewed
+from wdsray.plan.step import PlanStep, Record, arguments_of, call, draw_seed, record_of
 from wdsray.plan.turns import Turns
+from wdsray.plan.window import WindowStep
 
 Stop = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement", "never"]
+
+
+@dataclass(frozen=True)
+class MixStep:
+    """The arguments of `mix`, but for the sources' own steps.
+
+    Attributes:
+        names: Of the sources.
+        positions: Where along the mix the `weights` are given. The first is 0.
+        weights: At each position, one for each source.
+        weigh_by: A state has it from the step that ends each source, so it is not in the record.
+    """
+
+    names: tuple[str, ...]
+    positions: tuple[int, ...]
+    weights: tuple[Row, ...]
+    ramp: bool
+    stop: Stop
+    max_passes: Mapping[str, float]
+    seed: int
+    weigh_by: str | None = field(default=None, compare=False)
+
+    @property
+    def shares(self) -> Shares:
+        return Shares(self.positions, self.weights, self.ramp)
+
+    @property
+    def text(self) -> str:
+        first, *later = (dict(zip(self.names, row, strict=True)) for row in self.weights)
+        options = {"stop": self.stop, "max_passes": self.max_passes, "seed": self.seed}
+        then = dict(zip(self.positions[1:], later, strict=True))
+        return call("mix", first, **options, then=then, ramp=self.ramp)
+
+    def record(self) -> Record:
+        return record_of("mix", self)
+
+    @classmethod
+    def from_record(cls, record: Record) -> MixStep:
+        return cls(**arguments_of(record))
+
+
+def scattered(source: Order, later: Sequence[PlanStep]) -> Order:
+    """Give a source in stored order the window and the shuffle that follow its mix.
+
+    A mix may take only the start of a source, and shuffling afterwards could not undo that bias.
+    """
+    if source.traits.varies or source.traits.batched:
+        return source
+    if window := next((step for step in later if isinstance(step, WindowStep)), None):
+        source = window.order(source, later)
+    seed = draw_seed(later)
+    return source if seed is None else Shuffle(source, seed)
 
 
 @dataclass(frozen=True)
@@ -36,20 +91,14 @@ class Mix(Order):
 
     Args:
         orders: The sources.
-        shares: Their weights.
-        stop: The rule that ends an epoch.
-        max_passes: The caps.
+        step: The weights, the caps and the stop rule.
         size_of: What an item of a source counts for, given its name and order.
     """
 
     def __init__(
-        self,
-        orders: Mapping[str, Order],
-        shares: Shares,
-        stop: Stop,
-        max_passes: Mapping[str, float],
-        size_of: Callable[[str, Order], float],
+        self, orders: Mapping[str, Order], step: MixStep, size_of: Callable[[str, Order], float]
     ) -> None:
+        shares, stop, max_passes = step.shares, step.stop, step.max_passes
         self.names, self.orders = list(orders), [renewed(order) for order in orders.values()]
         self._shares, self._size_of = shares, size_of
         self._used = [shares.used(source) for source in range(len(orders))]
@@ -86,6 +135,7 @@ class Mix(Order):
             batched=traits[0].batched,
             endless=all(t.endless for t in traits) or (self._stop == "never" and uncapped),
             window=max((t.window for t in traits if t.window), default=None),
+            run=max(t.run for t in traits),
             varies=True,
             independent=self._shares.constant and all(t.independent for t in traits),
             scans=any(t.scans for t in traits),
@@ -98,7 +148,8 @@ class Mix(Order):
         return True
 
     @cached_property
-    def _sizes(self) -> Floats:
+    def sizes(self) -> Floats:
+        """What an item of each source counts for in the shares."""
         sources = zip(self.names, self.orders, self._used, strict=True)
         return np.array([self._size_of(n, order) if used else 1.0 for n, order, used in sources])
 
@@ -128,7 +179,7 @@ class Mix(Order):
                 goals[source] = self._goal(source, epoch, length, 1 if cap is None else cap)
                 caps.append(goals[source] if cap is not None or one_pass else ENDLESS)
         offset = 0 if self._shares.constant else self.position(epoch)
-        turns = Turns(self._shares, self._sizes, caps, offset)
+        turns = Turns(self._shares, self.sizes, caps, offset)
         if self.traits.endless and ENDLESS in caps:
             if turns.end < ENDLESS:
                 raise WdsrayError(
@@ -201,6 +252,72 @@ class Mix(Order):
             columns.append(inner.min(axis=1) if order.traits.endless else _passes(stream, drawn))
             if order.mixed:
                 columns.append(inner)
+        return np.column_stack(columns)
+
+    def upstream(self, cursor: Cursor) -> list[Cursor]:
+        cursors, leaves = [], cursor.held.ids >> ROW_BITS
+        for source, order in enumerate(self.orders):
+            stream, [count] = self.drawn(cursor.epoch, source, np.array([cursor.count]))
+            held = cursor.held.take(np.flatnonzero(np.isin(leaves, order.leaves)))
+            cursors.append(stream.cursor(int(count), held))
+        return cursors
+
+    def began(self, epoch: int, source: int) -> float:
+        """How many of its own passes a source had made when an epoch began."""
+        stream, [count] = self.drawn(epoch, source, np.array([0]))
+        return self._passes_made(stream.cursor(int(count)))
+
+    def _passes_made(self, at: Cursor) -> float:
+        if at.order.traits.endless or not at.count:
+            return at.epoch
+        length = at.order.length(at.epoch)
+        return at.epoch + 1 - (length - at.count) / max(length, 1)
+
+
+class ContinuedMix(Mix):
+    """A mix whose stop rule and caps count what the epoch had drawn before the run changed.
+
+    Args:
+        position: In the schedule.
+        began: For each source, where it stood when the epoch began. It is in passes, counted from
+            the start of the one in progress, so it is negative if that began later.
+    """
+
+    def __init__(self, *arguments: Any, position: int, began: Sequence[float]) -> None:
+        super().__init__(*arguments)
+        self._position = position
+        self._began = [0.0] * len(began) if self._once_each else began
+
+    def position(self, epoch: int) -> int:
+        return self._position + super().position(epoch)
+
+    def began(self, epoch: int, source: int) -> float:
+        return super().began(epoch, source) if epoch else self._began[source]
+
+    def _passes_made(self, at: Cursor) -> float:
+        if at.epoch or at.order.traits.endless:
+            return super()._passes_made(at)
+        # The source's epoch 0 is only the rest of a pass. Its epoch 1 has the whole length.
+        return 1 - (at.order.length(0) - at.count) / max(at.order.length(1), 1)
+
+    def _source_length(self, source: int, epoch: int, enough: int) -> int:
+        return super()._source_length(source, max(epoch, 1), enough)
+
+    def _goal(self, source: int, epoch: int, length: int, passes: float) -> int:
+        if epoch:
+            return super()._goal(source, epoch, length, passes)
+        beyond = math.floor((self._began[source] + passes - 1) * length + 1e-3)
+        return max(self.orders[source].length(0) + beyond, 0) if passes else 0
+
+    def pass_size(self) -> int:
+        return super().pass_size() if self.traits.endless else self.length(1)
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        columns: list[Floats] = []
+        for source, order in enumerate(self.orders):
+            stream, drawn = self.drawn(epoch, source, counts)
+            inner = stream.passes(drawn)
+            columns += [inner.min(axis=1), inner] if order.mixed else [inner]
         return np.column_stack(columns)
 
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, Mask
-from wdsray.plan.selection import ROW_BITS, Selection
+from wdsray.errors import WdsrayError
+from wdsray.plan.selection import NOTHING, ROW_BITS, Selection, concat
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +23,15 @@ UNMIXED = "default"
 
 # How many samples of an endless stream a step sees at a time when no `window` says.
 ENDLESS_WINDOW = 16_384
+
+
+class CannotAdapt(WdsrayError):
+    """Going on after a change would repeat or skip samples."""
+
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        afresh = "start an epoch afresh with loader.set_epoch()"
+        fixes = f"{fix}; or {afresh}" if fix else afresh
+        super().__init__(f"The state cannot be adapted: {reason}.\nFix: {fixes}")
 
 
 class Metadata(Protocol):
@@ -54,6 +64,7 @@ class Traits:
         batched: Its items are batches.
         endless: It has no end.
         window: Later steps see this many samples at a time.
+        run: In such a window, this many neighbours are fetched in one request.
         varies: The order changes from one epoch to the next.
         same_samples: Every epoch holds the same samples.
         same_length: Every epoch holds the same number of items.
@@ -64,6 +75,7 @@ class Traits:
     batched: bool = False
     endless: bool = False
     window: int | None = None
+    run: int = 1
     varies: bool = False
     same_samples: bool = True
     same_length: bool = True
@@ -78,6 +90,23 @@ class MixSource:
     name: str
     leaves: range
     order: Order
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """How far a run has come in an order.
+
+    Attributes:
+        order: The order.
+        epoch: Its epoch.
+        count: The items that it has given in that epoch.
+        held: Samples among those that later steps have not yet delivered.
+    """
+
+    order: Order
+    epoch: int
+    count: int
+    held: Selection = NOTHING
 
 
 class Order(ABC):
@@ -114,7 +143,15 @@ class Order(ABC):
         return self.length(0)
 
     def reshuffled(self) -> Order | None:
-        """What stands in for it where passes must differ, if its items may not be shuffled."""
+        """A version of it whose passes differ, if shuffling its items would break a promise."""
+        return None
+
+    def upstream(self, cursor: Cursor) -> list[Cursor]:
+        """Where the orders that it draws from stand, when it stands at `cursor`."""
+        return []
+
+    def done(self, cursor: Cursor) -> int | None:
+        """For an order that counts up to its epoch's end, the count at `cursor`."""
         return None
 
     @property
@@ -139,7 +176,7 @@ class Order(ABC):
 
 
 class DerivedOrder(Order):
-    """An order made from one other. By default it changes nothing."""
+    """An order made from one other. `traits` are those in which it differs from that parent."""
 
     def __init__(self, parent: Order, **traits: Any) -> None:
         self.parent = parent
@@ -158,6 +195,27 @@ class DerivedOrder(Order):
 
     def pass_size(self) -> int:
         return self.parent.pass_size() if self.traits.endless else self.length(0)
+
+    def upstream(self, cursor: Cursor) -> list[Cursor]:
+        drawn, held = self.consumed(cursor.epoch, cursor.count) if cursor.count else (0, NOTHING)
+        return [Cursor(self.parent, cursor.epoch, drawn, concat([cursor.held, held.samples()]))]
+
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
+        """After `count` > 0 items: how many it has drawn from its parent, and what it still holds.
+
+        The default is true of any order that makes each epoch from the parent's: it has drawn all
+        of that, and holds the rest of its own. An order overrides it to follow an endless parent.
+        """
+        if self.parent.traits.endless:
+            raise CannotAdapt(f"{type(self).__name__} follows an endless stream without consumed()")
+        return self.parent.length(epoch), self.at(epoch, np.arange(count, self.length(epoch)))
+
+
+class Unchanged(DerivedOrder):
+    """The parent's items in the parent's order. Only the traits differ."""
+
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
+        return count, NOTHING
 
 
 class Stored(Order):
@@ -180,7 +238,7 @@ class Stored(Order):
 
 
 class PassCounter:
-    """Counts passes along samples that a step has put in an order of its own."""
+    """Counts the passes through each source, along samples that a step has reordered."""
 
     def __init__(self, order: Order, ids: Callable[[], Ints]) -> None:
         self._order, self._ids = order, ids

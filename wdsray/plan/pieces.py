@@ -23,6 +23,7 @@ class Pieces:
     """Piece i is `places[starts[i]:][:sizes[i]]`, and is cut from group `owners[i]`.
 
     `reused` is 1 for each of the `places` that is a sample's extra turn. It is None if none is.
+    `neighbours` are the hints for the `places`, if they differ from those in the pool.
     """
 
     places: Ints
@@ -30,10 +31,18 @@ class Pieces:
     sizes: Ints
     owners: Ints
     reused: Ints | None = None
+    neighbours: Ints | None = None
 
     def take(self, chosen: Ints) -> Pieces:
         starts, sizes, owners = self.starts[chosen], self.sizes[chosen], self.owners[chosen]
         return replace(self, starts=starts, sizes=sizes, owners=owners)
+
+    def compact(self) -> Pieces:
+        """The same pieces, with their `places` laid end to end."""
+        slots, starts = ranges(self.starts, self.sizes), np.cumsum(self.sizes) - self.sizes
+        reused = None if self.reused is None else self.reused[slots]
+        neighbours = None if self.neighbours is None else self.neighbours[slots]
+        return Pieces(self.places[slots], starts, self.sizes, self.owners, reused, neighbours)
 
 
 def whole(groups: Groups) -> Pieces:
@@ -53,18 +62,21 @@ def topped_up(groups: Groups, size: int) -> Pieces:
     return _in_turn(groups, owners, owners, turns * size, (turns + 1) * size)
 
 
-def with_quotas(kinds: Groups, quotas: list[int], size: int, *, even: bool, full: bool) -> Pieces:
+def with_quotas(
+    kinds: Groups, due: Ints, quotas: list[int], size: int, *, even: bool, full: bool
+) -> Pieces:
     """Pieces that have their quota of each kind of sample, taken in turn.
 
     Args:
         kinds: For each group in turn, its ordinary samples and then those of each quota.
+        due: How many samples of each group (rows) and kind (columns) must get a place.
         quotas: How many of each kind a piece has.
         size: The most samples in a piece.
         even: Whether to spread the ordinary samples evenly.
-        full: Whether to make only pieces of `size`. Otherwise every sample gets a place.
+        full: Whether to make only pieces of `size`. Otherwise all that are due get a place.
     """
     room, width = size - sum(quotas), len(quotas) + 1
-    needed = -(-kinds.sizes.reshape(-1, width) // [room, *quotas])
+    needed = -(-due // [room, *quotas])
     ordinary = kinds.sizes[::width]
     counts = ordinary // room if full else needed.max(axis=1)
     # Where the quotas call for more pieces, none should be left without ordinary samples.

@@ -15,13 +15,20 @@ from wdsray.common.arrays import Floats, Ints, inverse
 from wdsray.common.rng import generator
 from wdsray.errors import WdsrayError
 from wdsray.plan.carry import Carry
-from wdsray.plan.order import ENDLESS, DerivedOrder, Order, PassCounter, pass_sizes, positions_of
+from wdsray.plan.order import (
+    ENDLESS,
+    DerivedOrder,
+    Order,
+    PassCounter,
+    pass_sizes,
+    positions_of,
+)
 from wdsray.plan.selection import NOTHING, Selection, concat
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _BOOKMARKS_KEPT = 512
 _SCANS_KEPT = 4
-_MOST_BARREN_WINDOWS = 1000
+_MOST_EMPTY_WINDOWS = 1000
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,8 @@ class Pool:
 class Partition:
     """How a pool is cut: batch i is `places[starts[i]:][:sizes[i]]`.
 
-    `marks` belong to the `places`, and `leftover_marks` to the `leftovers`. See `Selection`.
+    `marks` belong to the `places`, and `leftover_marks` to the `leftovers`. `neighbours`, if given,
+    replace the hints that the `places` had in the pool. See `Selection`.
     """
 
     places: Ints
@@ -49,6 +57,7 @@ class Partition:
     leftovers: Ints
     marks: Mapping[str, Ints] = field(default_factory=dict)
     leftover_marks: Mapping[str, Ints] = field(default_factory=dict)
+    neighbours: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,8 @@ class _Batches:
 
     def __init__(self, order: Order, pool: Pool, cut: Partition) -> None:
         self._samples = replace(pool.samples.take(cut.places), marks=cut.marks)
+        if cut.neighbours is not None:
+            self._samples = replace(self._samples, neighbours=cut.neighbours)
         self._starts, self.sizes = cut.starts, cut.sizes
         self._counter = PassCounter(order, lambda: _counted(self.at(np.arange(len(self.sizes)))))
 
@@ -193,10 +204,10 @@ class Regroup(DerivedOrder):
                 return _START
             del self._scans[epoch]
         # The scan is taken out while it runs, so that an error leaves no half-made one behind.
-        scan, barren = self._scans.pop(epoch, None) or _Scan(self.carry()), 0
+        scan, empty = self._scans.pop(epoch, None) or _Scan(self.carry()), 0
         while scan.ahead.batch <= batch and not scan.ended:
-            barren = 0 if self._advance(epoch, scan) else barren + 1
-            if barren > _MOST_BARREN_WINDOWS and self.traits.endless:
+            empty = 0 if self._advance(epoch, scan) else empty + 1
+            if empty > _MOST_EMPTY_WINDOWS and self.traits.endless:
                 raise WdsrayError("the stream never ends, yet window after window fills no batch")
         _make_room(self._scans, _SCANS_KEPT)
         self._scans[epoch] = scan
@@ -246,8 +257,7 @@ class Regroup(DerivedOrder):
             made[places] = drawn - waiting + batches.passes(counts[places] - at.batch)
         return made
 
-    def undelivered(self, epoch: int, count: int) -> tuple[int, Selection]:
-        """After `count` > 0 batches: the samples that the parent has given, and those to come."""
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
         self._scans.pop(epoch, None)  # Only a scan that stops at that window has its leftovers.
         at = self._find(epoch, count - 1)
         batches = self._window(epoch, at)

@@ -13,22 +13,19 @@ from wdsray.common.rng import below, derive
 from wdsray.errors import WdsrayError
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
-from wdsray.plan.order import ENDLESS, DerivedOrder, Order, positions_of
+from wdsray.plan.order import ENDLESS, Cursor, DerivedOrder, Order, positions_of
 from wdsray.plan.selection import Selection, gather
-from wdsray.plan.step import PlanStep, call
+from wdsray.plan.step import PlanStep
 
 
 @dataclass(frozen=True)
 class ResampleStep(PlanStep):
-    seed: int
-    balance: tuple[str, ...]
-    missing: Missing
-    keeps_all = True
+    seed: int = 0
+    balance: tuple[str, ...] = ()
+    missing: Missing | None = None  # Only with `balance`.
 
-    @property
-    def text(self) -> str:
-        missing = self.missing if self.balance else None
-        return call("resample", seed=self.seed, balance=self.balance, missing=missing)
+    method = "resample"
+    keeps_all = with_replacement = True
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -39,7 +36,7 @@ class ResampleStep(PlanStep):
         return self.seed
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return Resample(parent, self.seed, self.balance, self.missing)
+        return Resample(parent, self.seed, self.balance, self.missing or "error")
 
 
 class Resample(DerivedOrder):
@@ -97,3 +94,6 @@ class Resample(DerivedOrder):
     def passes(self, epoch: int, counts: Ints) -> Floats:
         # For a mix this is each source's expected share; the exact one needs every draw so far.
         return self._stream(epoch).passes(counts)
+
+    def upstream(self, cursor: Cursor) -> list[Cursor]:
+        return [self._stream(cursor.epoch).cursor(cursor.count)]

@@ -1,4 +1,4 @@
-"""What a plan deals in: sample ids, alone or cut into batches."""
+"""What an order gives: the ids of some samples, alone or cut into batches."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class Selection:
 
     Attributes:
         ids: One id per sample.
-        neighbours: Per sample, the first and last id of the neighbours that will be wanted at about
-            the same time. Readers fetch them in one request. None where there is no such hint.
+        neighbours: For each sample, the first and last id of a stretch around it that will be
+            read at about the same time, and so is fetched in one request. None without such hints.
         sizes: The size of each batch, or None if the items are single samples.
         marks: What a batch step says of each sample; a mark that is absent counts as 0.
             `reused` is 1 for a sample's extra turns in a pass. Packing puts items `start` to
@@ -40,6 +40,13 @@ class Selection:
     def counted(self) -> Mask:
         """True once for each sample that a pass draws, however often it is reused or cut."""
         return (self.mark("reused") == 0) & (self.mark("start") == 0)
+
+    def samples(self) -> Selection:
+        """Each sample once: no batches, no extra turns, and only the first piece of a cut one."""
+        ids, starts, stops = self.ids, self.mark("start"), self.mark("stop")
+        firsts = self.mark("reused") == 0
+        firsts[1:] &= (starts[1:] == 0) | (ids[1:] != ids[:-1]) | (starts[1:] != stops[:-1])
+        return Selection(ids[firsts], marks={"start": starts[firsts]})
 
     def take(self, items: Ints) -> Selection:
         """The given items: whole batches if there are batches, else samples."""

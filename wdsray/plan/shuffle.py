@@ -12,17 +12,15 @@ from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.common.rng import derive, generator
 from wdsray.plan.order import DerivedOrder, Order, PassCounter
 from wdsray.plan.selection import Selection, gather
-from wdsray.plan.step import PlanStep, call
+from wdsray.plan.step import PlanStep
 
 
 @dataclass(frozen=True)
 class ShuffleStep(PlanStep):
-    seed: int
-    keeps_all = per_pass = True
+    seed: int = 0
 
-    @property
-    def text(self) -> str:
-        return call("shuffle", seed=self.seed)
+    method = "shuffle"
+    keeps_all = per_pass = True
 
     @property
     def draw_seed(self) -> int:
@@ -71,6 +69,10 @@ class Shuffle(DerivedOrder):
             within = self._counter(epoch, window).after(counts[places] - window * span)
             made[places] = self.parent.passes_at(epoch, window * span) + within
         return made
+
+    def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
+        stop = self.parent.seen(epoch, (count - 1) // self.parent.span(epoch)).stop
+        return stop, self.at(epoch, np.arange(count, stop))
 
 
 class Reshuffle(Shuffle):

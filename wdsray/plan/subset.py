@@ -1,21 +1,13 @@
-"""Steps that leave samples out, as `where` and `split` do, or that give pieces in their place."""
+"""The orders of filters: they leave samples out, or give pieces in their place."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from wdsray.common.arrays import Floats, Ints, Mask, ranges
-from wdsray.common.arrow import to_numpy, to_python
-from wdsray.errors import WdsrayError, examples, warn
-from wdsray.plan.groups import complain, encode
 from wdsray.plan.order import ENDLESS, UNMIXED, DerivedOrder, Metadata, MixSource, Order
 from wdsray.plan.selection import ROW_MASK, Selection
 
@@ -88,94 +80,3 @@ class Expand(DerivedOrder):
         if not self.mixed:
             return (epoch + counts / max(len(ids), 1))[:, None]
         return self.parent.passes(epoch, np.searchsorted(ends, counts, side="right"))
-
-
-@dataclass(frozen=True)
-class Matches:
-    """Keeps samples whose value is among `values`."""
-
-    column: str
-    values: Collection[Any]
-
-    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
-        codes, dictionary = encode(metadata.values(self.column, ids))
-        distinct = [*to_python(dictionary), None]  # Code -1 finds the None.
-        hits = [not isinstance(v, list | dict) and v in self.values for v in distinct]
-        mask = np.array(hits)[codes] & ~metadata.unreadable(self.column, ids)
-        if not mask.any() and self.column != "__source__":
-            warn(
-                f"where({self.column!r}, {examples(self.values)}) keeps no sample; the column "
-                f"holds {examples(distinct[:-1])}"
-            )
-        return mask
-
-
-@dataclass(frozen=True)
-class Satisfies:
-    """Keeps the samples that `test` chooses, given one array for each column."""
-
-    columns: tuple[str, ...]
-    test: Callable[..., Any]
-
-    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
-        arrays = [metadata.values(column, ids) for column in self.columns]
-        mask = ~np.logical_or.reduce([metadata.unreadable(column, ids) for column in self.columns])
-        if all(pa.types.is_null(array.type) for array in arrays):
-            return np.zeros_like(mask)  # As in a source of a mix that lacks the columns.
-        gaps = pa.nulls(len(ids), pa.float64())  # NaN compares, where None would raise.
-        arrays = [gaps if pa.types.is_null(array.type) else array for array in arrays]
-        mask[mask] = self._call([to_numpy(array.filter(mask)) for array in arrays])
-        return mask
-
-    def _call(self, arrays: list[np.ndarray]) -> Mask:
-        example = "lambda x: x > 3" if len(arrays) == 1 else "lambda a, b: (a > 3) & (b < 5)"
-        advice = (
-            f"where({examples(self.columns)}, test): the function gets each whole column as one "
-            f"NumPy array and must return {len(arrays[0]):,} booleans, as `{example}` does"
-        )
-        try:
-            mask = np.asarray(self.test(*arrays))
-        except Exception as error:
-            error.add_note(advice)
-            raise
-        if mask.shape != arrays[0].shape or (mask.dtype != bool and mask.size):
-            raise WdsrayError(f"{advice}, but it returned {mask.dtype} of shape {mask.shape}")
-        return mask
-
-
-@dataclass(frozen=True)
-class Share:
-    """Keeps samples whose value hashes into [low, high). Adding samples moves none."""
-
-    name: str
-    columns: tuple[str, ...]
-    low: float
-    high: float
-    seed: int
-    depth: int
-
-    def __call__(self, metadata: Metadata, ids: Ints) -> Mask:
-        bits, readable = np.zeros(len(ids), np.uint64), np.ones(len(ids), bool)
-        for number, column in enumerate(self.columns):
-            codes, dictionary = encode(metadata.values(column, ids))
-            readable &= ~metadata.unreadable(column, ids)
-            if (absent := (codes < 0) & readable).any():
-                fix = "give them a value, or leave them out with where() before split()"
-                raise complain(metadata, ids, absent, f"have no {column!r} to split by", fix)
-            hashes = [self._hash(number, value) for value in to_python(dictionary)]
-            bits ^= np.array([*hashes, 0], np.uint64)[codes]
-        fraction = (bits >> np.uint64(11)) / (1 << 53)
-        mask = (self.low <= fraction) & (fraction < self.high) & readable
-        if not mask.any() and self.low < self.high:
-            warn(
-                f"split: part {self.name!r} is empty, as none of the {len(np.unique(bits)):,} "
-                "groups hashed into it. Try another seed, or choose its groups with where()"
-            )
-        return mask
-
-    def _hash(self, number: int, value: object) -> int:
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)  # One fraction in a new shard makes the whole column float.
-        text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
-        salted = f"{'>' * self.depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
-        return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())

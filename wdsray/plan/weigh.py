@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,9 +12,28 @@ from wdsray.common.arrow import decoded, to_floats, to_python
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.groups import complain
 from wdsray.plan.order import Order
+from wdsray.plan.step import PlanStep
 
 _MOST_SAMPLES, _MOST_BATCHES = 1 << 20, 1 << 12
 _PASSES_OF_ENDLESS = 64
+
+
+@dataclass(frozen=True)
+class WeighStep(PlanStep):
+    """Ends each source of a mix with `weigh_by`, so that the column is extracted for it."""
+
+    column: str
+
+    method = "weigh_by"
+    keeps_all = True
+    changes_order = False
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return parent
 
 
 def mean_size(source: Order, column: str, name: str) -> float:

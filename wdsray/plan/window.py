@@ -1,7 +1,7 @@
 """`window`: bounded memory and long reads, without the bias of a few shards at a time.
 
-A pass is cut into as many equal strata as a window has runs, and each window takes one run from
-every stratum. So each window is a miniature of the whole, however the shards are sorted.
+`window(8192)` splits the data into 256 equal parts, the strata, and takes a run of 32 consecutive
+samples from each. So each window is a miniature of the whole, however the shards are sorted.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ import numpy as np
 
 from wdsray.common.arrays import Ints, ranges
 from wdsray.common.rng import derive, generator
-from wdsray.plan.order import DerivedOrder, Order
+from wdsray.plan.order import DerivedOrder, Order, Unchanged
 from wdsray.plan.selection import Selection, gather
-from wdsray.plan.step import PlanStep, call, draw_seed
+from wdsray.plan.step import PlanStep, draw_seed
 
 RUN = 32
 _FEWEST_RUNS = 8
@@ -28,15 +28,16 @@ _WIDEST_GAP = 4
 @dataclass(frozen=True)
 class WindowStep(PlanStep):
     samples: int
-    run: int | None
+    run: int | None = None
+
+    method = "window"
     keeps_all = per_pass = True
 
-    @property
-    def text(self) -> str:
-        return call("window", self.samples, run=self.run)
-
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return window(parent, self.samples, self.run, drawn_by=draw_seed(later))
+        run = self.run or max(1, min(RUN, self.samples // _FEWEST_RUNS))
+        if parent.traits.varies:  # Shuffled, drawn or mixed: spread already, with no runs left.
+            return Unchanged(parent, window=self.samples, run=run)
+        return Spread(parent, self.samples, run, draw_seed(later))
 
 
 class Strata:
@@ -76,10 +77,14 @@ class Strata:
 
 
 class Spread(DerivedOrder):
-    """Rearranges a pass into windows of evenly spread runs, cut anew on each pass."""
+    """Rearranges a pass into windows of evenly spread runs, cut anew on each pass.
+
+    `drawn_by` is the seed of a later step that takes samples at random. Without one, the first
+    pass takes each stratum's runs in stored order.
+    """
 
     def __init__(self, parent: Order, size: int, run: int, drawn_by: int | None) -> None:
-        super().__init__(parent, window=size, varies=True)
+        super().__init__(parent, window=size, run=run, varies=True)
         self._size, self._run, self._drawn = size, run, drawn_by is not None
         self.entropy = derive(parent.entropy, "window", drawn_by or 0)
         self._strata = lru_cache(2)(self._stratify)
@@ -93,26 +98,27 @@ class Spread(DerivedOrder):
         strata = self._strata(epoch)
         starts, lengths = strata.runs(window)
         ids = self.parent.at(epoch, ranges(starts, lengths) % strata.total).ids
-        return Selection(ids, _neighbours(ids, np.repeat(np.arange(len(lengths)), lengths)))
+        return Selection(ids, neighbours_of(ids, np.repeat(np.arange(len(lengths)), lengths)))
 
     def at(self, epoch: int, positions: Ints) -> Selection:
         windows, offsets = np.divmod(positions, self._size)
         return gather(windows, offsets, lambda w, places: self._window(epoch, w).take(places))
 
 
-def _neighbours(ids: Ints, runs: Ints) -> Ints:
-    """For each sample, the first and last id of the unbroken stretch of its run."""
-    order = np.lexsort((ids, runs))
+def neighbours_of(ids: Ints, labels: Ints, most: int | None = None) -> Ints:
+    """For each sample, the first and last id of the stretch to fetch along with it.
+
+    A stretch holds samples that have one label and lie close together, and at `most` so many.
+    """
+    order = np.lexsort((ids, labels))
     rising = ids[order]
-    begins = np.append(True, (np.diff(rising) > _WIDEST_GAP) | (np.diff(runs[order]) != 0))
+    gaps = np.diff(rising)
+    begins = np.append(True, (gaps > _WIDEST_GAP) | (np.diff(labels[order]) != 0))
+    if most is not None:
+        distinct = begins | np.append(True, gaps != 0)
+        ranks = np.cumsum(distinct)
+        begins = distinct & ((ranks - ranks[begins][np.cumsum(begins) - 1]) % most == 0)
     bounds = np.column_stack([rising[begins], rising[np.append(begins[1:], True)]])
     neighbours = np.empty((len(ids), 2), np.int64)
     neighbours[order] = bounds[np.cumsum(begins) - 1]
     return neighbours
-
-
-def window(parent: Order, samples: int, run: int | None, drawn_by: int | None = None) -> Order:
-    """Windows over `parent`. `drawn_by` is the seed of a later step that draws the runs."""
-    if parent.traits.varies:  # Shuffled, drawn or mixed: spread already, with no neighbours left.
-        return DerivedOrder(parent, window=samples)
-    return Spread(parent, samples, run or max(1, min(RUN, samples // _FEWEST_RUNS)), drawn_by)

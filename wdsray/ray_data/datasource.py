@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
-from wdsray.columns import selected
-from wdsray.pipeline.pipeline import Pipeline, ShardSource
+from wdsray.columns.indexed import ShardSource
+from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import rows
 from wdsray.ray_data.read_tasks import Epoch, Planned, Streamed
@@ -63,7 +63,7 @@ def read(
 
 def _needs_no_index(leaf: ShardSource) -> bool:
     """Seeds depend on a sample's place among all, and channels are compared across shards."""
-    return not (leaf.recipe.draws or leaf.shards.rule.channels or selected.needs_index(leaf))
+    return not (leaf.recipe.draws or leaf.shards.rule.channels or leaf.selects_columns)
 
 
 def _blocks(columns: tuple[str, ...] | None, results: dict[int, BatchResult]) -> Iterator[pa.Table]:

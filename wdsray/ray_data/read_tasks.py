@@ -16,11 +16,11 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
+from wdsray.columns.indexed import ShardSource
 from wdsray.common.seeds import CHUNK
 from wdsray.errors import ShardError
 from wdsray.index.indexer import scan_shard, sidecar_index
 from wdsray.index.shardset import ShardSet
-from wdsray.pipeline.pipeline import ShardSource
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data.task_log import attempt, task_log
 from wdsray.reader.failures import FEWEST, Failures, Policy

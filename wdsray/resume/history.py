@@ -7,15 +7,27 @@ import json
 import lzma
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.order import ENDLESS, DerivedOrder, Order
 from wdsray.plan.selection import Selection
-from wdsray.resume.build import Plan, Start
-from wdsray.resume.names import renamed, renamings
-from wdsray.resume.outline import Outline
-from wdsray.resume.replay import Ledgers, Phase, Replay, ledgers_after, opening_ledger
-from wdsray.resume.survey import Survey
+from wdsray.plan.tree import Plan, Start
+from wdsray.resume.outline import Current, Outline
+from wdsray.resume.pass_state import PassStates
+from wdsray.resume.replay import Phase, state_at_start, states_after
+
+
+class SavedStep(NamedTuple):
+    """A step of any kind: its entry in `Pipeline.records`, and its text for reports."""
+
+    data: Any
+    text: str
+
+    @property
+    def key(self) -> str:
+        """Equal for equal steps."""
+        return json.dumps(self.data, sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -23,13 +35,13 @@ class History:
     """A run's plan, and how it came to follow it.
 
     Attributes:
-        lines: Every step of its pipeline, for reports.
+        steps: Every step of its pipeline.
         outline: Its plan.
         start: Where it took that up.
         phases: The plans before, as far back as a pass in progress was begun.
     """
 
-    lines: list[str]
+    steps: list[SavedStep]
     outline: Outline
     start: Start
     phases: tuple[Phase, ...] = ()
@@ -40,45 +52,53 @@ class History:
         phases = [
             [s.outline.to_json(), asdict(s.start), s.epoch, s.batch, s.probe] for s in self.phases
         ]
-        parts = [phases, self.outline.to_json(), asdict(self.start), self.lines]
+        parts = [phases, self.outline.to_json(), asdict(self.start), self.steps]
         packed = lzma.compress(json.dumps(parts, separators=(",", ":")).encode(), preset=4)
         return base64.b64encode(packed).decode()
 
     @classmethod
-    def from_text(cls, text: str) -> History:
-        """Raises ValueError if the text is damaged."""
-        try:
-            phases, outline, start, lines = json.loads(lzma.decompress(base64.b64decode(text)))
-        except (ValueError, lzma.LZMAError):
-            raise ValueError("'history'") from None
+    def from_json(cls, parts: list[Any]) -> History:
+        phases, outline, start, steps = parts
         earlier = (Phase(Outline.from_json(o), Start(**s), *stop) for o, s, *stop in phases)
-        return cls(lines, Outline.from_json(outline), Start(**start), tuple(earlier))
+        saved = [SavedStep(*step) for step in steps]
+        return cls(saved, Outline.from_json(outline), Start(**start), tuple(earlier))
+
+
+def unpacked(text: str) -> list[Any]:
+    """The JSON in a `History.text`. Raises ValueError if that is damaged."""
+    try:
+        return json.loads(lzma.decompress(base64.b64decode(text)))
+    except (ValueError, lzma.LZMAError):
+        raise ValueError("'history'") from None
 
 
 class Continued(DerivedOrder):
-    """The order of a run that has changed. Epochs before the change are the pipeline's own.
+    """The order of a run that has changed. Epochs before the change are those of a fresh run.
 
     Args:
-        history: One whose outline is the survey's.
-        survey: The opened pipeline.
-        ledgers: What the history's phases left, if that is at hand.
+        history: One whose outline is the current one.
+        current: The opened pipeline.
+        states: The passes as the history's phases left them, if that is at hand.
     """
 
-    def __init__(self, history: History, survey: Survey, ledgers: Ledgers | None = None) -> None:
-        earlier = cache(lambda: ledgers or ledgers_after(history.phases, survey))
-        supplies, opening = survey.supplies, partial(opening_ledger, history.start, earlier)
+    def __init__(
+        self, history: History, current: Current, states: PassStates | None = None
+    ) -> None:
+        earlier = cache(lambda: states or states_after(history.phases, current))
+        opening = partial(state_at_start, history.start, earlier)
         plan = Plan(
-            history.outline,
+            current.plan.tree,
+            current.metadata,
             history.start,
-            lambda name, _: (supplies[name].order, supplies[name].places),
-            lambda name: opening(name).owed(name, supplies[name].shards),
+            lambda name: opening(name).remaining(name, current.reads[name].shards),
+            history.outline.sizes_by_source(),
         )
         super().__init__(plan.order)
-        self.history, self.in_pieces, self._plain = history, plan.in_pieces, survey.plain
+        self.history, self._fresh = history, current.plan.order
 
     def _at_epoch(self, epoch: int) -> tuple[Order, int]:
         first = self.history.start.epoch
-        return (self._plain, epoch) if epoch < first else (self.parent, epoch - first)
+        return (self._fresh, epoch) if epoch < first else (self.parent, epoch - first)
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
         order, epoch = self._at_epoch(epoch)
@@ -91,32 +111,3 @@ class Continued(DerivedOrder):
     def passes(self, epoch: int, counts: Ints) -> Floats:
         order, epoch = self._at_epoch(epoch)
         return order.passes(epoch, counts)
-
-
-def change(
-    history: History, survey: Survey, epoch: int, batch: int, probe: str
-) -> tuple[Continued, list[str]]:
-    """Leave a history's plan at a position, for the survey's. Raises CannotAdapt.
-
-    Also returns the reads in which a sample that was cut must come again whole.
-    """
-    start = history.start if epoch >= history.start.epoch else Start()
-    earlier = cache(lambda: ledgers_after(history.phases, survey))
-    replay = Replay(Phase(history.outline, start, epoch, batch, probe), survey, earlier)
-    phases = (*(history.phases if earlier.cache_info().currsize else ()), replay.phase)
-
-    progress = replay.progress
-    passes = start.passes | {n: c.order.first + c.epoch for n, c in progress.cursors.items()}
-    names = renamings(passes, replay.ledgers, survey.supplies)
-    passes, ledgers = renamed(passes, names), renamed(replay.ledgers, names)
-    left = {name: 0 for name, ledger in ledgers.items() if not ledger.untouched}
-    cut = set()
-    for name, supply in survey.supplies.items():
-        if name in left:
-            owed = ledgers[name].owed(name, supply.shards)
-            left[name] = int(owed.counts.sum())
-            cut |= {name} if owed.cuts else set()
-    began = renamed(progress.began, names)
-    start = Start(start.changes + 1, epoch, passes, left, began, progress.done, names)
-    order = Continued(History(survey.lines, survey.outline, start, phases), survey, replay.ledgers)
-    return order, sorted(cut - order.in_pieces)

@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import ast
-import json
-from collections.abc import Callable
+import zlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from wdsray.errors import WdsrayError
-from wdsray.pipeline import epochs
-from wdsray.plan.batch_by import BatchByStep, Grouping
-from wdsray.plan.batch_by_length import BatchByLengthStep
-from wdsray.plan.batch_fixed import FixedBatchStep
-from wdsray.plan.batch_packed import BatchPackedStep
-from wdsray.plan.order import UNMIXED
-from wdsray.plan.resample import ResampleStep
-from wdsray.plan.shuffle import ShuffleStep
-from wdsray.plan.step import PlanStep
-from wdsray.plan.window import WindowStep
-
-
-class CannotAdapt(WdsrayError):
-    """Going on would repeat or skip samples."""
-
-    def __init__(self, reason: str, fix: str | None = None) -> None:
-        afresh = "start an epoch afresh with loader.set_epoch()"
-        fixes = f"{fix}; or {afresh}" if fix else afresh
-        super().__init__(f"The state cannot be adapted: {reason}.\nFix: {fixes}")
+from wdsray.columns.indexed import IndexedSource
+from wdsray.common.arrays import Ints
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.mix import MixStep
+from wdsray.plan.order import ENDLESS, UNMIXED, CannotAdapt, DerivedOrder, Order, positions_of
+from wdsray.plan.remainder import places_in
+from wdsray.plan.selection import ROW_MASK, Selection
+from wdsray.plan.step import BatchStep, PlanStep, Record, from_record, type_of
+from wdsray.plan.tree import Tree, full_name
 
 
 class ShardOutline(NamedTuple):
@@ -46,21 +36,21 @@ class ShardOutline(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
-    """A read or a mix, and the steps after it.
+    """A `Tree` as JSON, with a summary of each read's samples in place of its filters.
 
     Attributes:
-        steps: The text of each. A read's leading filters are summed up in `shards` instead.
+        steps: Those after the filters.
         shards: Of a read.
         first_row: Of a read. Pieces of samples are numbered after the samples.
-        mix: The text of a mix.
+        mix: Of a mix.
         sources: Of a mix.
         sizes: What an item of each source counts for, under `weigh_by`.
     """
 
-    steps: list[str]
+    steps: list[Record]
     shards: list[ShardOutline] = field(default_factory=list)
     first_row: int = 0
-    mix: str = ""
+    mix: Record | None = None
     sources: dict[str, Outline] = field(default_factory=dict)
     sizes: dict[str, float] = field(default_factory=dict)
 
@@ -68,11 +58,24 @@ class Outline:
         """The reads by name, in the order that numbers them."""
         if not self.mix:
             return {path or UNMIXED: self}
-        inner = (source.reads(below(path, name)) for name, source in self.sources.items())
+        inner = (source.reads(full_name(path, name)) for name, source in self.sources.items())
         return {name: read for reads in inner for name, read in reads.items()}
 
     def shards_by_read(self) -> dict[str, list[ShardOutline]]:
         return {name: read.shards for name, read in self.reads().items()}
+
+    def sizes_by_source(self, path: str = "") -> dict[str, float]:
+        """The `sizes` of all its mixes, by full name."""
+        sizes = {full_name(path, name): size for name, size in self.sizes.items()}
+        for name, source in self.sources.items():
+            sizes |= source.sizes_by_source(full_name(path, name))
+        return sizes
+
+    def tree(self, current: Sequence[PlanStep]) -> Tree:
+        """A step whose record lacks a function or the like is taken from the `current` ones."""
+        sources = {name: source.tree(current) for name, source in self.sources.items()}
+        steps = tuple(_restored(record, current) for record in self.steps)
+        return Tree(steps, MixStep.from_record(self.mix) if self.mix else None, sources)
 
     def to_json(self) -> dict[str, Any]:
         sources = {name: source.to_json() for name, source in self.sources.items()}
@@ -86,58 +89,110 @@ class Outline:
         return replace(cls(**parts), shards=shards, sources=sources)
 
 
-def below(path: str, name: str) -> str:
-    """The full name of a mix's source."""
-    return f"{path}/{name}" if path else name
+def _restored(record: Record, current: Sequence[PlanStep]) -> PlanStep:
+    kind = type_of(record)
+    # A filter may have cut samples into pieces, and an outline cannot number those.
+    if kind is None or (kind.fixed_subset and not kind.adapts_midway):
+        return _LostStep(record)
+    alike = (step for step in current if type(step) is kind and step.record() == record)
+    return from_record(record) or next(alike, _LostStep(record))
 
 
-def arguments(text: str) -> tuple[list[Any], dict[str, Any]]:
-    """Undoes `call`. Nothing in the text is run."""
-    call = ast.parse(text, mode="eval").body
-    assert isinstance(call, ast.Call)
+class _LostStep(PlanStep):
+    """Stands in for a saved step that cannot be made again. It can only be at an epoch's start."""
 
-    def value(node: ast.expr) -> Any:
-        return json.loads(text[node.col_offset : node.end_col_offset])
+    adapts_midway = False
 
-    return list(map(value, call.args)), {str(k.arg): value(k.value) for k in call.keywords}
+    def __init__(self, record: Record) -> None:
+        vars(self)["method"] = record["step"]
+        self._batches = issubclass(type_of(record) or PlanStep, BatchStep)
 
-
-def name_of(text: str) -> str:
-    return text.partition("(")[0]
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return _LostOrder(parent, self.method, self._batches or parent.traits.batched)
 
 
-def _batch_by(*columns: str, **options: Any) -> PlanStep:
-    if "quota" in options:
-        raise CannotAdapt("what is left of a pass may lack the samples for batch_by()'s quota")
-    return BatchByStep(Grouping(columns, **{"size": None, "drop_last": False, **options}))
+class _LostOrder(DerivedOrder):
+    def __init__(self, parent: Order, method: str, batched: bool) -> None:
+        super().__init__(
+            parent, batched=batched, varies=True, same_samples=False, same_length=False
+        )
+        self._error = CannotAdapt(f"what {method}() gave cannot be worked out again")
+
+    def length(self, epoch: int, enough: int = ENDLESS) -> int:
+        raise self._error
+
+    def at(self, epoch: int, positions: Ints) -> Selection:
+        raise self._error
 
 
-# The steps that a run can be adapted across. Each takes the arguments in that step's text.
-STEPS: dict[str, Callable[..., PlanStep]] = {
-    "shuffle": ShuffleStep,
-    "window": lambda samples, run=None: WindowStep(samples, run),
-    "resample": lambda seed, balance=(), missing="error": ResampleStep(
-        seed, tuple(balance), missing
-    ),
-    "repeat": lambda n=None: epochs.RepeatStep(n),
-    "take": epochs.TakeStep,
-    "with_epoch": epochs.WithEpochStep,
-    "batch": FixedBatchStep,
-    "batch_by": _batch_by,
-    "batch_by_length": lambda column, budget, max_size=None: BatchByLengthStep(
-        column, budget, max_size
-    ),
-    "batch_packed": lambda column, length, rows, split=False: BatchPackedStep(
-        column, length, rows, split
-    ),
-}
+class KeptSamples:
+    """The samples of one read that its filters keep. A place numbers them from 0.
+
+    Attributes:
+        order: Those samples, in stored order.
+        first_row: The row of the first shard's first sample.
+        shards: What each shard gives.
+        first_places: For each of those, the place of its first sample.
+        row_spans: For each of those, its rows, kept or not.
+    """
+
+    def __init__(self, order: Order, source: IndexedSource) -> None:
+        self.order, starts = order, source.shard_starts
+        self.first_row = int(starts[0])
+        self.shards: list[ShardOutline] = []
+        self.first_places: dict[ShardOutline, int] = {}
+        self.row_spans: dict[ShardOutline, range] = {}
+        row_spans, place_spans = (
+            [range(*span) for span in pairwise(bounds.tolist())]
+            for bounds in (starts, places_in(order)(starts))
+        )
+        copies, digests = Counter[str](), source.catalog.summary.digests
+        for digest, rows, places in zip(digests, row_spans, place_spans, strict=True):
+            if rows:
+                name = digest + "+" * copies[digest]
+                shard = ShardOutline(name, len(places), self._checksum(rows, places))
+                self.shards.append(shard)
+                self.first_places[shard], self.row_spans[shard] = places.start, rows
+                copies[digest] += 1
+
+    def _checksum(self, rows: range, places: range) -> int:
+        if len(places) == len(rows):
+            return 0
+        kept = (self.order.at(0, positions_of(places)).ids & ROW_MASK) - rows.start
+        return zlib.crc32(kept.astype("<i8").tobytes()) >> 16
 
 
-def step_from(text: str) -> PlanStep:
-    if name_of(text) == "batch_with":
-        raise CannotAdapt("batch_with() leaves it to a sampler which samples make a pass")
-    if name_of(text) not in STEPS:
-        fix = "put filters before take(), with_epoch() and the batch step"
-        raise CannotAdapt(f"what {text:.80} has left out cannot be worked out again", fix)
-    values, options = arguments(text)
-    return STEPS[name_of(text)](*values, **options)
+class Current:
+    """The pipeline that is open now, with what a state needs to know of it.
+
+    Attributes:
+        reads: By name.
+        outline: Of its plan.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.plan, self.metadata = planner.plan, planner.metadata
+        self.steps = [step for branch in planner.pipeline.branches() for step in branch.steps]
+        reads = zip(self.plan.reads.items(), self.metadata.leaves, strict=True)
+        self.reads = {name: KeptSamples(read.kept, leaf) for (name, read), leaf in reads}
+        self.outline = self._outline(self.plan.tree, "")
+
+    def _outline(self, tree: Tree, path: str) -> Outline:
+        steps = [step.record() for step in tree.steps[len(tree.filters) :]]
+        if not tree.mix:
+            read = self.reads[path or UNMIXED]
+            return Outline(steps, read.shards, read.first_row)
+        sources = {n: self._outline(s, full_name(path, n)) for n, s in tree.sources.items()}
+        sizes = {
+            name: float(self.plan.mixes[path].sizes[number])
+            for number, name in enumerate(sources)
+            if tree.mix.weigh_by and tree.mix.shares.used(number)
+        }
+        return Outline(steps, mix=tree.mix.record(), sources=sources, sizes=sizes)
+
+    def read_with(self, name: str, shards: list[ShardOutline]) -> KeptSamples | None:
+        """The read that holds some of an earlier read's shards: its namesake, if that does."""
+        known = {shard for shard in shards if shard.kept}
+        names = sorted(self.reads, key=lambda other: other != name)
+        holding = (n for n in names if not known.isdisjoint(self.reads[n].shards))
+        return self.reads.get(next(holding, name))

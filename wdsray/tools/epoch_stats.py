@@ -42,7 +42,7 @@ def measure(
     """The result of `wdsray.tools.plan.plan`, which describes the arguments."""
     checks.whole("ranks", ranks)
     checks.one_of("tail", tail, get_args(Tail))
-    group = list(group or _shared(batches, BatchByStep, lambda step: step.grouping.columns) or ())
+    group = list(group or _shared(batches, BatchByStep, lambda step: step.columns) or ())
     length = length or _shared(batches, BatchByLengthStep, lambda step: step.column)
     planner = batches._open("a plan", epoch, [*group, *filter(None, [length, drift])])
     picks = planner.order.whole(epoch)

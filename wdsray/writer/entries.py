@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from wdsray.columns.indexed import ShardSource
 from wdsray.errors import WdsrayError, wrap_error
-from wdsray.pipeline.pipeline import ShardSource
 from wdsray.reader.result import BatchResult
 from wdsray.reader.steps import Context, Decode, Map
 from wdsray.writer import tar

@@ -1,0 +1,80 @@
+"""`split`: parts chosen by a stable hash, so that adding samples moves none."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from wdsray.common.arrays import Ints, Mask
+from wdsray.common.arrow import to_python
+from wdsray.errors import warn
+from wdsray.plan.groups import complain, encode
+from wdsray.plan.order import Metadata, Order
+from wdsray.plan.step import FilterStep, PlanStep, Record, call
+from wdsray.plan.subset import Subset
+
+
+@dataclass(frozen=True)
+class SplitStep(FilterStep):
+    """Keeps the samples whose `columns` hash into [low, high).
+
+    Attributes:
+        name: The part's, for messages.
+        depth: The number of splits before it. A part that is split again needs another hash, since
+            it holds only one range of the first.
+    """
+
+    columns: tuple[str, ...]
+    low: float
+    high: float
+    seed: int
+    name: str = field(compare=False)
+    depth: int = field(compare=False)
+
+    method = "split"
+
+    @property
+    def text(self) -> str:
+        bounds = round(self.low, 9), round(self.high, 9)
+        return call("split", *bounds, by=self.columns, seed=self.seed)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.columns
+
+    def record(self) -> Record:
+        # Shares of 9 and 1 are the same step as shares of 0.9 and 0.1.
+        return super().record() | {"low": round(self.low, 9), "high": round(self.high, 9)}
+
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Subset(parent, self._keep)
+
+    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+        bits, readable = np.zeros(len(ids), np.uint64), np.ones(len(ids), bool)
+        for number, column in enumerate(self.columns):
+            codes, dictionary = encode(metadata.values(column, ids))
+            readable &= ~metadata.unreadable(column, ids)
+            if (absent := (codes < 0) & readable).any():
+                fix = "give them a value, or leave them out with where() before split()"
+                raise complain(metadata, ids, absent, f"have no {column!r} to split by", fix)
+            hashes = [self._hash(number, value) for value in to_python(dictionary)]
+            bits ^= np.array([*hashes, 0], np.uint64)[codes]
+        fraction = (bits >> np.uint64(11)) / (1 << 53)
+        mask = (self.low <= fraction) & (fraction < self.high) & readable
+        if not mask.any() and self.low < self.high:
+            warn(
+                f"split: part {self.name!r} is empty, as none of the {len(np.unique(bits)):,} "
+                "groups hashed into it. Try another seed, or choose its groups with where()"
+            )
+        return mask
+
+    def _hash(self, number: int, value: object) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # One fraction in a new shard makes the whole column float.
+        text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+        salted = f"{'>' * self.depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
+        return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())

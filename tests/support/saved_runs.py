@@ -1,7 +1,7 @@
 """Runs whose states, and the batches that follow them, are pinned in stored/states-2.json.
 
-The file was made by running this module under the last release that wrote version 2. It uses the
-public API only.
+The file was made by running this module under the last release that wrote version 2, so it uses the
+public API only. stored/states-3.json holds the `saved_state` of the same runs in version 3.
 """
 
 import json

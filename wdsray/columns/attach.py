@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource, ShardSource
-from wdsray.columns.rows import Column, Side
+from wdsray.columns.read_rows import Column, Side
 from wdsray.columns.tables import matching
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.hashing import digest

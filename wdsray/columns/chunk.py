@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource
-from wdsray.columns.rows import Column, PieceRows
+from wdsray.columns.read_rows import Column, PieceRows
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import SampleError, WdsrayError, examples

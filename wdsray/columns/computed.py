@@ -17,8 +17,8 @@ import numpy as np
 
 from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
+from wdsray.columns.read_rows import Column
 from wdsray.columns.requests import request_for
-from wdsray.columns.rows import Column
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label
 from wdsray.common.generators import preserved

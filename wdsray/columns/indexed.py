@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import pyarrow as pa
 
 from wdsray.columns import selected
-from wdsray.columns.rows import Column, PieceRows, Rows, Side
+from wdsray.columns.read_rows import Column, PieceRows, Rows, Side
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE, FieldName

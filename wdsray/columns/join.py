@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource
-from wdsray.columns.rows import Column, PieceRows, Rows
+from wdsray.columns.read_rows import Column, PieceRows, Rows
 from wdsray.columns.tables import matching
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource
-from wdsray.columns.rows import Column
+from wdsray.columns.read_rows import Column
 from wdsray.common.arrays import Ints
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples

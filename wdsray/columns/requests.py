@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from wdsray.columns.indexed import IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
-from wdsray.columns.rows import Side
+from wdsray.columns.read_rows import Side
 from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds
 from wdsray.plan.selection import ROW_BITS, ROW_MASK, Selection

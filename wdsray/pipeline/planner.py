@@ -9,7 +9,8 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from wdsray.columns import absent, requests
+from wdsray.columns import missing_columns
+from wdsray.columns import requests
 from wdsray.columns.indexed import IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.common import seeds
@@ -56,7 +57,7 @@ class Planner:
         self.pipeline, self.failures, self.lock = pipeline, Failures(), threading.RLock()
         branches = pipeline.branches()
         leaves = [IndexedSource(branch, columns, self.failures, local) for branch in branches]
-        absent.check_all(branches, leaves, columns)
+        missing_columns.check_all(branches, leaves, columns)
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
         self.plan = Plan(pipeline.tree, self.metadata)

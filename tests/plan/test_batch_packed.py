@@ -16,9 +16,9 @@ quick = settings(max_examples=60)
 
 def layout(order, epoch=0):
     """Each piece's id, batch, row, start and stop."""
-    picks = order.whole(epoch)
-    batch = np.repeat(np.arange(len(picks.sizes)), picks.sizes)
-    return picks.ids, batch, *(picks.marks[name] for name in ("row", "start", "stop"))
+    selection = order.whole(epoch)
+    batch = np.repeat(np.arange(len(selection.sizes)), selection.sizes)
+    return selection.ids, batch, *(selection.marks[name] for name in ("row", "start", "stop"))
 
 
 def windowed(count, window):

@@ -28,7 +28,7 @@ def tokens(key):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("additions")
+    root = tmp_path_factory.mktemp("pieces")
     main = [
         {"__key__": key, "npy": npy(tokens(key)), "json": json.dumps({"g": n % 4}).encode()}
         for n, key in enumerate(LENGTHS)

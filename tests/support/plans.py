@@ -66,18 +66,20 @@ def items(order, epoch=0, positions=None):
     positions = np.arange(order.length(epoch)) if positions is None else np.asarray(positions)
     if not len(positions):
         return []
-    picks = order.at(epoch, positions)
-    if picks.sizes is None:
-        return picks.ids.tolist()
-    return [batch.tolist() for batch in np.split(picks.ids, np.cumsum(picks.sizes)[:-1])]
+    selection = order.at(epoch, positions)
+    if selection.sizes is None:
+        return selection.ids.tolist()
+    return [batch.tolist() for batch in np.split(selection.ids, np.cumsum(selection.sizes)[:-1])]
 
 
 def counted(order, epoch=0):
     """The epoch's batches, without the extra turns of reused samples and the rest of cut ones."""
     if not order.length(epoch):
         return []
-    picks = order.whole(epoch)
-    parts = np.split(np.where(picks.counted, picks.ids, -1), np.cumsum(picks.sizes)[:-1])
+    selection = order.whole(epoch)
+    parts = np.split(
+        np.where(selection.counted, selection.ids, -1), np.cumsum(selection.sizes)[:-1]
+    )
     return [part[part >= 0].tolist() for part in parts]
 
 

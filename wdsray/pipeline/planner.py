@@ -9,8 +9,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from wdsray.columns import missing_columns
-from wdsray.columns import requests
+from wdsray.columns import missing_columns, requests
 from wdsray.columns.indexed import IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.common import seeds

@@ -158,3 +158,30 @@ def test_a_source_beside_a_sampler_goes_on_in_its_pass_or_is_reported(screen, sa
     assert any("every source begins a new pass" in line for line in run.changes) != same_sampler
     plain = [key for key in seen * same_sampler + run.keys(99) if key >= "p2"]
     assert sorted(plain[: len(keys_of(6, 2))]) == keys_of(6, 2)
+
+
+def test_another_sampler_takes_over_between_epochs_only(screen):
+    old, new = (screen(3).batch_with(Sampler(keys_of(3)[::way])) for way in (1, -1))
+    run = Run(old)
+    run.step()
+    with pytest.raises(wdsray.WdsrayError, match="a sampler"):
+        Run(new, run.state(), adapt=True)
+    run.rest_of_epoch()
+    run = Run(new, run.state(), adapt=True)
+    assert ["a sampler" in line for line in run.changes] == [True]
+    assert run.rest_of_epoch() == new.plan(1)["__key__"].tolist()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_quotas_go_on_in_a_mix_and_across_epochs_of_a_set_length(screen, seed):
+    rng, state, given = random.Random(seed), None, []
+    for count in (2, 3, 4):
+        sources = {"few": with_controls(screen(count)), "other": with_controls(screen(6, 4))}
+        batches = wdsray.mix(sources, [1, rng.randint(1, 2)], "never").with_epoch(3)
+        run = Run(batches, state, adapt=True)
+        given += run.batches(rng.randint(1, 3))
+        state = run.state()
+    assert Run(batches, state, ranks=2).batches(60) == (rest := run.batches(60))
+    assert all(sum(map(is_control, batch)) == 2 for batch in given + rest)
+    treated = [key for key in keys_of(4) if not is_control(key)]
+    assert sorted([key for key in flat(given + rest) if key in treated][: len(treated)]) == treated

@@ -30,7 +30,7 @@ class IndexedMetadata:
 
     @property
     def provenance(self) -> list[str]:
-        """What decides the samples' contents, beyond their own shards and the steps' texts."""
+        """What decides the samples' contents, beyond their own shards and `Pipeline.describe`."""
         return [
             version
             for leaf in self.leaves

@@ -1,7 +1,7 @@
 """The rows of one `read` and their columns, before and after samples are cut into pieces.
 
-The stored samples are the first rows of a leaf. Each step that expands samples appends a new range
-of rows for the pieces, so the steps before it and after it each find the samples that they mean.
+A read numbers its stored samples from 0. A step that cuts them into pieces gives the pieces the
+numbers after those. So steps before the cut see samples, and steps after it see pieces.
 """
 
 from __future__ import annotations

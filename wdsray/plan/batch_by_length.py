@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
-from wdsray.plan.lengths import LEAVE_OUT, SIMILAR_BATCHES, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.regroup import Partition, Pool, Regroup
+from wdsray.plan.regroup import LEAVE_OUT, SIMILAR_BATCHES, Partition, Pool, Regroup, lengths_of
 from wdsray.plan.step import BatchStep, PlanStep
 
 # Samples whose lengths differ by less than this share may change places between passes.
@@ -61,8 +60,8 @@ class BatchByLength(Regroup):
         if len(sizes) and spare < sizes[-1]:
             sizes[-1] = spare
             if not pool.last:
-                # Any of the two shortest batches' samples fit the full one. The newest wait, so
-                # that a very short sample is not carried for ever.
+                # The last two batches can swap samples freely. Let the newest ones wait for the
+                # next window, or else a very short sample would be carried for ever.
                 places[-sizes[-2:].sum() :].sort()
                 leftovers, sizes = places[-spare:], sizes[:-1]
         starts = np.cumsum(sizes) - sizes

@@ -10,22 +10,21 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
-from wdsray.plan.lengths import LEAVE_OUT, SIMILAR_BATCHES, lengths_of
 from wdsray.plan.order import Order
-from wdsray.plan.regroup import Partition, Pool, Regroup
+from wdsray.plan.regroup import LEAVE_OUT, SIMILAR_BATCHES, Partition, Pool, Regroup, lengths_of
 from wdsray.plan.selection import Selection, concat
 from wdsray.plan.shuffle import renewed
 from wdsray.plan.step import BatchStep, PlanStep
 
-# Whole samples are packed about this many at a time, so that the order of a mix or a curriculum
-# survives; or more, where it takes more to make this many batches.
+# Whole samples are packed a stretch at a time, so that the order of a mix or a curriculum survives.
+# A stretch has at least this many samples, and enough for this many batches.
 _STRETCH, _STRETCH_BATCHES = 16_384, 128
 
 # Rows below this fill may be packed again with later samples, up to this share of all rows.
 _POOR_FILL, _MOST_WAITING = 0.99, 1 / 8
 
-# Samples that will be split are interleaved by length, a block at a time, where a batch has rows
-# enough to even out its cost. Otherwise their lengths rise and fall, over so many batches.
+# With split=True, batches in a row should cost about the same. If a batch has enough rows, long and
+# short samples are interleaved within blocks. If not, the lengths rise and fall slowly, in waves.
 _BLOCK, _ENOUGH_ROWS, _WAVE_BATCHES = 233, 8, 128
 _GOLDEN = (5**0.5 - 1) / 2
 

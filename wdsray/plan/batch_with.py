@@ -74,6 +74,7 @@ class BatchWith(Restarted):
         self.entropy = derive(parent.entropy, "sampler", seed)
         self._sampler, self._columns = sampler, columns
         self._epoch = lru_cache(2)(self._draw)
+        self._lengths: dict[int, int] = {}  # Saving a state asks for one, and should run nothing.
         self._checked = False
 
     def _pass_number(self, epoch: int) -> int:
@@ -126,7 +127,9 @@ class BatchWith(Restarted):
         return places[rows]
 
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
-        return len(self._epoch(epoch).bounds) - 1
+        if epoch not in self._lengths:
+            self._lengths[epoch] = len(self._epoch(epoch).bounds) - 1
+        return self._lengths[epoch]
 
     def at(self, epoch: int, positions: Ints) -> Selection:
         drawn = self._epoch(epoch)

@@ -39,8 +39,9 @@ class Carry:
 class GroupCarry(Carry):
     """For leftovers that may pile up. Once they do, a group is released only when it is full.
 
-    From then on, the samples lie in a few tables sorted by group, each at most half as long as the
-    one before. A table has a column for each sample: its group, turn to arrive, id and neighbours.
+    From then on, the samples are kept in a few tables sorted by group, each at most half as long
+    as the one before, so that adding and finding samples both stay cheap. A table has one column
+    for each sample, which holds its group, its number in order of arrival, its id and neighbours.
 
     Args:
         groups: Gives a hash of each id's group. A collision only releases samples early.

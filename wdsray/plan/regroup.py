@@ -1,4 +1,4 @@
-"""What the batch steps that look at columns share: windows, and the leftovers between them."""
+"""What the batch steps that look at columns share: windows, leftovers, and columns of lengths."""
 
 from __future__ import annotations
 
@@ -12,18 +12,25 @@ from typing import Any
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, inverse
+from wdsray.common.arrow import to_floats, to_python
 from wdsray.common.rng import generator
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, examples
 from wdsray.plan.carry import Carry
 from wdsray.plan.order import (
     ENDLESS,
     DerivedOrder,
+    Metadata,
     Order,
     PassCounter,
     pass_sizes,
     positions_of,
 )
 from wdsray.plan.selection import NOTHING, Selection, concat
+
+# So many batches in a row cost about the same, as ranks wait for each other at every step.
+SIMILAR_BATCHES = 8
+
+LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to read()"
 
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _BOOKMARKS_KEPT = 512
@@ -264,3 +271,18 @@ class Regroup(DerivedOrder):
         rest = replace(batches.at(np.arange(count - at.batch, len(batches.sizes))), sizes=None)
         waiting = self._scans[epoch].carry.waiting()
         return self.parent.seen(epoch, at.window).stop, concat([rest, waiting])
+
+
+def lengths_of(metadata: Metadata, column: str, ids: Ints, step: str) -> Floats:
+    """The samples' lengths; NaN for those that were reported and are left out."""
+    values = metadata.values(column, ids)
+    if (lengths := to_floats(values)) is None:
+        raise WdsrayError(
+            f"{step} needs numbers, but {column!r} holds {examples(to_python(values[:6]))}. "
+            "Name a column of lengths, such as 'wav.frames', or make one with with_column()"
+        )
+    if (known := lengths >= 0).all():
+        return lengths
+    if (unknown := ~known & ~metadata.unreadable(column, ids)).any():
+        metadata.reject(ids[unknown], column, "its length is missing or negative", LEAVE_OUT)
+    return np.where(known, lengths, np.nan)

@@ -69,6 +69,7 @@ def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[st
             if not adapt or (same_plan and not run.between_epochs):
                 raise _foreign(_OTHER_BATCHES, position)
             order, notes = adapting.adapt(run, current(), fresh.steps)
+            notes += [_OTHER_BATCHES] if same_plan else []
             new, epoch = order.history, position.epoch
             # If the change takes effect with the next epoch, nothing is left of this one.
             position = replace(

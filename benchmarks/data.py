@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 ROOT = Path(tempfile.gettempdir()) / "wdsray-benchmarks"
-IMAGES, TEXTS, EXPERIMENTS = 8192, 100_000, 128
-COPIES, PHOTOGRAPHS, DOCUMENTS = 3, 256, 40_000
+IMAGES, TEXTS, EXPERIMENTS = 4096, 100_000, 64
+COPIES, PHOTOGRAPHS, DOCUMENTS = 6, 256, 40_000
 SITES, PER_EXPERIMENT, SITE_SHAPE = 256, 16, (512, 512, 5)
 LONGEST_DOCUMENT = 2048
 
@@ -124,12 +124,12 @@ def _made(
 
 
 def images() -> Path:
-    """JPEGs of 500 x 375 and about 82 kB, from 128 scattered experiments, in 16 shards."""
+    """JPEGs of 500 x 375 and about 82 kB, from 64 scattered experiments, in 16 shards."""
     return _made("images", _images, IMAGES // 16)
 
 
 def image_copies() -> Path:
-    """The images under three sets of names, so that one long pass never meets a warm cache."""
+    """The images under six sets of names, so that one long pass never meets a warm cache."""
     return linked("image-copies", sorted(images().glob("*.tar")) * COPIES)
 
 

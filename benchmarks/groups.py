@@ -34,7 +34,6 @@ _IMAGES = {
     "webdataset": ("sides.webdataset_pillow",),
     "webdataset, our transform": ("sides.webdataset_fused",),
     "wdsray, Pillow": ("sides.wdsray_pillow",),
-    "read_webdataset": ("sides.ray_images",),
 }
 _PHOTOGRAPHS = {
     "wdsray, fused": ("sides.wdsray_fused", "photographs"),
@@ -47,7 +46,6 @@ _PHOTOGRAPHS = {
 _TEXT = {
     "wdsray": ("sides.wdsray_text",),
     "webdataset": ("sides.webdataset_text",),
-    "read_webdataset": ("sides.ray_text",),
 }
 _SITES = {"wdsray": ("sites.wdsray_sites",), "webdataset": ("sites.webdataset_sites",)}
 _TOKENS = {"wdsray": ("tokens.wdsray_tokens",), "webdataset": ("tokens.webdataset_tokens",)}
@@ -64,6 +62,15 @@ GROUPS = {
     "tokens": Group([data.documents], _race("tokens", data.DOCUMENTS, _TOKENS)),
     "views": Group([data.images], _race("views", data.IMAGES, _VIEWS)),
     "video": Group([], {"video: times a full decode": ("media.video",)}),
+    "ray": Group(
+        [data.images],
+        {
+            "ray: wdsray, tasks": ("epochs.on_started_ray", "sides.wdsray_fused"),
+            "ray: wdsray, Dataset": ("epochs.on_started_ray", "sides.wdsray_dataset", False),
+            "ray: wdsray, Dataset, Pillow": ("epochs.on_started_ray", "sides.wdsray_dataset", True),
+            "ray: read_webdataset": ("epochs.on_started_ray", "sides.ray_images"),
+        },
+    ),
     "groups": Group(
         [data.images],
         {
@@ -89,7 +96,13 @@ GROUPS = {
         },
     ),
     "training": Group(
-        [data.images], {"resume": ("throughput.resume",), "trainer": ("throughput.trainer",)}
+        [data.images, data.texts],
+        {
+            "resume": ("throughput.resume",),
+            "trainer": ("throughput.trainer",),
+            "trainer in Python: images": ("throughput.python_step", "wdsray_fused", 0.08),
+            "trainer in Python: text": ("throughput.python_step", "wdsray_text", 0.01),
+        },
     ),
     "planning": Group(
         [],

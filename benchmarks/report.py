@@ -11,7 +11,6 @@ Results = dict[str, dict[str, list[float]]]
 Ratio = tuple[tuple[str, str], tuple[str, str]]  # (measurement, figure) above and below the line.
 
 FUSED, BARE = "images: wdsray, fused", "images: bare transform"
-SETTLED = "settled rate"
 
 
 def _against(ours: str, *others: str, figure: str = "rate") -> dict[str, Ratio]:
@@ -30,14 +29,18 @@ def _within(names: Iterable[str], above: str, below: str) -> dict[str, Ratio]:
 
 _PEERS = ("webdataset", "DALI", "SPDL")
 RATIOS = {
-    **_against(FUSED, *_PEERS, "webdataset, our transform", "read_webdataset", "bare transform"),
+    **_against(FUSED, *_PEERS, "webdataset, our transform", "bare transform"),
     f"{FUSED} / bare transform in batches, rate": ((FUSED, "rate"), (BARE, "batched rate")),
     **_against(FUSED, "webdataset", figure="first batch"),
     **_against(FUSED, "webdataset", figure="memory"),
     **_against("images: wdsray, Pillow", "webdataset"),
+    **_against("images: wdsray, Pillow", "webdataset", figure="first batch"),
+    **_against("images: wdsray, Pillow", "webdataset", figure="memory"),
+    **_against("ray: wdsray, Dataset", "read_webdataset", "wdsray, tasks"),
+    **_against("ray: wdsray, Dataset, Pillow", "read_webdataset"),
     **_against("photographs: wdsray, fused", *_PEERS),
     **_against("photographs: wdsray, draft", "webdataset, draft"),
-    **_against("text: wdsray", "webdataset", "read_webdataset"),
+    **_against("text: wdsray", "webdataset"),
     **_against("text: wdsray", "webdataset", figure="first batch"),
     **_against("sites: wdsray", "webdataset"),
     **_against("tokens: wdsray", "webdataset"),
@@ -69,6 +72,7 @@ _PANELS = {
     "tokens": "Packed documents",
     "sites": "Five-channel 16-bit sites",
     "views": "Eight views of a JPEG",
+    "ray": "JPEG to a 224 crop, on a running Ray",
     "groups": "One experiment per batch",
 }
 
@@ -101,9 +105,6 @@ def ratios(results: Results) -> str:
         if top in results and bottom in results:
             ours, theirs = results[top], results[bottom]
             found[label] = _divided(ours[above], theirs[below])
-            if above == "rate" and SETTLED in ours:
-                settled = _divided(ours[SETTLED], theirs.get(SETTLED, theirs[below]))
-                found[label.removesuffix("rate") + SETTLED] = settled
     for name, measured in results.items():
         if name.startswith(_RELATIVE):
             found |= {f"{name}, {f}": values for f, values in measured.items() if f != "memory"}
@@ -111,8 +112,8 @@ def ratios(results: Results) -> str:
     return "\n".join(["| ratio | median (range) |", "| --- | --- |", *rows])
 
 
-def _steady_rate(measured: dict[str, list[float]]) -> float:
-    return median(measured.get(SETTLED) or measured["batched rate"])
+def _rate(measured: dict[str, list[float]]) -> float:
+    return median(measured.get("batched rate") or measured["rate"])
 
 
 def chart(runs: list[Results], path: Path) -> None:
@@ -122,7 +123,7 @@ def chart(runs: list[Results], path: Path) -> None:
     panels: dict[str, dict[str, float]] = {}
     for group, results in product(_PANELS, runs):
         if names := [name for name in results if name.startswith(f"{group}: ")]:
-            panels.setdefault(group, {name: _steady_rate(results[name]) for name in names})
+            panels.setdefault(group, {name: _rate(results[name]) for name in names})
     heights = [len(panel) for panel in panels.values()]
     figure = Figure(figsize=(8, 0.28 * sum(heights) + 0.45 * len(heights)), layout="constrained")
     axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]

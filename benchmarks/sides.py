@@ -109,6 +109,28 @@ def wdsray_text() -> Epoch:
     return _texts(shuffled(data.texts()).decode().to_tuple("txt", "cls").batch(TEXT_BATCH).loader())
 
 
+def wdsray_dataset(pillow: bool) -> Epoch:
+    """The Ray Dataset route, as the one worker of a trainer has it."""
+    import ray.data
+
+    import wdsray
+    from wdsray.loader.launcher import Ranks
+    from wdsray.loader.tensors import Converter
+    from wdsray.ray_data.trips import loader_of
+
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    samples = shuffled(data.images()).select("jpg", "cls")
+    if pillow:
+        rows = samples.batch(IMAGE_BATCH).to_ray(rows="samples")
+        rows = rows.map_batches(lambda b: {"__batch__": b["__batch__"], **_crop_rows(b)})
+    else:
+        samples = samples.decode(image=wdsray.image.RandomResizedCrop(SIZE, flip=True))
+        rows = samples.batch(IMAGE_BATCH).to_ray(rows="samples")
+    [shards] = wdsray.train.DataConfig().configure({"train": rows}, 1, None, None)
+    loader = loader_of(shards["train"], Ranks(0, 1, "pad"), Converter("torch", None, None))
+    return lambda: labels_of((batch["jpg"], batch["cls"]) for batch in loader)
+
+
 def wdsray_groups() -> Epoch:
     return _crops(fused(shuffled(data.images())).batch_by("json.experiment").loader())
 
@@ -162,14 +184,6 @@ def ray_images() -> Epoch:
     rows = rows.map_batches(_crop_rows, batch_size=IMAGE_BATCH)
     options = {"batch_size": IMAGE_BATCH, "local_shuffle_buffer_size": BUFFER}
     return lambda: labels_of((b["jpg"], b["cls"]) for b in rows.iter_torch_batches(**options))
-
-
-def ray_text() -> Epoch:
-    import torch
-
-    rows = _read_webdataset(data.shards(data.texts()))
-    options = {"batch_size": TEXT_BATCH, "local_shuffle_buffer_size": BUFFER}
-    return lambda: (torch.tensor(batch["cls"]) for batch in rows.iter_batches(**options))
 
 
 def _with_experiment(sample: dict[str, Any]) -> dict[str, Any]:

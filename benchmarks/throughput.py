@@ -8,18 +8,18 @@ import statistics
 import tarfile
 import time
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from wdsray.ray_data.worker import keep_freed_memory
 
 import wdsray
 from benchmarks import data, sides
 from benchmarks.epochs import check
 from benchmarks.measure import Figures
 from wdsray.reader.fused import transform_all
+from wdsray.workers.housekeeping import keep_freed_memory
 
 
 def _decode(shards: list[str]) -> tuple[float, float]:
@@ -55,7 +55,7 @@ def bare() -> Figures:
 
 
 def start_ray() -> None:
-    """For figures of the steady state. Otherwise a loader would start Ray in mid-measurement."""
+    """For figures of reading in Ray tasks."""
     import ray
 
     ray.init(include_dashboard=False)
@@ -63,7 +63,6 @@ def start_ray() -> None:
 
 def windowed(urls: str) -> Figures:
     """One pass with the index present, timed from its first sixth on."""
-    start_ray()
     index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
     samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
     loader, delivered, times = samples.batch(sides.IMAGE_BATCH).loader(), [], []
@@ -85,7 +84,6 @@ def _labels(batches: Iterable[Any]) -> list[list[int]]:
 
 def resume() -> Figures:
     """Seconds from making a loader to its first batch, with and without a state at 90%."""
-    start_ray()
     batches = _image_batches()
     with batches.loader() as loader:
         stream = iter(loader)
@@ -115,7 +113,6 @@ def trainer() -> Figures:
 
     It starts on a loader that has just been drained at full speed, so with nothing read ahead.
     """
-    start_ray()
     loader = _image_batches().loader()
     epochs = [_labels(loader)]
     began = time.perf_counter()
@@ -133,6 +130,35 @@ def trainer() -> Figures:
     for delivered in epochs:
         check(delivered, data.IMAGES)
     return {"waiting": waiting}
+
+
+def python_step(side: str, seconds: float) -> Figures:
+    """How much longer a step of pure Python takes while a loader feeds it than by itself.
+
+    The step leaves one of two cores free, and is long enough for that core to keep up.
+    """
+
+    def step(turns: int) -> None:
+        total = 0
+        for number in range(turns):
+            total += number & 3
+
+    def timed(steps: Iterable[Any], turns: int) -> float:
+        began = time.perf_counter()
+        for _ in steps:
+            step(turns)
+        return time.perf_counter() - began
+
+    turns = round(seconds * 1e6 / timed([0], 10**6))
+    epoch, count = getattr(sides, side)(), round(1.5 / seconds)
+    batches = chain.from_iterable(epoch() for _ in repeat(None))
+    slowdowns = []
+    for _ in range(7):
+        timed(islice(batches, count // 3), turns)
+        fed = timed(islice(batches, count), turns)
+        time.sleep(0.7)  # For the prefetching to come to rest.
+        slowdowns.append(fed / timed(range(count), turns))
+    return {"slowdown": statistics.median(slowdowns)}
 
 
 def indexing(workload: str) -> Figures:

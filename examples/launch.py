@@ -23,20 +23,25 @@ os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
 
 import ray
 import ray.cloudpickle
+import ray.data
 from ray.train import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from toy_data import CACHE
+
+import wdsray
 
 
 def connect() -> None:
     """Join the Ray at RAY_ADDRESS, or start one."""
     if not ray.is_initialized():
         ray.init(include_dashboard=False, logging_level=logging.WARNING)
+    ray.data.DataContext.get_current().enable_progress_bars = False
 
 
 def fit(
     loop: Callable[..., None],
     *arguments: Any,
+    datasets: dict[str, ray.data.Dataset] | None = None,
     workers: int = 2,
     gpu: bool = False,
     storage: str | None = None,
@@ -47,8 +52,15 @@ def fit(
     # Send the example's code along, since other nodes may be unable to import it.
     ray.cloudpickle.register_pickle_by_value(sys.modules[loop.__module__])
     storage = storage or str(CACHE / "runs")
+
+    def quietly() -> None:
+        logging.getLogger("ray.data").setLevel(logging.ERROR)  # It announces every epoch.
+        loop(*arguments)
+
     trainer = TorchTrainer(
-        lambda: loop(*arguments),
+        quietly,
+        datasets=datasets,
+        dataset_config=wdsray.train.DataConfig(),
         scaling_config=ScalingConfig(
             num_workers=workers,
             use_gpu=gpu,

@@ -45,9 +45,9 @@ class Listener(nn.Module):
         return self.layers((features - mean[:, None]) / deviation[:, None] * real[:, None])
 
 
-def train_loop(train: wdsray.Batches, test: wdsray.Batches, epochs: int) -> None:
-    loader = wdsray.train.get_loader(train)
-    test_loader = wdsray.train.get_loader(test, tail="uneven")
+def train_loop(epochs: int) -> None:
+    loader = wdsray.train.get_loader("train")
+    test_loader = wdsray.train.get_loader("test", tail="uneven")
     torch.manual_seed(0)
     model = Listener()
     parallel = ray.train.torch.prepare_model(model)
@@ -55,8 +55,9 @@ def train_loop(train: wdsray.Batches, test: wdsray.Batches, epochs: int) -> None
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
 
     for epoch in range(epochs):
-        for sound, digits, lengths in loader:
-            loss = nn.functional.cross_entropy(parallel(sound, lengths), digits)
+        for batch in loader:
+            scores = parallel(batch["wav"], batch["wav_lengths"])
+            loss = nn.functional.cross_entropy(scores, batch["digit"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -64,9 +65,10 @@ def train_loop(train: wdsray.Batches, test: wdsray.Batches, epochs: int) -> None
 
         counts = torch.zeros(2, dtype=torch.int64)
         with torch.no_grad():
-            for sound, digits, lengths in test_loader:
-                counts[0] += (model(sound, lengths).argmax(1) == digits).sum()
-                counts[1] += len(digits)
+            for batch in test_loader:
+                guesses = model(batch["wav"], batch["wav_lengths"]).argmax(1)
+                counts[0] += (guesses == batch["digit"]).sum()
+                counts[1] += len(guesses)
         torch.distributed.all_reduce(counts)
         right, tested = counts.tolist()
 
@@ -84,16 +86,16 @@ def main() -> None:
     args = parser.parse_args()
 
     clips = wdsray.read(f"{args.folder}/*.tar").join(f"{args.folder}/clips.csv", on="key")
-    clips = clips.decode().to_tuple("wav", "digit")
+    clips = clips.decode().select("wav", "digit")
     # The shards are sorted by digit, and each speaker is scattered over all of them.
     train = clips.where("take", lambda take: take >= 5).shuffle()
     test = clips.where("take", lambda take: take < 5)
-    metrics = launch.fit(
-        train_loop,
-        train.batch_by("speaker", size=30, collate=wdsray.pad),
-        test.batch_by("speaker", collate=wdsray.pad),
-        args.epochs,
-    )
+    launch.connect()
+    datasets = {
+        "train": train.batch_by("speaker", size=30, collate=wdsray.pad).to_ray(rows="samples"),
+        "test": test.batch_by("speaker", collate=wdsray.pad).to_ray(rows="samples"),
+    }
+    metrics = launch.fit(train_loop, args.epochs, datasets=datasets)
     print(f"Accuracy on held-out recordings: {metrics['accuracy']:.1%} of {metrics['tested']:,}")
 
 

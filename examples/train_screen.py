@@ -13,6 +13,7 @@ from typing import Any
 
 import launch
 import numpy as np
+import ray.data
 import ray.train.torch
 import torch
 import toy_data
@@ -28,26 +29,30 @@ def main(shards: str, plate_map: str, epochs: int = 4) -> None:
     compounds = sorted(set(treated.metadata("compound")["compound"]))
     channels = sites.decode()[0]["tif"].shape[-1]
 
-    def batches(plates: wdsray.Samples) -> wdsray.Batches:
-        return (
+    def dataset(plates: wdsray.Samples) -> ray.data.Dataset:
+        batches = (
             plates.shuffle()
             .decode(image=wdsray.image.CenterCrop(32, depth="keep"))
             .batch_by("plate", size=24, quota=("role", {"negcon": 8}), even=True)
             .map_batches(partial(relative_to_controls, compounds=compounds))
         )
+        # Ray Data's own operators may follow. The loader puts each batch together again.
+        return batches.to_ray(rows="samples").filter(lambda site: not site["control"])
 
-    train, test = map(batches, sites.split({"train": 3, "test": 1}, by="plate").values())
+    launch.connect()
+    parts = sites.split({"train": 3, "test": 1}, by="plate")
+    datasets = {name: dataset(plates) for name, plates in parts.items()}
     model = network(channels, len(compounds))
-    metrics = launch.fit(train_loop, model, train, test, epochs, restarts=1)
+    metrics = launch.fit(train_loop, model, epochs, datasets=datasets, restarts=1)
     print(f"Accuracy on held-out plates: {metrics['accuracy']:.1%} of {metrics['tested']:,} sites")
 
 
-def relative_to_controls(batch: dict[str, Any], compounds: list[str]) -> tuple[Any, Any]:
-    """Standardise each channel by the plate's controls, and keep the treated sites."""
+def relative_to_controls(batch: dict[str, Any], compounds: list[str]) -> dict[str, np.ndarray]:
+    """Standardise each channel by the plate's controls."""
     images, control = batch["tif"].astype(np.float32), np.array(batch["role"]) == "negcon"
     images = (images - images[control].mean((0, 1, 2))) / images[control].std((0, 1, 2))
-    labels = np.searchsorted(compounds, np.array(batch["compound"])[~control])
-    return images[~control].transpose(0, 3, 1, 2), labels
+    labels = [compounds.index(name) if name in compounds else -1 for name in batch["compound"]]
+    return {"image": images.transpose(0, 3, 1, 2), "label": np.array(labels), "control": control}
 
 
 def network(channels: int, classes: int) -> nn.Module:
@@ -59,26 +64,26 @@ def network(channels: int, classes: int) -> nn.Module:
     )
 
 
-def train_loop(model: nn.Module, train: wdsray.Batches, test: wdsray.Batches, epochs: int) -> None:
+def train_loop(model: nn.Module, epochs: int) -> None:
     """Runs on each worker."""
-    loader = wdsray.train.get_loader(train)  # All ranks take the same number of steps.
-    test_loader = wdsray.train.get_loader(test, tail="uneven")  # Each sample comes exactly once.
+    loader = wdsray.train.get_loader("train")  # All ranks take the same number of steps.
+    test_loader = wdsray.train.get_loader("test", tail="uneven")  # Each sample comes once.
     parallel = ray.train.torch.prepare_model(model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     wdsray.train.restore(loader, model=model, optimizer=optimizer)  # After a failure.
 
     for epoch in range(loader.epoch, epochs):
-        for images, labels in loader:
+        for batch in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(parallel(images), labels).backward()
+            nn.functional.cross_entropy(parallel(batch["image"]), batch["label"]).backward()
             optimizer.step()
 
         # Ranks take different numbers of steps here, so they use the bare model and meet only once.
         counts = torch.zeros(2, dtype=torch.int64, device=ray.train.torch.get_device())
         with torch.no_grad():
-            for images, labels in test_loader:
-                counts[0] += (model(images).argmax(1) == labels).sum()
-                counts[1] += len(labels)
+            for batch in test_loader:
+                counts[0] += (model(batch["image"]).argmax(1) == batch["label"]).sum()
+                counts[1] += len(batch["label"])
         torch.distributed.all_reduce(counts)
         right, tested = counts.tolist()
 

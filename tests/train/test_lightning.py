@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning
@@ -11,6 +13,7 @@ import torch
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from tests.support.waiting import eventually
 from tests.train.page import run_example
 
 pytestmark = [
@@ -231,3 +234,27 @@ def test_fit_validate_and_resume_on_two_ray_train_workers(samples, tmp_path, clu
         assert found["mean"] == pytest.approx(13.5)
         assert found["step-2"] == [found["trained"][2:], found["weight"]]
         assert found["epoch-3"] == [found["trained"][3:], found["weight"]]
+
+
+LAUNCHED = """
+import json, pathlib, sys
+import wdsray
+from tests.train.test_lightning import Recorder, trainer
+
+model, loader = Recorder(), wdsray.read(sys.argv[1]).shuffle().decode().batch(4).loader()
+assert len(loader) == 6  # No rank has been started yet.
+fitter = trainer(max_epochs=2, strategy="ddp", devices=2)
+fitter.fit(model, loader)
+pathlib.Path(f"{fitter.global_rank}.json").write_text(json.dumps(model.trained))
+assert "ray" not in sys.modules
+"""
+
+
+def test_ranks_that_lightning_launches_get_their_own_batches(tmp_path):
+    folder = write_shards(tmp_path / "shards", numbered(24), 2)
+    (tmp_path / "train.py").write_text(LAUNCHED)
+    subprocess.run([sys.executable, "train.py", folder], cwd=tmp_path, check=True, timeout=300)
+    expected = planned(wdsray.read(folder).shuffle().batch(4), 0, 1)
+    for rank in (0, 1):
+        eventually((tmp_path / f"{rank}.json").exists)
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == expected[rank::2]

@@ -40,6 +40,11 @@ def fit(loop, folder, workers=2, cpus=0.25, failures=0, **options):
     return TorchTrainer(loop, scaling_config=scaling, run_config=run, **options).fit()
 
 
+def through_dataset(batches):
+    data = batches.to_ray(rows="samples").map_batches(lambda rows: rows)
+    return {"datasets": {"train": data}, "dataset_config": wdsray.train.DataConfig()}
+
+
 def train(batches, folder, checkpoints=True, local=False, before_step=lambda info: None):
     """Train a whole and a sharded model from the last checkpoint, and save every third step."""
     rank = ray.train.get_context().get_world_rank()
@@ -84,9 +89,9 @@ def same_weights(ours, theirs):
 
 @pytest.fixture(scope="module")
 def runs(batches, tmp_path_factory):
-    """One Ray Train run, since starting one takes half a minute. Its workers read a Dataset, train
-    calmly, and train again until rank 1 dies. `left` is the run's storage at that moment. Only
-    the restarted workers read on Ray, so equal weights also show that it gives the same batches."""
+    """One Ray Train run, since starting one takes half a minute. Its workers train calmly in their
+    own threads, and then through a Dataset until rank 1 dies. `left` is the run's storage at that
+    moment. So equal weights also show that both routes give the same batches."""
     folder = tmp_path_factory.mktemp("runs")
 
     def die(info):
@@ -96,14 +101,11 @@ def runs(batches, tmp_path_factory):
 
     def loop():
         if ray.train.get_checkpoint():
-            return train(batches, folder / "killed")
-        shard, rank = ray.train.get_dataset_shard("train"), ray.train.get_context().get_world_rank()
-        keys = [batch["__key__"] for batch in wdsray.train.iter_batches(shard)]
-        (folder / f"stock-{rank}.json").write_text(json.dumps(keys))
+            return train("train", folder / "killed")
         train(batches, folder / "calm", checkpoints=False, local=True)
-        train(batches, folder / "killed", local=True, before_step=die)
+        train("train", folder / "killed", before_step=die)
 
-    fit(loop, folder, failures=1, datasets={"train": batches.take(12).to_ray()})
+    fit(loop, folder, failures=1, **through_dataset(batches))
     return folder
 
 
@@ -133,12 +135,13 @@ def test_a_killed_run_ends_with_the_weights_of_an_undisturbed_one(batches, runs)
 
 
 def make_mistakes(batches, folder):
-    """Note the error of each. The workers must leave no CPU for reading."""
+    """Note the error of each."""
     rank, loader = ray.train.get_context().get_world_rank(), wdsray.train.get_loader(batches)
+    greedy = wdsray.read(batches.plan()["__url__"][0], readers=wdsray.Readers(num_cpus=2))
     attempts = {
         "overlap": lambda: wdsray.train.get_loader(batches.take(5 + rank)),
         "value": lambda: wdsray.train.report({}, loader, where=folder),
-        "hang": lambda: rank or next(iter(loader)),
+        "hang": lambda: rank or next(iter(greedy.batch(1).loader())),
     }
     for name, attempt in attempts.items():
         try:
@@ -158,10 +161,10 @@ def left(batches, runs):
         assert wdsray.train.restore(loader, adapt=True) is True
         steps = [batch["__key__"] for batch in loader if not loader.info.padding]
         (runs / "left" / f"adapted-{rank}.json").write_text(json.dumps(steps))
-        train(batches, runs / "left", local=True)
+        train("train", runs / "left")
         make_mistakes(batches, runs / "left")
 
-    fit(loop, runs / "left", workers=3, cpus=0.5)
+    fit(loop, runs / "left", workers=3, cpus=0.25, **through_dataset(batches))
     return runs / "left"
 
 
@@ -176,12 +179,6 @@ def test_workers_share_a_rank_and_adapt_the_state(batches, left):
     first, same, other = (json.loads((left / f"adapted-{n}.json").read_text()) for n in range(3))
     assert first == same
     assert sorted(first + other) == sorted(planned(batches)[6:13])
-
-
-def test_the_stock_dataset_route_cuts_no_batch(batches, runs):
-    hands = [json.loads((runs / f"stock-{rank}.json").read_text()) for rank in range(2)]
-    assert [len(hand) for hand in hands] == [6, 6]
-    assert sorted(hands[0] + hands[1]) == sorted(planned(batches)[:12])
 
 
 def test_set_ups_that_would_hang_or_overlap_are_errors(batches, left):

@@ -24,7 +24,8 @@ def is_running() -> bool:
     """Whether there is a Ray to use: after `ray.init()`, in a job, or on a cluster's node."""
     if _inherited:
         return False
-    return _is_connected() or bool(os.environ.get("RAY_ADDRESS")) or _node_was_started()
+    address = os.environ.get("RAY_ADDRESS")
+    return _is_connected() or (address != "local" if address else _node_was_started())
 
 
 def _is_connected() -> bool:

@@ -13,7 +13,7 @@ from wdsray.cli.reading_options import Reading, ReadingOrSkipping
 from wdsray.tools import index, inspect, pack, plan, reshard, verify
 
 app = typer.Typer(
-    help="Make, check and plan WebDataset tar shards, with Ray.",
+    help="Make, check and plan WebDataset tar shards.",
     epilog="Exit codes: 0 done, 1 a bad shard or sample, 2 wrong usage, 3 any other failure.",
     no_args_is_help=True,
     add_completion=False,

@@ -143,10 +143,8 @@ def _is_size(name: str) -> bool:
 def _run(
     name: str, work: Callable[[], Result], common: Common, flags: set[str], out: TextIO
 ) -> Exit:
-    if common.address not in (None, "local"):
-        os.environ["RAY_ADDRESS"] = str(common.address)
-    else:
-        os.environ.pop("RAY_ADDRESS", None)
+    if common.address:
+        os.environ["RAY_ADDRESS"] = common.address
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _tell("Warning", str(message))

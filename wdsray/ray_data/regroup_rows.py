@@ -64,7 +64,7 @@ def _runs(blocks: Iterable[pa.Table], known: set[int]) -> Iterator[tuple[int, li
 
 
 def _result(account: BatchResult, parts: list[pa.Table], form: rows.Rows) -> BatchResult:
-    count, planned = sum(map(len, parts)), account.keys
+    count = sum(map(len, parts))
     if form == "batches" and count > 1:
         raise WdsrayError(
             f"An operator made {count} rows of one batch, but after to_ray(rows='batches') a row "
@@ -73,18 +73,18 @@ def _result(account: BatchResult, parts: list[pa.Table], form: rows.Rows) -> Bat
     batch = rows.to_batch(parts, account.batch, form)
     if form == "batches":
         return replace(account, batch=batch)
-    keys = batch.get("__key__")
-    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
-        keys = planned if count == len(planned) else [""] * count
-    elif keys != planned and set(keys) <= set(planned) and not _is_in_order(keys, planned):
+    sent, keys = account.batch, rows.keys_of(batch)
+    if keys and sent.keys and set(keys) <= set(sent.keys) and not _is_in_order(keys, sent.keys):
         raise _reordered()
-    filtered = account.filtered + max(len(planned) - count, 0)
-    return replace(account, batch=batch, keys=list(keys), filtered=filtered)
+    if count == sent.size:
+        return replace(account, batch=batch)
+    filtered = account.filtered + max(sent.size - count, 0)
+    return replace(account, batch=batch, keys=list(keys or [""] * count), filtered=filtered)
 
 
-def _is_in_order(keys: list[str], planned: list[str]) -> bool:
-    """Whether some of the planned keys were left out or repeated in place, and no more."""
-    remaining = iter(planned)
+def _is_in_order(keys: list[str], sent: list[str]) -> bool:
+    """Whether some of the keys that were sent were left out or repeated in place, and no more."""
+    remaining = iter(sent)
     return all(key in remaining for key, _ in groupby(keys))
 
 

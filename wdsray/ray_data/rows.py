@@ -35,19 +35,30 @@ class Form(NamedTuple):
     Attributes:
         fields: Its fields, or None if it is no dict. A block also has those of other batches.
         lists: Those that are lists, and must not become arrays.
+        size: The number of its rows.
+        keys: Their `__key__`, if they have one. A collate function may have reordered them.
     """
 
     fields: tuple[str, ...] | None
-    lists: frozenset[str]
+    lists: frozenset[str] = frozenset()
+    size: int = 1
+    keys: list[str] | None = None
 
     @classmethod
     def of(cls, batch: Any, rows: Rows) -> Form:
         if not _has_columns(batch, rows):
-            return cls(None, frozenset())
+            return cls(None)
         lists = {name: value for name, value in batch.items() if isinstance(value, list)}
-        if rows == "samples":  # Ragged arrays should be stacked if an operator evens them out.
-            lists = {n: v for n, v in lists.items() if v and type(stacked(n, v, [])) is not list}
-        return cls(tuple(batch), frozenset(lists))
+        if rows == "batches":
+            return cls(tuple(batch), frozenset(lists))
+        # Ragged arrays should be stacked if an operator evens them out.
+        kept = (name for name, v in lists.items() if v and type(stacked(name, v, [])) is not list)
+        return cls(tuple(batch), frozenset(kept), len(next(iter(batch.values()))), keys_of(batch))
+
+
+def keys_of(batch: Mapping[str, Any]) -> list[str] | None:
+    keys = batch.get("__key__")
+    return keys if isinstance(keys, list) and all(isinstance(key, str) for key in keys) else None
 
 
 def of_samples(samples: Sequence[Any], columns: Sequence[str] | None = None) -> pa.Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,7 @@ class DataConfig(ray.train.DataConfig):
         ours = {name: data for name, data in datasets.items() if data.context.get_config(ORIGIN)}
         others = {name: data for name, data in datasets.items() if name not in ours}
         shards = super().configure(others, world_size, *args, **kwargs)
-        unsplit = self._unsplit.configure(ours, world_size, None, None)
+        unsplit = self._unsplit.configure(copy.deepcopy(ours), world_size, None, None)
         for shard, own in zip(shards, unsplit, strict=True):
             for iterator in own.values():
                 context = iterator.get_context()

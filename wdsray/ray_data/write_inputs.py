@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +53,9 @@ def _encoder(planner: Planner) -> pipeline_input.Encoder:
 
 def of_dataset(data: ray.data.Dataset) -> WriteInput:
     """The rows of any Dataset, whose own settings stay as they are."""
-    encoded = copy.deepcopy(data).map_batches(_encode, batch_size=None, batch_format="pyarrow")
+    encoded = ray.data.Dataset.copy(data, _deep_copy=True).map_batches(
+        _encode, batch_size=None, batch_format="pyarrow"
+    )
     encoded.context.execution_options.preserve_order = True
     stretch, on_ray = lambda *_: _stream([encoded], Readers()), partial(_store, Readers())
     return WriteInput(stretch, None, "dataset", paths_in(data), on_ray, _most_waiting())

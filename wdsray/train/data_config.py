@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +35,8 @@ class DataConfig(ray.train.DataConfig):
         ours = {name: data for name, data in datasets.items() if data.context.get_config(ORIGIN)}
         others = {name: data for name, data in datasets.items() if name not in ours}
         shards = super().configure(others, world_size, *args, **kwargs)
-        unsplit = self._unsplit.configure(copy.deepcopy(ours), world_size, None, None)
+        copies = {name: data.copy(data, _deep_copy=True) for name, data in ours.items()}
+        unsplit = self._unsplit.configure(copies, world_size, None, None)
         for shard, own in zip(shards, unsplit, strict=True):
             for iterator in own.values():
                 context = iterator.get_context()

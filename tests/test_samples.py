@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from tests.support.datasets import (
     write_shards,
     write_tar,
 )
+from wdsray.index import indexer
 
 PIXELS = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 
@@ -147,11 +149,14 @@ def test_a_joined_table_gives_columns_and_fields(tmp_path):
     assert doses == [[1.5, 2.5], [0.5]]
 
 
-def test_the_index_is_reused_until_a_shard_changes_or_it_is_damaged(tmp_path, capfd):
+def test_the_index_is_reused_until_a_shard_changes_or_it_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexer, "scan_shard", scan := mock.Mock(wraps=indexer.scan_shard))
+    monkeypatch.setattr("wdsray.workers.processes.can_start", lambda: False)
+
     def labels():
-        capfd.readouterr()
+        scan.reset_mock()
         found = wdsray.read(tmp_path / "data", index_dir=tmp_path / "index").metadata("cls")
-        return found["cls"].tolist(), "Indexing" in capfd.readouterr().err
+        return found["cls"].tolist(), scan.called
 
     write_shards(tmp_path / "data", numbered(4), 2)
     assert labels() == ([0, 1, 2, 3], True)

@@ -119,3 +119,14 @@ def test_what_the_plan_leaves_out_counts_only_if_it_was_wanted(tmp_path):
     assert len(wdsray.read(folder).where("__key__", lambda k: k != "s00001").batch_by("cls")) == 99
     with pytest.raises(wdsray.WdsrayError, match="of 100 samples were skipped"):
         len(wdsray.read(folder, on_error="skip").batch_by_length("cls", 3))
+
+
+def test_listing_samples_tells_on_error_of_each_fault_once(tmp_path):
+    folder, errors = spoiled(tmp_path, 6, [1]), []
+    (tmp_path / "part-001.tar").write_bytes(b"<!DOCTYPE html>")
+    samples = wdsray.read(folder, on_error=lambda error: errors.append(error)).where("cls", [0, 2])
+    assert len(list(samples)) == 2
+    assert [(type(e), e.key) for e in errors] == [
+        (wdsray.ShardError, None),
+        (wdsray.SampleError, "s00001"),
+    ]

@@ -14,6 +14,7 @@ from wdsray.pipeline.planner import Planner
 from wdsray.plan.repeat import RepeatStep
 from wdsray.plan.step import PlanStep
 from wdsray.plan.take import TakeStep, WithEpochStep
+from wdsray.reader.failures import Failures
 from wdsray.reader.result import BatchResult
 
 Columns = str | Sequence[str]
@@ -105,7 +106,7 @@ class Chain:
     @cached_property
     def _planner(self) -> Planner:
         """For `len` and lookups, which would be slow if each listed the shards and planned anew."""
-        return Planner(self._pipeline)
+        return Planner(self._pipeline, failures=Failures(remember=True))
 
     def _position(self, index: Any) -> int:
         """The place in epoch 0 that an index means."""

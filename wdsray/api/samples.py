@@ -19,6 +19,7 @@ from wdsray.common import checks, seeds
 from wdsray.errors import examples
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.batch_fixed import FixedBatchStep
+from wdsray.reader.failures import Failures
 from wdsray.reader.read import read_locally
 from wdsray.reader.result import BatchResult
 
@@ -102,7 +103,11 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
         from wdsray.loader.loader import Loader
         from wdsray.loader.tensors import Converter
 
-        planner = Planner(self._pipeline.then(FixedBatchStep(seeds.CHUNK)), threaded=True)
+        # list() asks for the length first, and on_error must not hear of a sample twice.
+        looked = vars(self).get("_planner")
+        failures = Failures(known=looked.failures.told if looked else ())
+        chunks = self._pipeline.then(FixedBatchStep(seeds.CHUNK))
+        planner = Planner(chunks, threaded=True, failures=failures)
         alone, converter = Ranks(0, 1, "uneven"), Converter("numpy", None, None)
         with Loader(planner, alone, converter, partial(PoolFeed, epochs_ahead=0)) as loader:
             for chunk in loader:

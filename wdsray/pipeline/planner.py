@@ -39,6 +39,7 @@ class Planner:
         columns: Columns that the caller will ask for.
         threaded: Whether planning will run beside the caller's code.
         local: Whether to index in this process, however many shards there are.
+        failures: What is to apply `on_error`.
 
     Attributes:
         plan: That of a fresh run.
@@ -52,8 +53,10 @@ class Planner:
         *,
         threaded: bool = False,
         local: bool = False,
+        failures: Failures | None = None,
     ) -> None:
-        self.pipeline, self.failures, self.lock = pipeline, Failures(), threading.RLock()
+        self.pipeline, self.lock = pipeline, threading.RLock()
+        self.failures = failures or Failures()
         branches = pipeline.branches()
         leaves = [IndexedSource(branch, columns, self.failures, local) for branch in branches]
         missing_columns.check_all(branches, leaves, columns)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -33,9 +33,16 @@ class Policy:
 
 
 class Failures:
-    """Applies `on_error`, and counts what one process has skipped. Safe between threads."""
+    """Applies `on_error`, and counts what one process has skipped. Safe between threads.
 
-    def __init__(self) -> None:
+    Args:
+        remember: Whether to keep each error's `args` in `told`.
+        known: Those of errors that the user has been told of already, which are only counted.
+    """
+
+    def __init__(self, *, remember: bool = False, known: Collection[object] = ()) -> None:
+        self.told: set[object] = set()
+        self._remember, self._known = remember, known
         self.samples = self.shards = self.filtered = 0
         self.reasons = Counter[str]()
         self._latest: DataError | None = None
@@ -45,7 +52,7 @@ class Failures:
 
     def report(self, policy: Policy, error: DataError) -> None:
         """Raise the error, or count it as skipped."""
-        on_error = policy.on_error
+        on_error = "skip" if error.args in self._known else policy.on_error
         if on_error == "raise" or (callable(on_error) and on_error(error) is False):
             raise error from None
         reason = re.sub(r"\b\d[\d,.]*", "N", printable(error.problem))[:200]
@@ -56,6 +63,8 @@ class Failures:
                 self.samples += 1
             known = reason in self.reasons or len(self.reasons) < _MOST_REASONS
             self.reasons[reason if known else "other"] += 1
+            if self._remember:
+                self.told.add(error.args)
             self._latest, total = error, self.samples + self.shards
         if on_error == "warn" and total <= _MOST_WARNINGS:
             warn(f"skipped {error}")

@@ -106,6 +106,7 @@ def _in_pool(
                 done, _ = wait(running, 1, FIRST_COMPLETED)
                 if waited := 0 if done else waited + 1:
                     check(waited)
+                    advance(0)
                 for future in done:
                     for number, result in zip(running.pop(future), _value(future), strict=True):
                         del left[number]

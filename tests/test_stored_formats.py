@@ -138,3 +138,45 @@ def test_a_rerun_changes_no_shard_whose_sidecar_has_format_1(tmp_path):
     with pytest.raises(wdsray.WdsrayError, match="overwrite=True"):
         rerun()
     assert shards() == before
+
+
+def texts(count, changed=None):
+    return [
+        {"__key__": f"s{n}", "txt": "new" if n == changed else f"text {n}"} for n in range(count)
+    ]
+
+
+def files_in(folder, pattern="*"):
+    return {path.name: path.read_bytes() for path in folder.glob(pattern)}
+
+
+@pytest.fixture(params=["iterable", "samples"])
+def half_written(request, tmp_path):
+    """A folder with the first 4 of `texts(7)` from a write of format 1, and a way to write to it."""
+    out = Path(shutil.copytree(STORED / "write-1", tmp_path / "out"))
+
+    def write(rows, folder=out):
+        if request.param == "samples":
+            rows = wdsray.read(wdsray.write(rows, tmp_path / "in", overwrite=True))
+        return wdsray.write(rows, folder, max_samples=2)
+
+    return out, write
+
+
+@pytest.mark.parametrize("lost", [None, "part-000001.tar.idx", "part-000000.tar"])
+def test_a_write_of_format_1_is_finished(half_written, tmp_path, lost):
+    out, write = half_written
+    if lost:
+        (out / lost).unlink()
+    urls = write(texts(7))
+    write(texts(7), tmp_path / "fresh")
+    assert files_in(out, "*.tar") == files_in(tmp_path / "fresh", "*.tar")
+    assert write(texts(7)) == urls and len(wdsray.read(out)) == 7
+
+
+@pytest.mark.parametrize("rows", [texts(7, changed=0), texts(7, changed=3), texts(3), texts(2)])
+def test_a_write_of_format_1_is_left_alone_by_another_job(half_written, rows):
+    out, write = half_written
+    with pytest.raises(wdsray.WdsrayError, match="overwrite=True"):
+        write(rows)
+    assert files_in(out) == files_in(STORED / "write-1")

@@ -9,17 +9,17 @@ import pytest
 import wdsray
 from wdsray.errors import WdsrayError
 from wdsray.writer import tar
-from wdsray.writer.claim import Claim
+from wdsray.writer.lock import OutputLock
 from wdsray.writer.output import Output
 
 
-def claim_of(folder, job, overwrite=False, repeatable=True):
-    return Claim(Output.parse(folder), job, overwrite, repeatable)
+def lock_of(folder, job, overwrite=False, repeatable=True):
+    return OutputLock(Output.parse(folder), job, overwrite, repeatable)
 
 
-def put(claim, text, number=0):
-    claim.take()
-    claim.output.put(number, [tar.entries([("key", "txt", text.encode())]), tar.END], {"n": number})
+def put(lock, text, number=0):
+    lock.acquire()
+    lock.output.put(number, [tar.entries([("key", "txt", text.encode())]), tar.END], {"n": number})
 
 
 def contents(folder):
@@ -29,7 +29,7 @@ def contents(folder):
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize(("jobs", "repeatable"), [("ab", True), ("dd", False)])
 def test_the_one_that_comes_second_changes_nothing(tmp_path, jobs, repeatable, overwrite):
-    first, second = (claim_of(tmp_path, job, overwrite, repeatable) for job in jobs)
+    first, second = (lock_of(tmp_path, job, overwrite, repeatable) for job in jobs)
     with first:
         put(first, "first")
     before = contents(tmp_path)
@@ -40,28 +40,28 @@ def test_the_one_that_comes_second_changes_nothing(tmp_path, jobs, repeatable, o
 
 @pytest.mark.parametrize("turn", range(5))
 def test_of_writes_that_start_at_one_moment_exactly_one_succeeds(tmp_path, turn):
-    claims, barrier = [claim_of(tmp_path, job) for job in "abc"], threading.Barrier(3)
+    locks, barrier = [lock_of(tmp_path, job) for job in "abc"], threading.Barrier(3)
 
-    def write(claim):
+    def write(lock):
         barrier.wait()
-        with claim:
+        with lock:
             for number in range(2):
-                put(claim, f"text of {claim.output.job}", number)
+                put(lock, f"text of {lock.output.job}", number)
 
     with ThreadPoolExecutor(3) as pool:
-        errors = [future.exception() for future in [pool.submit(write, c) for c in claims]]
+        errors = [future.exception() for future in [pool.submit(write, c) for c in locks]]
     [winner] = [job for job, error in zip("abc", errors, strict=True) if error is None]
     assert all("another write" in str(error) for error in errors if error)
-    assert [job for job in "abc" if claim_of(tmp_path, job).resumed] == [winner]
+    assert [job for job in "abc" if lock_of(tmp_path, job).resumed] == [winner]
     assert all(f"text of {winner}".encode() in path.read_bytes() for path in tmp_path.glob("*.tar"))
 
 
 def test_a_write_that_has_no_shard_yet_is_displaced_only_by_overwrite(tmp_path):
-    first = claim_of(tmp_path, "a")
-    first.take()
-    with pytest.raises(WdsrayError, match="has begun there"), claim_of(tmp_path, "b") as second:
+    first = lock_of(tmp_path, "a")
+    first.acquire()
+    with pytest.raises(WdsrayError, match="has begun there"), lock_of(tmp_path, "b") as second:
         put(second, "b")
-    with claim_of(tmp_path, "b", overwrite=True) as second:
+    with lock_of(tmp_path, "b", overwrite=True) as second:
         put(second, "b")
     before = contents(tmp_path)
     with pytest.raises(WdsrayError, match="taken this one's place"), first:
@@ -70,17 +70,17 @@ def test_a_write_that_has_no_shard_yet_is_displaced_only_by_overwrite(tmp_path):
 
 
 def test_runs_of_one_job_write_side_by_side(tmp_path):
-    with claim_of(tmp_path, "a") as first, claim_of(tmp_path, "a") as second:
+    with lock_of(tmp_path, "a") as first, lock_of(tmp_path, "a") as second:
         put(first, "a")
         put(second, "a", 1)
         put(second, "a")
-    assert list(claim_of(tmp_path, "a").output.finished([0, 1])) == [0, 1]
+    assert list(lock_of(tmp_path, "a").output.finished([0, 1])) == [0, 1]
 
 
 def test_a_shard_that_another_job_left_is_not_taken_for_finished(tmp_path):
-    with claim_of(tmp_path, "a") as claim:
-        put(claim, "a")
-    assert (list(claim.output.finished([0])), claim_of(tmp_path, "b").output.finished([0])) == (
+    with lock_of(tmp_path, "a") as lock:
+        put(lock, "a")
+    assert (list(lock.output.finished([0])), lock_of(tmp_path, "b").output.finished([0])) == (
         [0],
         {},
     )

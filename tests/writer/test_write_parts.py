@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
@@ -14,6 +15,7 @@ from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.index.shard_index import scan
 from wdsray.index.tar.keys import KeyRule
+from wdsray.reader.steps import Select
 from wdsray.writer import tar as writer
 from wdsray.writer.output import Output
 
@@ -65,3 +67,14 @@ def test_any_iterable_of_dicts_is_written_and_resumed(tmp_path):
     assert (last["__key__"], last["cls"], last["caption.txt"]) == ("000000009", 9, "text 9")
     with pytest.raises(TypeError, match="not dict"):
         wdsray.write({"cls": [1]}, tmp_path / "other")
+
+
+def test_a_job_is_finished_after_our_own_classes_were_renamed(tmp_path, monkeypatch):
+    rows = [{"cls": number} for number in range(4)]
+    samples = wdsray.read(wdsray.write(rows, tmp_path / "in")).select("cls")
+    first, last = map(Path, wdsray.write(samples, tmp_path / "out", max_samples=2))
+    stamp, data = first.stat().st_mtime_ns, last.read_bytes()
+    last.unlink()
+    monkeypatch.setattr(Select, "__name__", "Keep")
+    wdsray.write(samples, tmp_path / "out", max_samples=2)
+    assert (first.stat().st_mtime_ns, last.read_bytes()) == (stamp, data)

@@ -1,20 +1,37 @@
-"""Samples as tar entries."""
+"""Encodes samples: names a file for each field, and joins the files as tar entries."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from datetime import date, time, timedelta
+from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from wdsray.columns.indexed import ShardSource
-from wdsray.errors import WdsrayError, wrap_error
+from wdsray.common.field_names import PLACE
+from wdsray.errors import DataError, WdsrayError, wrap_error
+from wdsray.media.encoder import encode
+from wdsray.media.values import kind_of
 from wdsray.reader.result import BatchResult
-from wdsray.reader.steps import Context, Decode, Map
+from wdsray.reader.steps import Channels, Context, Decode, Map
 from wdsray.writer import tar
-from wdsray.writer.fields import files
 
 POSITION = "__position__"  # A joined value: the sample's place in the input.
+
+_BYTES = bytes | bytearray | memoryview
+_NOT_IN_NAMES = re.compile(r"[/\x00-\x1f\x7f]")
+
+
+class NamedChannels(Channels):
+    """Channels whose files keep their own endings of the key, such as `_w1`."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files.values())
+        self.endings = list(files)
 
 
 class Entry(NamedTuple):
@@ -28,6 +45,7 @@ class Entry(NamedTuple):
 def entry(
     sample: Any, position: int, stored_as: Mapping[Any, str], undot: bool = False, **options: Any
 ) -> Entry:
+    """Encode one sample. `undot` replaces the dots in its key, and `options` go to `_files`."""
     if not isinstance(sample, Mapping):
         raise WdsrayError(
             f"write() needs dicts, whose names become the files' extensions, but got a "
@@ -37,7 +55,7 @@ def entry(
     key = sample.get("__key__")
     key = tar.check_key(tar.without_dots(key) if undot and isinstance(key, str) else key)
     try:
-        return Entry(key, position, tar.entries(files(key, sample, stored_as, **options)))
+        return Entry(key, position, tar.entries(_files(key, sample, stored_as, **options)))
     except Exception as error:
         wrapped = wrap_error(error, "encoding")
         raise wrapped.at(key=key) if hasattr(wrapped, "at") else wrapped from None
@@ -47,7 +65,7 @@ class Encoded(NamedTuple):
     """Some samples' entries.
 
     Attributes:
-        account: Its batch has the key, the position and the size of each.
+        account: The errors, and as its batch each sample's key, position and size in bytes.
         data: The entries, joined: bytes, or something that gives them when it is sliced.
     """
 
@@ -74,3 +92,86 @@ def with_encoding(leaf: ShardSource, undot: bool) -> ShardSource:
     verbatim = not any(type(step) in (Decode, Map) for step in recipe.steps)
     step = _Encode(partial(entry, undot=undot, columns=recipe.joined, verbatim=verbatim))
     return replace(leaf, recipe=replace(recipe, steps=(*recipe.steps, step), collate=None))
+
+
+def _files(
+    key: str,
+    sample: Mapping[Any, Any],
+    stored_as: Mapping[Any, str],
+    columns: Collection[str] = (),
+    verbatim: bool = False,
+) -> Iterator[tuple[str, str, bytes]]:
+    """Each file's key, field and payload.
+
+    Args:
+        stored_as: The former names of renamed fields.
+        columns: Fields that came from a table, where "id" or "class" is a name and not a type.
+        verbatim: Whether all bytes are as they were stored, and so need no compressing.
+    """
+    named = {}
+    for name, value in sample.items():
+        if value is None or name in PLACE:
+            continue
+        field, was = str(name), stored_as.get(name, "")
+        if name in columns:
+            field, value = _NOT_IN_NAMES.sub("_", field), _cell(value)
+        if not (_is_label_or_text(field, value) if name in columns else _has_type(field)):
+            field += _extension(value, was, sample.get(f"{name}.rate"))
+        elif was and isinstance(value, _BYTES | Channels):
+            field = _typed_like(was, field)
+        named[name] = field, value
+    in_audio = {f"{name}.rate" for name, (field, _) in named.items() if kind_of(field) == "audio"}
+    for name, (field, value) in named.items():
+        if name in in_audio and not isinstance(value, _BYTES):
+            continue
+        if isinstance(value, Channels):
+            numbered = (f"_c{n}" for n in range(len(value)))
+            endings = value.endings if isinstance(value, NamedChannels) else numbered
+            yield from ((key + end, field, data) for end, data in zip(endings, value, strict=True))
+        elif verbatim and type(value) is bytes:
+            yield key, field, value
+        else:
+            try:
+                yield key, field, encode(field, value, rate=sample.get(f"{name}.rate"))
+            except DataError as error:
+                raise error.at(field=str(name)) from None
+
+
+def _has_type(field: str) -> bool:
+    return bool(kind_of(field)) or field.lower().rpartition(".")[2] == "gz"
+
+
+def _is_label_or_text(column: str, value: Any) -> bool:
+    if column.lower() == "cls":
+        return value.isdecimal() if isinstance(value, str) else not isinstance(value, float)
+    return column.lower() == "txt" and isinstance(value, str | _BYTES)
+
+
+def _cell(value: Any) -> Any:
+    """A table's value, with text for what JSON lacks."""
+    if isinstance(value, dict):
+        return {name: _cell(inner) for name, inner in value.items()}
+    if type(value) in (list, tuple):
+        return list(map(_cell, value))
+    return str(value) if isinstance(value, date | time | timedelta | Decimal | UUID) else value
+
+
+def _typed_like(was: str, field: str) -> str:
+    """The field's name, with the extension that bytes once stored as `was` need to read back."""
+    name, old = field.lower().removesuffix(".gz"), was.lower().removesuffix(".gz")
+    if kind_of(old) not in (None, kind_of(name)):
+        name = name[: name.rfind(".") + 1] + old.rpartition(".")[2]
+    return name + was[len(old) :]
+
+
+def _extension(value: Any, was: str, rate: Any) -> str:
+    """An extension under which the value reads back."""
+    if isinstance(value, _BYTES | Channels):
+        return f".{was}" if _has_type(was) else ""
+    if isinstance(value, str):
+        return ".txt"
+    if rate is not None:
+        return ".wav"
+    if type(value).__module__.startswith("PIL."):
+        return ".png"
+    return ".npy" if getattr(value, "ndim", 0) else ".json"

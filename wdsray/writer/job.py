@@ -13,14 +13,14 @@ from wdsray.common.walk import digest_of
 from wdsray.errors import WdsrayError, warn
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
-from wdsray.writer.claim import Claim
 from wdsray.writer.entries import Encoded
 from wdsray.writer.inputs import WriteInput
+from wdsray.writer.lock import OutputLock
 from wdsray.writer.output import Output
 from wdsray.writer.shards import Bounds, ShardPlan, cut
 
-# Whole shards wait this long for others, to be stored side by side.
-_WAVE_SECONDS = 2
+# A complete shard waits at most this long for more, so that several are stored in parallel.
+_FLUSH_SECONDS = 2
 
 
 class WriteJob:
@@ -35,15 +35,15 @@ class WriteJob:
         settings = [source.identity, bounds.samples, bounds.nbytes]
         job, trusted = digest_of(settings), source.length is not None
         output = replace(output, outline=digest_of(settings, own_names=False))
-        earlier = None if overwrite else output.possible_twin()
+        earlier = None if overwrite else output.possibly_same_job()
         if earlier and earlier != job and (numbers := output.numbers()):
-            # Another release may have begun this job. Go on under the digest that it gave.
+            # Another release may have begun this job, so keep its digest and compare its shards.
             output.protect(numbers, source.inputs)
             job, trusted = earlier, False
-        self._claim = claim = Claim(output, job, overwrite, repeatable=trusted)
+        self._lock = lock = OutputLock(output, job, overwrite, repeatable=trusted)
         self._source, self._bounds = source, bounds
-        self._output = output = claim.output
-        self._old, self._resumed = claim.old, claim.resumed
+        self._output = output = lock.output
+        self._old, self._resumed = lock.old, lock.resumed
         if self._old and not self._resumed:
             output.protect(self._old, source.inputs)
             if not overwrite:
@@ -52,27 +52,27 @@ class WriteJob:
         self._kept = self._found if trusted else {}
         self._counts = {number: record["samples"] for number, record in self._kept.items()}
         compared = self._resumed and not trusted
-        self._unconfirmed = set(output.numbers(indexes=False) if compared else ())
-        self._waiting: list[ShardPlan] = []
+        self._uncompared = set(output.numbers(indexes=False) if compared else ())
+        self._held_back: list[ShardPlan] = []  # New shards, until all old ones are compared.
 
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
-        source, wave, due = self._source, list[ShardPlan](), time.monotonic() + _WAVE_SECONDS
-        with self._claim, progress("Writing", source.length, "samples") as advance:
+        source, pending, due = self._source, list[ShardPlan](), time.monotonic() + _FLUSH_SECONDS
+        with self._lock, progress("Writing", source.length, "samples") as advance:
             advance(sum(self._counts.values()))
             try:
                 with closing(self._shards()) as shards:
                     for shard in shards:
-                        wave += [shard] if shard else []
-                        full = sum(waiting.nbytes for waiting in wave) > source.most_waiting
-                        if full or (wave and time.monotonic() > due):
-                            advance(self._write(wave))
-                            due = time.monotonic() + _WAVE_SECONDS
+                        pending += [shard] if shard else []
+                        full = sum(waiting.nbytes for waiting in pending) > source.most_waiting
+                        if full or (pending and time.monotonic() > due):
+                            advance(self._flush(pending))
+                            due = time.monotonic() + _FLUSH_SECONDS
             except WdsrayError:
-                if wave:  # They are whole, and the next run need not make them again.
-                    self._write(wave)
+                if pending:  # They are whole, and the next run need not make them again.
+                    self._flush(pending)
                 raise
-            advance(self._write(wave))
+            advance(self._flush(pending))
         return self._report()
 
     def _gaps(self) -> Iterator[tuple[int, int, int]]:
@@ -86,12 +86,13 @@ class WriteJob:
             yield number, start, self._source.length or 0
 
     def _shards(self) -> Generator[ShardPlan | None, None, None]:
-        """Each shard once it is whole, and None now and then."""
+        """Each missing shard once it is complete, and None while the input is waiting."""
         for number, start, stop in self._gaps():
             with closing(self._source.stretch(start, stop)) as stream:
-                yield from cut(self._settled(stream), self._output, number, self._bounds)
+                yield from cut(self._checked(stream), self._output, number, self._bounds)
 
-    def _settled(self, stream: Iterator[Encoded | None]) -> Iterator[Encoded | None]:
+    def _checked(self, stream: Iterator[Encoded | None]) -> Iterator[Encoded | None]:
+        """The same stream, with `on_error` applied to its bad samples."""
         failures, policies = self._source.failures, self._source.policies
         for encoded in stream:
             if encoded:
@@ -99,20 +100,20 @@ class WriteJob:
             yield encoded
         failures.settle(BatchResult(), policies, at_end=True)
 
-    def _write(self, wave: list[ShardPlan]) -> int:
-        """Write the wave and empty it. Old shards go only now that there are new ones."""
-        shards, wave[:] = wave[:], []
+    def _flush(self, pending: list[ShardPlan]) -> int:
+        """Store the pending shards and empty the list. Returns how many samples they hold."""
+        shards, pending[:] = pending[:], []
         if shards:
-            self._claim.take()
+            self._lock.acquire()  # Only now, so that a job that fails at once deletes nothing.
         for shard in shards:
             shard.written = self._found.get(shard.number, {}).get("sha256")
             self._counts[shard.number] = shard.samples
-        self._waiting += [shard for shard in shards if shard.number not in self._unconfirmed]
-        if present := [shard for shard in shards if shard.number in self._unconfirmed]:
+        self._held_back += [shard for shard in shards if shard.number not in self._uncompared]
+        if present := [shard for shard in shards if shard.number in self._uncompared]:
             self._source.store(self._output, present)
-            self._unconfirmed -= {shard.number for shard in present}
-        if self._waiting and not self._unconfirmed:
-            new, self._waiting = self._waiting, []
+            self._uncompared -= {shard.number for shard in present}
+        if self._held_back and not self._uncompared:
+            new, self._held_back = self._held_back, []
             self._source.store(self._output, new)
         return sum(shard.samples for shard in shards)
 
@@ -126,7 +127,7 @@ class WriteJob:
         present = {*self._counts, *(self._old if self._resumed else ())}
         if stale := sorted(number for number in present if number >= count):
             raise self._output.conflict(stale, f"but this job makes only {count:,} shards")
-        # Those that the index or the plan withheld have no position; earlier runs left no reason.
+        # Count by positions, since samples that an earlier run skipped are not among `failures`.
         skipped = (source.length or samples) - samples + source.withheld - source.failures.filtered
         reasons = dict(source.failures.reasons.most_common())
         if skipped or source.failures.shards:

@@ -36,8 +36,8 @@ class Output:
     """The files in `folder` whose names are `pattern % number`, with or without `.idx`.
 
     Attributes:
-        job: The digest of the job, which a `Claim` fills in. Shards are then stored only while
-            the job file has that digest.
+        job: The digest of the job, which an `OutputLock` fills in. Shards are then stored
+            only while the job file has that digest.
         outline: The job's digest without the names of wdsray's own classes and functions.
         channels: The `channels=` that readers need for these shards. It goes into their indexes.
     """
@@ -71,7 +71,7 @@ class Output:
         return urls.join(self.folder, self.pattern % number)
 
     def numbers(self, *, indexes: bool = True) -> list[int]:
-        """Those for which there is a shard now or, with `indexes`, just its index."""
+        """The numbers of the shards that exist. With `indexes`, a lone index counts too."""
         before, after = map(re.escape, _PATTERN.findall(self.pattern)[0])
         names = {n.removesuffix(".idx") if indexes else n for n in self.storage.names(self.folder)}
         found = filter(None, (re.fullmatch(f"{before}([0-9]+){after}", name) for name in names))
@@ -79,9 +79,9 @@ class Output:
 
     def protect(self, numbers: Iterable[int], inputs: Iterable[str]) -> None:
         """Raise if these shards or their folder are among the inputs, by any spelling or link."""
-        own = {_place(self.storage, self.url(number)) for number in numbers}
-        own |= {_place(self.storage, self.folder)} if own else set()
-        if own and (both := [urls.redact(u) for u in inputs if _place(self.storage, u) in own]):
+        own = {_canonical(self.storage, self.url(number)) for number in numbers}
+        own |= {_canonical(self.storage, self.folder)} if own else set()
+        if own and (both := [urls.redact(u) for u in inputs if _canonical(self.storage, u) in own]):
             raise WdsrayError(
                 f"write() would replace its own input: {examples(both, 3)}.\nFix: write to another "
                 "folder. Not even overwrite=True replaces an input"
@@ -105,10 +105,10 @@ class Output:
         """The digest in the job file, if there is one that this release understands."""
         return self._job_file().get("job")
 
-    def possible_twin(self) -> str | None:
-        """The digest in the job file, if it could be another release's digest of this job.
+    def possibly_same_job(self) -> str | None:
+        """The digest in the job file, if another release might have given it to this job.
 
-        Version 1 has no outline to tell by.
+        That is so if the outlines are equal, or if the file is of version 1 and so has none.
         """
         stored = self._job_file()
         return stored.get("job") if stored.get("outline", self.outline) == self.outline else None
@@ -120,8 +120,8 @@ class Output:
         return {}
 
     def replace_owner(self, old: list[int]) -> None:
-        """Delete the old shards, and name this job. Until the last is gone they belong to none."""
-        if old:
+        """Delete the old shards, and write this job's job file."""
+        if old:  # The job file goes first, so that no job resumes a half-deleted set of shards.
             self.storage.delete(self._job_url)
         for url in map(self.url, old):
             self.storage.delete(urls.sidecar_url(url))
@@ -145,13 +145,13 @@ class Output:
             shard = self.storage.stat(self.url(number))
             index = shard and sidecar_index(shards, replace(shard, sidecar=True))
             written = index.facts.get("written") if index else None
-            # A run that was displaced while it stored a shard can leave that behind.
-            return written if written and written.get("job") in (None, "", self.job) else None
+            # A run that overwrite=True has replaced may still have stored one more shard.
+            return written if written and written.get("job") == self.job else None
 
         return {n: r for n, r in zip(numbers, concurrently(record, numbers), strict=True) if r}
 
     def put(self, number: int, pieces: Iterable[Any], record: dict[str, Any]) -> None:
-        """Write a shard, whole or not at all, then its index. Only equal bytes are replaced."""
+        """Write a shard atomically, then its index. Raises if it exists with other bytes."""
         url, content = self.url(number), hashlib.sha256()
         with self.storage.create(url) as file:
             for piece in pieces:
@@ -200,7 +200,7 @@ def checksum(pieces: Iterator[Any]) -> str:
     return content.hexdigest()
 
 
-def _place(storage: Storage, url: str) -> str:
+def _canonical(storage: Storage, url: str) -> str:
     # Ray Data and file system objects name an object without its scheme.
     if storage.is_local(url) and urls.is_path(url):
         return os.path.realpath(urls.local_path(url))

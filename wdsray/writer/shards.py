@@ -42,7 +42,7 @@ class ShardPlan:
     Attributes:
         start: The position of its first sample in the input.
         stop: The position after its last.
-        ranges: The `data` of some encoded samples, and the first and last byte wanted from it.
+        ranges: Its bytes, as [the `data` of some encoded samples, start, stop].
         written: The checksum of the shard that is there already, if its index gives one.
     """
 
@@ -68,7 +68,7 @@ class ShardPlan:
 def cut(
     stream: Iterable[Encoded | None], output: Output, number: int, bounds: Bounds
 ) -> Iterator[ShardPlan | None]:
-    """Each shard once it is whole, numbered from `number`; and a None for each in the stream."""
+    """Each shard once it is complete, numbered from `number`. The stream's Nones pass through."""
     shard, keys = None, set[str]()
     for encoded in stream:
         if encoded is None:

@@ -1,4 +1,4 @@
-"""Samples as tar entries, whose bytes depend on nothing but the key and the fields."""
+"""Files as tar entries that every reader gives back. Their bytes hold no time and no owner."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Lets one job at a time write to a pattern, on any storage that lists what was just written.
 
-A run puts a file with a name of its own beside the shards, and then lists the folder. Of two that
-do so together, at least one sees the other and gives way, before it has changed anything.
+Each run writes a lock file with a name of its own beside the shards, and then lists the folder.
+If two runs start together, at least one sees the other's file and stops before it changes anything.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from wdsray.errors import WdsrayError
 from wdsray.storage import urls
 from wdsray.writer.output import Output
 
-_PAUSES = (0.05, 0.1, 0.25, 0.6, 1)  # For another run to give way.
+_PAUSES = (0.05, 0.1, 0.25, 0.6, 1)  # Seconds to wait for another run to remove its lock file.
 
 
-class Claim:
-    """One run's hold on an output: taken before its first shard, and released on leaving.
+class OutputLock:
+    """Acquired just before a run stores its first shard, and released when the block ends.
 
     Args:
         job: The job's digest.
-        repeatable: Whether that digest settles the shards' bytes. Several runs of such a job may
+        repeatable: Whether equal digests mean equal shards. Several runs of such a job may
             write side by side, as when every rank calls `write`.
 
     Attributes:
@@ -41,19 +41,20 @@ class Claim:
         self._earlier = self._runs()  # They may be running, or may have been killed.
         self.old, self._owner = output.numbers(), output.owner()
         self.resumed = not overwrite and self._owner == job
-        self._announced = self._taken = False
+        self._announced = self._acquired = False
 
-    def take(self) -> None:
-        """Become the owner, and delete the old shards unless resuming. Once is enough."""
-        if self._taken:
+    def acquire(self) -> None:
+        """Become the owner, and delete the old shards unless resuming. Later calls do nothing."""
+        if self._acquired:
             return
         output = self.output
-        if self._rivals(self._earlier) and not self.old and not self._overwrite:
+        if self._conflicting(self._earlier) and not self.old and not self._overwrite:
             raise output.contested("has begun there, or was killed before its first shard")
         self._announced = True
         output.storage.write_file(self._url(self._name), b"")
-        self._wait_for_rivals()
+        self._wait_for_others()
         numbers, owner = output.numbers(), output.owner()
+        # Another run of this same job may have become the owner meanwhile.
         joining = (
             self._repeatable and owner == output.job and (self.resumed or owner != self._owner)
         )
@@ -63,24 +64,24 @@ class Claim:
             output.replace_owner(self.old)
         for name in self._earlier:
             output.storage.delete(self._url(name))
-        self._taken = True
+        self._acquired = True
 
-    def __enter__(self) -> Claim:
+    def __enter__(self) -> OutputLock:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._announced:
             with suppress(WdsrayError):  # The next run clears it away.
                 self.output.storage.delete(self._url(self._name))
-        if self._taken and kind is None:
+        if self._acquired and kind is None:
             self.output.expect_ownership()
 
-    def _wait_for_rivals(self) -> None:
-        """Of runs that see each other, the first by name waits for the others to give way."""
+    def _wait_for_others(self) -> None:
+        """When runs see each other, the one whose name sorts first waits, and the rest raise."""
         for pause in (*_PAUSES, None):
-            if not (rivals := self._rivals(self._runs() - self._earlier)):
+            if not (others := self._conflicting(self._runs() - self._earlier)):
                 return
-            if pause is None or min(rivals) < self._name:
+            if pause is None or min(others) < self._name:
                 raise self.output.contested("is running there")
             time.sleep(pause)
 
@@ -88,7 +89,7 @@ class Claim:
         names = self.output.storage.names(self.output.folder)
         return {name for name in names if name.startswith(self._prefix)}
 
-    def _rivals(self, runs: set[str]) -> set[str]:
+    def _conflicting(self, runs: set[str]) -> set[str]:
         own = self._prefix + self.output.job if self._repeatable else self._name
         return {name for name in runs if not name.startswith(own)}
 

@@ -141,9 +141,8 @@ def test_a_rerun_changes_no_shard_whose_sidecar_has_format_1(tmp_path):
 
 
 def texts(count, changed=None):
-    return [
-        {"__key__": f"s{n}", "txt": "new" if n == changed else f"text {n}"} for n in range(count)
-    ]
+    words = ["new" if n == changed else f"text {n}" for n in range(count)]
+    return [{"__key__": f"s{n}", "txt": text} for n, text in enumerate(words)]
 
 
 def files_in(folder, pattern="*"):
@@ -152,7 +151,7 @@ def files_in(folder, pattern="*"):
 
 @pytest.fixture(params=["iterable", "samples"])
 def half_written(request, tmp_path):
-    """A folder with the first 4 of `texts(7)` from a write of format 1, and a way to write to it."""
+    """A folder with the first 4 of `texts(7)` from a write of format 1, and a writer."""
     out = Path(shutil.copytree(STORED / "write-1", tmp_path / "out"))
 
     def write(rows, folder=out):

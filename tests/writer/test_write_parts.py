@@ -2,9 +2,12 @@
 
 import io
 import os
+import random
 import tarfile
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -69,12 +72,34 @@ def test_any_iterable_of_dicts_is_written_and_resumed(tmp_path):
         wdsray.write({"cls": [1]}, tmp_path / "other")
 
 
-def test_a_job_is_finished_after_our_own_classes_were_renamed(tmp_path, monkeypatch):
+def test_a_job_is_finished_after_our_own_classes_were_renamed(tmp_path, request):
     rows = [{"cls": number} for number in range(4)]
     samples = wdsray.read(wdsray.write(rows, tmp_path / "in")).select("cls")
     first, last = map(Path, wdsray.write(samples, tmp_path / "out", max_samples=2))
     stamp, data = first.stat().st_mtime_ns, last.read_bytes()
     last.unlink()
-    monkeypatch.setattr(Select, "__name__", "Keep")
+    request.addfinalizer(lambda: setattr(Select, "__name__", "Select"))
+    Select.__name__ = "Keep"
     wdsray.write(samples, tmp_path / "out", max_samples=2)
     assert (first.stat().st_mtime_ns, last.read_bytes()) == (stamp, data)
+
+
+def joined(samples, value):
+    return samples.join(pd.DataFrame({"key": ["a"], "dose": [value]}), on="key")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        joined,
+        lambda samples, seed: samples.shuffle(seed=seed).map(lambda _: {"x": random.random()}),
+        lambda samples, n: wdsray.mix({f"s{n}": samples}).map(lambda s: {"x": s["__source__"]}),
+        lambda samples, size: samples.decode().chunk("npy.length", size + 4),
+    ],
+)
+def test_the_same_samples_with_other_contents_are_another_job(tmp_path, make):
+    samples = wdsray.read(wdsray.write([{"__key__": "a", "npy": np.arange(8)}], tmp_path / "in"))
+    urls = wdsray.write(make(samples, 1), tmp_path / "out")
+    assert wdsray.write(make(samples, 1), tmp_path / "out") == urls
+    with pytest.raises(wdsray.WdsrayError, match="not written from this input"):
+        wdsray.write(make(samples, 2), tmp_path / "out")

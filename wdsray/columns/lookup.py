@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.columns.indexed import IndexedSource
-from wdsray.columns.join import Join
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.common.field_names import PLACE
@@ -27,16 +26,6 @@ class IndexedMetadata:
     def __init__(self, leaves: list[IndexedSource], threaded: bool) -> None:
         self.leaves, self._sandbox = leaves, workers.Sandbox() if threaded else None
         self._rejected: set[int] = set()
-
-    @property
-    def provenance(self) -> list[str]:
-        """What decides the samples' contents, beyond their own shards and `Pipeline.describe`."""
-        return [
-            version
-            for leaf in self.leaves
-            for provider, version in zip(leaf.leaf.providers, leaf.versions, strict=True)
-            if not isinstance(provider, Join)
-        ]
 
     def by_leaf(self, ids: Ints) -> Iterator[tuple[IndexedSource, Ints, Ints | slice]]:
         """Each leaf that has some of the ids, their rows there, and their places among `ids`."""

@@ -67,12 +67,14 @@ def of_pipeline(
     for _, chosen in selections(0, length):
         plan.update(chosen.ids.astype("<i8").tobytes())
     shards = [shard for leaf in planner.metadata.leaves for shard in leaf.catalog.shards]
-    steps = [(b.leaf.shards.rule, b.leaf.recipe.steps) for b in pipeline.branches()]
-    identity = [[shard.id for shard in shards], plan.digest(), pipeline.describe(), steps]
+    # The plan's steps count only by their effects: which samples come, and the seeds they get.
+    contents = [(b.source, b.leaf.shards.rule, b.leaf.recipe.steps) for b in pipeline.branches()]
+    columns = [leaf.versions for leaf in planner.metadata.leaves]
+    identity = [[shard.id for shard in shards], plan.digest(), order.entropy, contents, columns]
     return WriteInput(
         lambda start, stop: encode(requests(start, stop)),
         length,
-        [*identity, *planner.metadata.provenance],
+        identity,
         [shard.url for shard in planner.shards],
         policies=planner.policies,
         failures=planner.failures,

@@ -223,7 +223,7 @@ def test_joined_columns_keep_their_own_type_in_a_mix(tmp_path):
     assert [batch["y"].dtype.name for batch in loader] == ["int64", "float64"]
 
 
-def test_a_new_field_is_written_as_side_shards_and_attached(tmp_path):
+def test_a_new_field_is_written_as_side_shards_and_attached(tmp_path, cluster):
     samples = wdsray.read(write_shards(tmp_path / "main", numbered(12), 3))
     new = samples.shuffle().decode().map(lambda s: {"e.npy": np.full(2, s["cls"])}).select("e.npy")
     wdsray.write(new, tmp_path / "side", max_samples=5)

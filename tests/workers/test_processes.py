@@ -1,5 +1,6 @@
 """With no Ray running, programs use this machine's cores, and leave no process behind."""
 
+import gc
 import os
 import signal
 import socket
@@ -155,3 +156,15 @@ def test_a_node_counts_as_started_only_while_its_cluster_answers(tmp_path, monke
         (tmp_path / "ray" / "ray_current_cluster").write_text(f"127.0.0.1:{head.getsockname()[1]}")
         assert is_running()
     assert not is_running()
+
+
+def test_shared_memory_is_reused_without_the_garbage_collectors_help(folder):
+    batches = wdsray.read(folder).map(lambda _: np.zeros(1 << 20, np.uint8)).batch(1).repeat(10)
+    process, counts = psutil.Process(), []
+    gc.disable()
+    try:
+        for _ in batches.loader(format="numpy", prefetch_bytes=4 << 20):
+            counts.append(process.num_fds())
+    finally:
+        gc.enable()
+    assert max(counts) - counts[0] <= 12

@@ -94,7 +94,7 @@ class FuturesQueue:
             return
         packed = self._wait(pending.future, len(pending.steps), self._refill)
         self._pending.popleft()
-        steps, request, count = pending.steps, pending.request, packed.count
+        steps, request, count = pending.steps, pending.request, len(packed.pickles)
         results, seconds, peak_bytes = packed.results(self._copy), 0.0, packed.peak_bytes
         del pending, packed  # The pool can reuse its memory as soon as the results are out of it.
         assert request is not None
@@ -107,7 +107,7 @@ class FuturesQueue:
                 self._sizer.observe(request, count, seconds, peak_bytes)
             self._used -= step.share
             self._horizon = step.after.epoch + self._epochs_ahead
-            yield self._plan.fill(step, result)
+            yield self._plan.fill(replace(step, nbytes=peak_bytes / count), result)
             del result
             if count == len(steps):
                 self._refill()

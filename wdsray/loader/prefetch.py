@@ -1,6 +1,6 @@
 """Makes a rank's next steps in a thread beside the trainer's.
 
-The thread stays at most two steps ahead, and an error reaches the trainer at its own step. The
+The thread stays only a few steps ahead, and an error reaches the trainer at its own step. The
 trainer blocks only in `get`, and the thread only in the steps' iterator or while it is ahead.
 """
 
@@ -19,6 +19,7 @@ from wdsray.loader.steps import Delivery
 from wdsray.loader.tensors import Converter
 
 _READY = 2  # Batches that wait in the trainer's own memory, or on its device.
+_SMALL_READY, _SMALL_BYTES = 16, 4 << 20  # More may wait while they take no more than this.
 _EXIT_SECONDS = 5
 
 Steps = Generator[Delivery, None, None]
@@ -52,9 +53,10 @@ class Prefetcher:
         while not self._stopped.is_set():
             with self._changed:
                 if self._changed.wait_for(lambda: self._ready, timeout=1):
-                    self._changed.notify_all()
                     if isinstance(step := self._ready.popleft(), BaseException):
                         raise step
+                    if self._is_low():
+                        self._changed.notify_all()
                     return step
             check(waited := waited + 1)
         raise WdsrayError("The loader was closed in mid-loop.")
@@ -84,13 +86,16 @@ class Prefetcher:
             self._put(error)
 
     def _wait_for_room(self) -> bool:
-        def has_room() -> bool:
-            shares = sum(step.share for step in self._ready if isinstance(step, Delivery))
-            return len(self._ready) < _READY and shares < 1
-
+        """Small batches are made in bursts, since each change of threads costs both of them."""
         with self._changed:
-            self._changed.wait_for(lambda: self._stopped.is_set() or has_room())
+            ready = [step for step in self._ready if isinstance(step, Delivery)]
+            if len(ready) >= _SMALL_READY or sum(step.nbytes for step in ready) > _SMALL_BYTES:
+                self._changed.wait_for(lambda: self._stopped.is_set() or self._is_low())
         return not self._stopped.is_set()
+
+    def _is_low(self) -> bool:
+        shares = (step.share for step in self._ready if isinstance(step, Delivery))
+        return len(self._ready) < _READY and sum(shares) < 1
 
     def _put(self, step: Delivery | BaseException) -> None:
         with self._changed:

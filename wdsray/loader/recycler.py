@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 _SPARES = 4
+_SMALLEST = 1 << 20  # glibc reuses smaller blocks by itself.
 _LARGEST = 64 << 20  # Above this, a spare would hold more memory than its page faults are worth.
 
 
@@ -18,8 +19,10 @@ class Recycler:
     def __init__(self) -> None:
         self._spares: deque[np.ndarray] = deque(maxlen=_SPARES)
 
-    def copy(self, data: np.ndarray) -> pa.Buffer:
+    def copy(self, data: np.ndarray) -> pa.Buffer | np.ndarray:
         """A writable copy of the bytes, whose memory is reused once nothing refers to it."""
+        if len(data) < _SMALLEST:
+            return data.copy()
         memory = self._take(len(data))
         memory[: len(data)] = data
         owner = pa.py_buffer(memory[: len(data)])

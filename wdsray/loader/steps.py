@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
@@ -31,6 +32,7 @@ class Delivery:
         planned: How the batch that the plan has here turned out.
         result: The batch to give, which is another if that one came out empty; or None.
         share: How much of the prefetching budget the batch takes up.
+        nbytes: About its size, where that is known.
     """
 
     after: Position
@@ -41,6 +43,7 @@ class Delivery:
     planned: BatchResult | None = None
     result: BatchResult | None = None
     share: float = 0
+    nbytes: float = math.inf
 
 
 class RankPlan:

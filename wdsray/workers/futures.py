@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from wdsray.errors import WdsrayError
@@ -21,21 +22,25 @@ def then(
 ) -> Future[Any]:
     """The future of `convert(source)`, which may give a future too. Cancelling calls `cancel`."""
     target = Future[Any]()
-
-    def finish(done: Future[Any], convert: Callable[[Future[Any]], Any]) -> None:
-        with suppress(InvalidStateError):  # It was cancelled meanwhile.
-            try:
-                value = None if target.cancelled() else convert(done)
-            except Exception as error:
-                return target.set_exception(error)
-            if isinstance(value, Future):
-                value.add_done_callback(lambda inner: finish(inner, Future.result))
-            else:
-                target.set_result(value)
-
     target.add_done_callback(lambda done: done.cancelled() and cancel())
-    source.add_done_callback(lambda done: finish(done, convert))
+    source.add_done_callback(partial(_finish, [(target, convert)]))
     return target
+
+
+def _finish(
+    link: list[tuple[Future[Any], Callable[[Future[Any]], Any]]], done: Future[Any]
+) -> None:
+    """It empties `link`, or a reference cycle would keep the result in memory."""
+    target, convert = link.pop()
+    with suppress(InvalidStateError):  # It was cancelled meanwhile.
+        try:
+            value = None if target.cancelled() else convert(done)
+        except Exception as error:
+            return target.set_exception(error)
+        if isinstance(value, Future):
+            value.add_done_callback(partial(_finish, [(target, Future.result)]))
+        else:
+            target.set_result(value)
 
 
 def pickled(value: Any, dumps: Callable[[Any], bytes]) -> bytes:

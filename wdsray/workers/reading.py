@@ -21,7 +21,7 @@ from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec
 from wdsray.workers.housekeeping import Watchdog, cancellation_deferred
 
-_LARGE = 256 << 10
+_LARGE = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -46,22 +46,19 @@ class Packed:
     """Pickled batches. Their large arrays lie apart, so that they cross shared memory uncopied.
 
     Attributes:
-        count: The number of batches.
-        pickles: One for each.
+        pickles: One for each batch.
         arrays: The bytes of the large arrays, in order.
         peak_bytes: The most room that the batches have taken, before or after any `map_batches`.
     """
 
-    count: int
-    pickles: np.ndarray
+    pickles: list[bytes]
     arrays: list[np.ndarray]
     peak_bytes: int
 
     def results(self, copy: Callable[[np.ndarray], Any] | None = np.copy) -> Iterator[BatchResult]:
         """The batches. Without `copy`, their large arrays are read-only views."""
-        file, arrays = io.BytesIO(self.pickles.data), iter(self.arrays)
-        buffers = map(copy, arrays) if copy else arrays
-        return (pickle.load(file, buffers=buffers) for _ in range(self.count))
+        buffers = map(copy, self.arrays) if copy else iter(self.arrays)
+        return (pickle.loads(one, buffers=buffers) for one in self.pickles)
 
 
 @dataclass(frozen=True)
@@ -108,26 +105,25 @@ class Reader:
         self, results: Iterable[BatchResult], allowance: float = math.inf, peak_bytes: int = 0
     ) -> Packed:
         """As many results as fit the allowance, and at least one."""
-        file, arrays, count, nbytes = io.BytesIO(), list[np.ndarray](), 0, 0
+        pickles, arrays, nbytes = list[bytes](), list[np.ndarray](), 0
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
             if not (small := buffer.raw().nbytes < _LARGE):
                 arrays.append(np.frombuffer(buffer.raw(), np.uint8))
             return small
 
-        for count, result in enumerate(results, 1):  # noqa: B007
-            start = file.tell()
+        for result in results:
+            before = len(arrays)
             try:
-                self.pickler(file, 5, buffer_callback=is_small).dump(result)
+                self.pickler(file := io.BytesIO(), 5, buffer_callback=is_small).dump(result)
             except Exception as error:
-                file.seek(start)
                 result = BatchResult(fatal=wrap_error(error, "sending a batch", skippable=False))
-                pickle.dump(result, file)
-            nbytes = file.tell() + sum(array.nbytes for array in arrays)
+                pickle.dump(result, file := io.BytesIO())
+            pickles.append(file.getvalue())
+            nbytes += len(pickles[-1]) + sum(array.nbytes for array in arrays[before:])
             if nbytes > allowance or result.fatal:
                 break
-        pickles = np.frombuffer(file.getbuffer(), np.uint8)
-        return Packed(count, pickles, arrays, max(nbytes, peak_bytes))
+        return Packed(pickles, arrays, max(nbytes, peak_bytes))
 
 
 @dataclass(frozen=True)

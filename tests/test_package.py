@@ -1,5 +1,6 @@
 """The package as users install it."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -41,3 +42,10 @@ def test_a_wheel_runs_the_readmes_example_away_from_the_checkout(tmp_path):
     assert sorted(batches) == [
         f"{e} {{'experiment': {n}}} {shape}" for e in (0, 1) for n in range(5)
     ]
+
+
+def test_every_module_imports_and_has_a_name_of_its_own():
+    files = [path for path in (ROOT / "wdsray").rglob("*.py") if not path.stem.startswith("__")]
+    assert len({path.stem for path in files}) == len(files)
+    for path in files:  # mypy is told to pass over modules that it cannot find.
+        importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))

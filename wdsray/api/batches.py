@@ -188,9 +188,7 @@ class Batches(Chain):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            from wdsray.api.samples import Samples
-
-            if not name.startswith("_") and hasattr(Samples, name):
+            if not name.startswith("_") and any(hasattr(k, name) for k in Chain.__subclasses__()):
                 raise AttributeError(
                     f"{name}() works on samples: put it before the batch step. To change whole "
                     "batches, use map_batches()"

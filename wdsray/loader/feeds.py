@@ -10,9 +10,9 @@ from wdsray.errors import warn
 from wdsray.loader.futures_queue import FuturesQueue, StepsLost
 from wdsray.loader.launcher import ranks_on_node
 from wdsray.loader.prefetch import Prefetcher
+from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.recycler import Recycler
 from wdsray.loader.sizing import RequestSizer
-from wdsray.loader.steps import Delivery, RankPlan
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec

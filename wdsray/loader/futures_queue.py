@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from wdsray.loader.prefetch import Steps
+from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.sizing import RequestSizer
-from wdsray.loader.steps import Delivery, RankPlan
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.reader.request import ReadRequest

@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
 from wdsray.errors import WdsrayError
-from wdsray.loader.steps import Delivery
+from wdsray.loader.rank_plan import Delivery
 from wdsray.loader.tensors import Converter
 
 _READY = 2  # Batches that wait in the trainer's own memory, or on its device.

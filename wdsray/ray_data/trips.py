@@ -24,14 +24,14 @@ from wdsray.errors import WdsrayError
 from wdsray.loader.launcher import Ranks
 from wdsray.loader.loader import Loader
 from wdsray.loader.prefetch import Prefetcher, Steps
-from wdsray.loader.steps import Delivery, RankPlan
+from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.ray_data.batch_source import ORIGIN, Origin, Output
-from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.read_tasks import Read, RemoteReader
 from wdsray.ray_data.regroup_rows import results_in
+from wdsray.ray_data.unwrap import unwrap
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.workers.ray_core import capacity

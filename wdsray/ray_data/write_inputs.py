@@ -17,9 +17,9 @@ from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import datasource
 from wdsray.ray_data.datasink import encode_rows
-from wdsray.ray_data.errors import unwrap
 from wdsray.ray_data.paths import paths_in
 from wdsray.ray_data.read_tasks import Read, RemoteReader
+from wdsray.ray_data.unwrap import unwrap
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult

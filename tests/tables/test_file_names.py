@@ -32,7 +32,12 @@ def test_a_cell_names_the_files_that_share_its_end(cells, files, windows):
         (["a", "x/a", "x/y/b"], ["/x/y/b.jpg", "/x/a.jpg", "./a.jpg"], [2, 1, 0]),
         (["a"], ["a.nii.gz"], [0]),
         (["a.nii"], ["a.nii.gz"], [0]),
-        (["val/a"], ["a.jpg", "train/a.jpg"], [-1]),
+        (["val/a"], ["train/a.jpg"], [-1]),
+        (["clips/b", "clips/a", "c"], ["a.mp3", "c.mp3", "b.mp3", "d.mp3"], [2, 0, 1]),
+        (["en/clips/a", "de/clips/b"], ["clips/a.mp3", "b"], [0, 1]),
+        (["x/a", "y/a", "x/b"], ["a.jpg", "b.jpg"], [-1, -1, 1]),
+        (["x/a", "x/b"], ["a.jpg", "x/a.jpg"], [1, -1]),
+        (["x/a"], ["a.jpg", "a.txt"], [-1]),
         (["a", "b"], ["train/a.jpg", "val/a.jpg", "b.jpg"], [-1, -1]),
     ],
 )

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import tempfile
 import warnings
@@ -87,6 +88,9 @@ SAVED |= {
     .to_json(orient="records", lines=True)
     .replace("null", "NaN"),
     "json records": FRAME.to_json(orient="records"),
+    "json by id": FRAME.astype(object).set_index("key").to_json(orient="index"),
+    "json by row number": FRAME.astype(object).to_json(orient="index"),
+    "json columns": json.dumps(EXPECTED.to_pydict()),
     "pandas' default json": FRAME.astype(object).to_json(),
     "excel": workbook(about=pd.DataFrame({"made by": ["x"]}), wells=FRAME),
 }
@@ -183,6 +187,11 @@ def test_short_tables_of_symbols_keep_their_text(cells, encoding):
         '"";"key";"x"\n"1";"a";0,5\n"2";"b";NA\n',
         '"key" "x"\n"1" "a" 0.5\n"2" "b" NA\n',
         ",key,x\n0,a,0.5\n1,b,\n",
+        "key x\n1 a 0.5\n2 b NA\n",
+        '"key" "x"\n"r7" "a" 0.5\n"r2" "b" NA\n',
+        "key\tx\nr7\ta\t0.5\nr2\tb\tNA\n",
+        "key,x\na,0.5,\nb,NA,\n",
+        *(f'"key"{s}"x"\n"1"{s}"a"{s}0.5\n"2"{s}"b"{s}NA\n' for s in "\t,;|"),
     ],
 )
 def test_row_names_as_r_and_pandas_write_them(text):
@@ -292,3 +301,46 @@ def test_parquet_keeps_a_named_index_and_drops_an_unnamed_one():
     named = pd.DataFrame({"x": [5, 6]}, index=pd.RangeIndex(2, name="key"))
     for frame in (named, named.reset_index().set_axis([9, 3]).rename(index=str)):
         assert read(frame.to_parquet()).to_pydict() == {"key": [0, 1], "x": [5, 6]}
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Stop," she said.', "It rained."],
+        ['"It opens here', "goes on", 'and closes here."'],
+        ['"Never closed', "It rained."],
+        ['"All of it is quoted."', "It rained."],
+        ['He said "no".', '"Yes, then."'],
+    ],
+)
+def test_quotes_that_no_csv_writer_added_are_text(texts, separator):
+    rows = "".join(f"k{at}{separator}{text}{separator}2\n" for at, text in enumerate(texts))
+    assert read(separator.join(["key", "x", "votes\n"]) + rows)["x"].to_pylist() == texts
+    assert opened(rows, ["column_1"]).cells["column_2"].to_pylist()[1:] == texts[1:]
+
+
+@pytest.mark.parametrize(
+    ("text", "others"),
+    [
+        ("a|It rained, hard.\nb|Then, it stopped.\n", ["It rained, hard.", "Then, it stopped."]),
+        ('\na,"x; y"\nb,"z; w"', ["x; y", "z; w"]),
+        ("a\t\nb\tcat\n", [None, "cat"]),
+        (",x\na,1\nb,2\n", ["1", "2"]),
+        ('"x"\t"y"\n"a"\t1\t3\n"b"\t2\t4\n', ["1", "2"]),
+        ("column_1,x\na,1\nb,2\n", ["1", "2"]),
+    ],
+)
+def test_a_column_without_a_name_is_asked_for_by_its_place(text, others):
+    cells = opened(text, ["column_1"]).cells
+    assert (cells["column_1"].to_pylist(), cells[1].to_pylist()) == (["a", "b"], others)
+
+
+def test_an_error_in_a_table_without_a_header_names_the_right_line():
+    with pytest.raises(WdsrayError, match=r"line 3.*3 cell"):
+        opened("a|1\nb|2\nc|3|4\n", ["column_1"])
+
+
+def test_one_json_object_from_ids_to_values():
+    assert read('{"a": 1, "b": 2}').to_pydict() == {"key": ["a", "b"], "value": [1, 2]}
+    assert read('{"a": {"x": 1}, "b": {}}').to_pydict() == {"key": ["a", "b"], "x": [1, None]}

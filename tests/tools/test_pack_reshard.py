@@ -98,6 +98,14 @@ def test_files_and_a_table_that_lies_among_them(tmp_path, kind):
         (["a.png", "a.txt"], "file\na.png\na.txt", "two rows"),
         (["a.png"], "file,id\na.png,a", "Several columns"),
         (["a.png"], "file,id\nb.png,1", "No column"),
+        (["a.png", "b.png", "c.png"], "a.png,cat\nb.png,dog\nc.png,cat", "on='column_1'"),
+        (["train/cat/a.png", "train/dog/b.png", "test/cat/c.png"], None, "like splits"),
+        (["train2017/a.png", "val2017/b.png"], None, "like splits"),
+        (["x/cat/a.png", "x/dog/b.png", "y/cat/c.png", "y/dog/d.png"], None, "either could be"),
+        (["pets/cat/a.png", "pets/dog/b.png"], None, "either could be"),
+        (["images/a.png", "masks/a_mask.png"], None, "parts of the same"),
+        (["scans/a.png", "masks/a.png"], None, "parts of the same"),
+        (["scans/a.png", "boxes/a.xml"], None, "parts of the same"),
     ],
 )
 def test_pack_refuses_what_it_would_have_to_guess(tmp_path, names, table, message):
@@ -169,3 +177,41 @@ def test_reshard_takes_dotted_keys_gzipped_images_and_any_table(tmp_path):
     gzipped = wdsray.read(write_tar(tmp_path / "b.tar", [("b.png.gz", png)]))
     found = by_key(reshard(gzipped, str(tmp_path / "two"), resize=20))["b"]
     assert Image.open(io.BytesIO(gzip.decompress(found["png.gz"]))).size == (30, 20)
+
+
+def labels(report):
+    return {key: int(sample["cls"]) for key, sample in by_key(report).items() if "cls" in sample}
+
+
+@pytest.mark.parametrize(
+    ("names", "level", "expected"),
+    [
+        (["cat/1.png", "dog/1.png"], None, [0, 1]),
+        (["cat/images/a.png", "dog/images/b.png"], None, [0, 1]),
+        (["test/dog/a.png", "train/cat/b.png", "train/dog/c.png"], 2, [1, 0, 1]),
+        (["clean/a.png", "noisy/b.png"], 1, [0, 1]),
+        (["test/a.png", "train/b.png"], 0, []),
+    ],
+)
+def test_which_folders_are_classes(tmp_path, names, level, expected):
+    report = pack(folder_of(tmp_path / "in", *names), str(tmp_path / "out"), class_level=level)
+    assert (list(labels(report).values()), report["samples"]) == (expected, len(names))
+
+
+@pytest.mark.parametrize(
+    ("folders", "outs"),
+    [
+        (["val", "train"], ["one", "two"]),
+        (["one", "two"], ["out/a-%d.tar", "out/b-%d.tar"]),
+        (["one", "two"], ["out/val", "out/train"]),
+    ],
+)
+def test_a_second_pack_gives_no_number_another_meaning(tmp_path, folders, outs):
+    first = folder_of(tmp_path / "in" / folders[0], "dog/a.png")
+    second = folder_of(tmp_path / "in" / folders[1], "cat/b.png", "dog/c.png")
+    for _ in range(2):
+        one, two = (
+            labels(pack(folder, str(tmp_path / out)))
+            for folder, out in zip([first, second], outs, strict=True)
+        )
+        assert one["dog/a"] == two["dog/c"] == 1 - two["cat/b"]

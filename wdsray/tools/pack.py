@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from wdsray.errors import SampleError, WdsrayError, examples, warn
 
 if TYPE_CHECKING:
-    from wdsray.tools.loose_files import File, LeftOut, LooseSample
+    from wdsray.tools.loose_files import File, LooseSample
     from wdsray.writer.inputs import WriteInput
 
 
@@ -20,6 +20,7 @@ def pack(
     out: str,
     *,
     channels: str | None = None,
+    class_level: int | None = None,
     table: str | None = None,
     on: str | None = None,
     separator: str | None = None,
@@ -45,6 +46,8 @@ def pack(
         out: A folder, or a pattern such as out/part-%06d.tar.
         channels: A regular expression that finds a channel's label at the end of a stem. A site's
             files then form one sample, with one label and one row. Read the shards with the same.
+        class_level: Which folders are the classes: 1 for those in `folder`, 2 for those in them,
+            0 for none. By default 1, and an error if those look like splits or parts of samples.
         table: A table's file, folder or glob. Each row becomes a sample's json field, and a
             column named cls, label or class also gives cls.
         on: The table's column of file names, with or without extension or folder. By default, the
@@ -68,7 +71,7 @@ def pack(
     from wdsray.columns.tables.table import Table
     from wdsray.common import checks
     from wdsray.index.tar.keys import KeyRule
-    from wdsray.tools import loose_files, table_rows
+    from wdsray.tools import class_labels, loose_files, table_rows
     from wdsray.writer.output import Output
     from wdsray.writer.tar import check_key
 
@@ -80,6 +83,9 @@ def pack(
     }.items():
         if value is not None and table is None:
             raise ValueError(f"{name}={value!r} describes a table, so it needs table=")
+    if class_level is not None and table is not None:
+        raise ValueError("class_level= takes classes from folders, so it cannot go with table=")
+    level = None if class_level is None else checks.whole("class_level", class_level, 0)
     rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
     root, output = Path(folder).expanduser().absolute(), Output.parse(out)
     own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
@@ -87,12 +93,10 @@ def pack(
     saved = None if table is None else Table(table, [on] if on else [], None, separator, sheet)
     samples = loose_files.gather(root, [*own, *(saved.urls if saved else ())], rule, left_out)
     if saved is None:
-        samples, classes = _by_folder(
-            samples, loose_files.top_folders(root, output.folder), left_out
-        )
+        samples, classes = class_labels.by_folder(samples, root, level, output, left_out)
     else:
         on, rows, samples = table_rows.with_rows(samples, saved, on, decimal, left_out)
-        classes = _by_column(samples, rows)
+        classes = class_labels.by_column(samples, rows, output)
     told = {
         reason: f"{len(names):,} {reason.replace('_', ' ')}: {examples(names)}"
         for reason, names in left_out.items()
@@ -113,6 +117,7 @@ def pack(
         samples = [samples[place] for place in rng.permutation(len(samples))]
     output = replace(output, channels=channels)
     report = writing.run(partial(_source, samples), output, max_samples, max_bytes, overwrite)
+    class_labels.record(classes, output)
     return report | {
         "classes": classes,
         "on": on,
@@ -120,40 +125,6 @@ def pack(
         "renamed_keys": sum(sample.key != sample.stem for sample in samples),
         "left_out": {reason: len(names) for reason, names in left_out.items()},
     }
-
-
-def _by_folder(
-    samples: list[LooseSample], folders: set[str], left_out: LeftOut
-) -> tuple[list[LooseSample], list[str]]:
-    """Empty folders count, so that a split which lacks a class numbers the others alike."""
-    filled = {sample.stem.partition("/")[0] for sample in samples if "/" in sample.stem}
-    classes = sorted(filled | folders) if filled else []
-    numbers = {name: number for number, name in enumerate(classes)}
-    for sample in samples if classes else ():
-        name, slash, _ = sample.stem.partition("/")
-        if slash:
-            sample.cls, sample.row = numbers[name], {"class": name}
-        else:
-            left_out["files_outside_class_folders"] += sample.names
-    return [sample for sample in samples if sample.row or not classes], classes
-
-
-def _by_column(samples: list[LooseSample], rows: list[dict[str, Any]]) -> list[Any]:
-    """Whole numbers are labels as they are; the names in all rows are numbered in sorted order."""
-    from wdsray.tools.table_rows import LABELS
-
-    columns = {name.lower(): name for row in rows[:1] for name in row}
-    if (column := next((columns[name] for name in LABELS if name in columns), None)) is None:
-        return []
-    labels = [row[column] for row in rows]
-    kinds = {type(label) for label in labels} - {type(None)}
-    if kinds not in ({int}, {str}, {bool}):
-        return []  # Such as measurements, which stay in `json`.
-    classes = sorted(set(labels) - {None})
-    numbers = {label: label if kinds == {int} else n for n, label in enumerate(classes)}
-    for sample in samples:
-        sample.cls = numbers.get(sample.row[column])
-    return classes
 
 
 def _source(samples: list[LooseSample]) -> WriteInput:

@@ -12,10 +12,10 @@ from wdsray.columns.tables.file_names import files_of_cells
 from wdsray.columns.tables.table import Table
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.index.tar.keys import natural_order
+from wdsray.tools.class_labels import LABELS
 from wdsray.tools.loose_files import LeftOut, LooseSample, Site
 
 Row = dict[str, Any]
-LABELS = ("cls", "label", "class")
 _TEXT = pa.large_string()
 
 
@@ -44,6 +44,12 @@ def with_rows(
         else:
             [(stem, file)] = found.items()
             own[stem].append((file, row))
+    [in_header] = known.find(pa.array([on], _TEXT))
+    if table.files and in_header and not in_header.keys() & own.keys():
+        raise WdsrayError(
+            f"The first line of {name!r} names the file {on!r}, so it is no header.\nFix: add one, "
+            f"or pass on='column_{table.cells.column_names.index(on) + 1}' (--on)"
+        )
     _merge_rows(
         [(s, _by_channel(s, own[s.stem], on, name)) for s in samples if s.stem in own], on, name
     )

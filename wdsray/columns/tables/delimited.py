@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -19,6 +20,11 @@ from wdsray.errors import WdsrayError
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100  # lines
+_UNNAMED = re.compile(r"column_([1-9][0-9]*)")
+# The start of what R's write.table gives by default, with and without quotes.
+_SPACED = re.compile(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"[^"\n]*" [-"\w]|([\w.]+ )+[\w.]+\r?\n1 ')
+
+_Rows = dict[tuple[int, str], list[str]]  # The cells of each line, for each possible separator.
 
 
 def find_column(labels: Sequence[str], wanted: str) -> int | None:
@@ -34,17 +40,29 @@ def names_all(row: Sequence[object], wanted: Sequence[str]) -> bool:
 
 
 class Delimited:
-    """A table in UTF-8. Its header is the first line that names `on`, or the first full one."""
+    """A table in UTF-8. Its header is the first line that names `on`, or the first full one.
+
+    Columns without a name are `column_1` and so on. If `on` asks for a column in that way, and the
+    header would have a name there, the table has no header.
+    """
 
     def __init__(self, data: bytes, name: str, on: Sequence[str], separator: str | None) -> None:
         self.name, self._data = name, data
         # A cell may be a whole document. Python has only this one limit, for all its readers.
         csv.field_size_limit(max(csv.field_size_limit(), len(data)))
-        if re.match(rb'("[^"\n]*" )*"[^"\n]*"\r?\n"1" ', data):  # R's write.table
-            self._data, separator = b'"" ' + data, " "
-        self._skipped, self.separator = self._find_header(on, separator)
+        rows = self._first_rows(separator or (" " if _SPACED.match(data) else None))
+        place = _find_header(rows, on)
+        headless = _lacks_header(rows[place], on)
+        self._skipped, self.separator = _first_row(rows) if headless else place
         titles = "".join(islice(self._lines(), self._skipped))
         self._data = self._data[len(titles.encode()) :]
+        self._quoting = not self._quotes_are_text()
+        if self._has_row_names():
+            self._data = f"column_1{self.separator}".encode() + self._data
+        elif headless:
+            names = (f"column_{at + 1}" for at in range(len(next(self._records())[1])))
+            self._data = f"{self.separator.join(names)}\n".encode() + self._data
+            self._skipped -= 1
         self._header = [cell.strip() for cell in next(self._records())[1]]
         self._labels = [cell or f"column_{at + 1}" for at, cell in enumerate(self._header)]
 
@@ -69,7 +87,7 @@ class Delimited:
     def _lines(self) -> Iterator[str]:
         return io.TextIOWrapper(io.BytesIO(self._data), "utf-8", newline="")
 
-    def _find_header(self, on: Sequence[str], separator: str | None) -> tuple[int, str]:
+    def _first_rows(self, separator: str | None) -> _Rows:
         lines = [line[:100_000] for line in islice(self._lines(), _HEADER_WITHIN)]
         if separator is None and lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
             separator, lines[0] = hint[1], ""
@@ -81,18 +99,46 @@ class Delimited:
                     rows[at, mark] = [cell.strip() for cell in row[: filled[-1] + 1]]
         if not rows:
             raise WdsrayError(f"table {self.name!r} is empty; export it again")
-        if on and (named := [place for place, row in rows.items() if names_all(row, on)]):
-            # The name by itself is a title if a wider header follows.
-            return min(named, key=lambda p: (sum(map(bool, rows[p])) < 2, p[0], -len(rows[p])))
-        shapes = [(mark, len(row)) for (_, mark), row in rows.items() if len(row) > 1]
-        mark, width = mode(shapes or [(next(iter(rows))[1], 1)])
-        full = (p for p, row in rows.items() if p[1] == mark and len(row) >= width and all(row[1:]))
-        return next(full, next(iter(rows)))
+        return rows
+
+    def _quotes_are_text(self) -> bool:
+        """Whether each line is a row, and its quotes are not those that a CSV writer adds.
+
+        Speech corpora are written so, with tabs or bars between the cells.
+        """
+        if self.separator not in "\t|" or b'"' not in self._data:
+            return False
+        mark = self.separator.encode()
+        lines = [line for line in self._data.splitlines() if line.strip()]
+        if len({line.count(mark) for line in lines}) > 1:
+            return False
+        cells = [cell.strip() for line in lines if b'"' in line for cell in line.split(mark)]
+        if not all(re.fullmatch(rb'"([^"]|"")*"|[^"]*', cell) for cell in cells):
+            return True
+        # A writer quotes either all text, or only the cells that need it.
+        return b'"' not in lines[0] and any(
+            re.fullmatch(rb'"[^\s",;]+( [^\s",;]+)*"', c) for c in cells
+        )
+
+    def _has_row_names(self) -> bool:
+        """Whether each row starts with a name that the header has no cell for, as R writes them."""
+        header, *rows = (row for _, row in islice(self._records(), _HEADER_WITHIN) if row)
+        names = {row[0] for row in rows}
+        if {len(row) for row in rows} != {len(header) + 1} or len(names) < len(rows):
+            return False
+        # Else the further cell could come from a closing separator, or from a comma in a value.
+        marked = self._data.startswith(b'"') or all(map(str.isdecimal, names))
+        return any(row[-1].strip() for row in rows) and (marked or self.separator != ",")
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """The header and each row after it, with the line on which it starts."""
-        lines = self._lines()
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(
+            self._lines(),
+            delimiter=self.separator,
+            quotechar='"' if self._quoting else None,
+            skipinitialspace=True,
+            strict=True,
+        )
         line = self._skipped + 1
         try:
             for row in reader:
@@ -106,7 +152,7 @@ class Delimited:
 
     def _split_fast(self) -> list[pa.ChunkedArray] | None:
         """Arrow's reading, or None wherever it could differ from the strict one."""
-        quoted, between = b'"' in self._data, rf"\x{ord(self.separator):02x}\r\n"
+        quoted, between = self._quoting and b'"' in self._data, rf"\x{ord(self.separator):02x}\r\n"
         # Quotes must only wrap whole cells, since Arrow lets an open one swallow later rows.
         cell = rf'(?:"(?:[^"]|"")*"|[^"{between}]*)'
         regular = rf"\A{cell}(?:[{between}]{cell})*\z"
@@ -118,7 +164,9 @@ class Delimited:
             return arrow_csv.read_csv(
                 whole.as_buffer(),
                 arrow_csv.ReadOptions(column_names=names),
-                arrow_csv.ParseOptions(delimiter=self.separator, newlines_in_values=quoted),
+                arrow_csv.ParseOptions(
+                    delimiter=self.separator, quote_char=quoted and '"', newlines_in_values=quoted
+                ),
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )[1:].columns
         return None
@@ -134,7 +182,7 @@ class Delimited:
             if len(row) < named or "".join(row[width:]).strip():
                 raise WdsrayError(
                     f"table {self.name!r}, line {line}: {self.separator.join(row)[:200]!r} has "
-                    f"{len(row)} cell(s), and the header on line {self._skipped + 1} has {width}; "
+                    f"{len(row)} cell(s), and the table has {width} columns; "
                     f"complete or remove the row, and quote cells that hold {self.separator!r}"
                 )
             rows.append(row + [""] * (width - len(row)))
@@ -143,3 +191,29 @@ class Delimited:
 
 class Sheet(Delimited):
     """A workbook's sheet as CSV. Its decimal mark is a point, whatever the spreadsheet shows."""
+
+
+def _find_header(rows: _Rows, on: Sequence[str]) -> tuple[int, str]:
+    if on and (named := [place for place, row in rows.items() if names_all(row, on)]):
+        # The name by itself is a title if a wider header follows.
+        return min(named, key=lambda p: (sum(map(bool, rows[p])) < 2, p[0], -len(rows[p])))
+    shapes = [(mark, len(row)) for (_, mark), row in rows.items() if len(row) > 1]
+    mark, width = mode(shapes or [(next(iter(rows))[1], 1)])
+    full = (p for p, row in rows.items() if p[1] == mark and len(row) >= width and all(row[1:]))
+    return next(full, next(iter(rows)))
+
+
+def _lacks_header(candidate: list[str], on: Sequence[str]) -> bool:
+    numbers = [int(match[1]) for name in on if (match := _UNNAMED.fullmatch(name))]
+    if not on or len(numbers) < len(on) or names_all(candidate, on):
+        return False
+    return all(number > len(candidate) or candidate[number - 1] for number in numbers)
+
+
+def _first_row(rows: _Rows) -> tuple[int, str]:
+    """The first line, and the separator that divides the most lines. A comma loses a tie."""
+    divided = Counter(mark for (_, mark), row in rows.items() if len(row) > 1)
+    torn = Counter(m for (_, m), row in rows.items() for cell in row if cell.count('"') % 2)
+    line, only = next(iter(rows))
+    ranks = {mark: (divided[mark], -torn[mark], ",;|\t".find(mark)) for mark in divided}
+    return line, max(ranks, key=ranks.__getitem__, default=only)

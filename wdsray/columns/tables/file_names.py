@@ -21,17 +21,32 @@ _EXTENSIONS = (r"\.[A-Za-z]\w*$", r"(\.[A-Za-z]\w*)+$")  # The last one, and the
 def rows_of_keys(keys: pa.Array, cells: pa.Array) -> Ints:
     """For each key, the cell that names its file, or -1. All are -1 if two cells name one key.
 
-    A cell must hold the whole key, since the shards may be only a part of what the table lists.
+    A cell that lacks some of a key's folders names it only if it fits no other key.
     """
     coded, paths = keys.dictionary_encode(), _paths(cells)
     rows = np.full(len(coded.dictionary), -1)
     for extension in _EXTENSIONS:
-        named = _longest_end(pc.replace_substring_regex(paths, extension, ""), coded.dictionary)
+        stems = pc.replace_substring_regex(paths, extension, "")
+        named = _longest_end(stems, coded.dictionary)
+        if (named < 0).any() and (named >= 0).sum() < len(rows):
+            named = _with_shortened(named, stems, coded.dictionary)
         found = np.flatnonzero(named >= 0)
         if len(found) and np.bincount(named[found]).max() == 1:
             rows[named[found]] = found
             break
     return rows[coded.indices.to_numpy()]
+
+
+def _with_shortened(named: Ints, stems: pa.Array, keys: pa.Array) -> Ints:
+    """`named`, in which each stem without a key gets the only one that ends with it, if free."""
+    coded = stems.dictionary_encode()
+    counts, only = np.zeros((2, len(coded.dictionary)), np.int64)
+    for found in _ends(keys, coded.dictionary):
+        fitting = np.flatnonzero(found >= 0)
+        counts += np.bincount(found[fitting], minlength=len(counts))
+        only[found[fitting]] = fitting
+    shortened = np.where((counts == 1) & ~np.isin(only, named), only, -1)
+    return np.where(named < 0, shortened[coded.indices.to_numpy()], named)
 
 
 def files_of_cells(cells: pa.Array, files: pa.Array) -> list[set[int]]:

@@ -159,15 +159,27 @@ def _sheet(data: bytes, name: str, on: Sequence[str], wanted: str | None) -> byt
 
 
 def _json(data: bytes, name: str, on: Sequence[str]) -> pa.Table:
-    """JSON Lines, a list of records, or pandas' object of columns."""
+    """JSON Lines, a list of records, or one object: of columns, or from ids to records."""
     text, decoder, at = _COMMENT.sub("", data.decode()), json.JSONDecoder(), 0
     found: Any = []
     while start := _FILLED.search(text, at):
         value, at = decoder.raw_decode(text, start.start())
         found += value if isinstance(value, list) else [value]
-    if len(found) == 1 and all(isinstance(cells, dict) for cells in found[0].values()):
-        found = {label: list(cells.values()) for label, cells in found[0].items()}
+    found = _unfolded(found[0], on) if len(found) == 1 else found
     return _from_frame(pd.DataFrame(found, dtype=object), name, on)
+
+
+def _unfolded(whole: dict[str, Any], on: Sequence[str]) -> Any:
+    """A file's only object, as records or as columns. Ids become the column `key`."""
+    kinds, named = set(map(type, whole.values())), bool(on) and names_all(list(whole), on)
+    if kinds == {dict}:
+        numbered = all(row.isdecimal() for cells in whole.values() for row in cells)
+        if named or numbered:  # As pandas writes a frame.
+            return {label: pd.Series(cells, dtype=object) for label, cells in whole.items()}
+        return [{"key": key, **record} for key, record in whole.items()]
+    if "key" in on and not named:
+        return [{"key": key, "value": value} for key, value in whole.items()]
+    return whole if kinds == {list} and len(set(map(len, whole.values()))) == 1 else [whole]
 
 
 def _from_frame(frame: pd.DataFrame, name: str, on: Sequence[str]) -> pa.Table:

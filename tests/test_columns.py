@@ -82,7 +82,7 @@ def test_groups_of_the_key_are_columns(sites, tmp_path):
     shard = write_tar(tmp_path / "0.tar", [("plättchen/B2.txt", b""), ("odd.txt", b"")])
     found = column(wdsray.read(shard, key_pattern=r"(?P<plate>\w+)/"), "plate")
     assert found[0] == "plättchen" and pd.isna(found[1])
-    with pytest.raises(WdsrayError, match=r"(?s)No sample has.*'plättchen/B2'"):
+    with pytest.raises(WdsrayError, match=r"matches no key.*'plättchen/B2'"):
         len(wdsray.read(shard, key_pattern=r"(?P<plate>\d+)-").batch_by("plate"))
     assert column(wdsray.read(sites, key_pattern=r"/(?P<well>A\d{,2})"), "well")[2] == "A10"
     with pytest.raises(ValueError, match="named groups"):

@@ -58,7 +58,7 @@ def test_an_unknown_label_is_an_error_that_lists_the_labels(tmp_path):
     shards(tmp_path, "a_w01.png a_wDAPI.png")
     with pytest.raises(WdsrayError, match=r"names '1', .* finds '01', 'DAPI'"):
         catalog_of(tmp_path, channels=WELLS, select_channels=[1])
-    with pytest.raises(WdsrayError, match="finds none"):
+    with pytest.raises(WdsrayError, match="matches the end of no key"):
         catalog_of(tmp_path, channels=r"_ch(\d)", select_channels=[1])
     with pytest.raises(ValueError, match="give that too"):
         KeyRule(select_channels=[1])

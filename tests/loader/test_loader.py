@@ -66,7 +66,6 @@ def test_each_experiment_arrives_whole_and_once(wells, ranks):
     ("tail", "expected"),
     [
         ("pad", [[(0, False)], [(20, False)], [(0, True)]]),
-        ("drop", [[], [], []]),
         ("uneven", [[(0, False)], [(20, False)], []]),
     ],
 )
@@ -77,6 +76,12 @@ def test_fewer_batches_than_ranks(numbers, tail, expected):
         assert len(loader) == len(expected[rank])
         assert [(int(b["cls"][0]), info.padding) for b, info in epoch(loader)] == expected[rank]
         assert loader.epoch == 1
+
+
+@pytest.mark.parametrize("use", [len, lambda loader: next(iter(loader))])
+def test_dropping_the_only_step_is_an_error(numbers, use):
+    with pytest.raises(wdsray.WdsrayError, match="tail='drop' leaves epoch 0 empty"):
+        use(wdsray.read(numbers).batch(20).loader(0, 3, "drop"))
 
 
 def test_augmentations_repeat_on_any_ranks_and_differ_by_place(numbers):

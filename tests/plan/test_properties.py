@@ -24,7 +24,7 @@ def short_windows(monkeypatch):
     monkeypatch.setattr("wdsray.plan.batch_packed._STRETCH_BATCHES", 1)
     monkeypatch.setattr("wdsray.plan.bin_packing._FEWEST_ROWS", 2)
     monkeypatch.setattr("wdsray.plan.regroup._BOOKMARKS_KEPT", 3)
-    monkeypatch.setattr("wdsray.plan.epochs._MOST_EMPTY_PASSES", 50)
+    monkeypatch.setattr("wdsray.plan.epochs._EMPTY_PASSES", (50, 50))
 
 
 seeds, small, counts = st.integers(0, 3), st.integers(1, 9), st.integers(1, 40)

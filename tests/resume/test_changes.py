@@ -246,7 +246,7 @@ def test_history_is_dropped_once_its_passes_are_through(read):
         (
             lambda a: a().with_column("x", lambda s: len(s["json"])).batch_by("x", 2),
             lambda a: a().with_column("x", lambda s: s["json"][6]).batch_by("x", 3),
-            "a column or a where.. function has changed",
+            "the column 'x', which has changed",
         ),
     ],
 )

@@ -15,9 +15,11 @@ from wdsray.columns.chunk import Chunk, Slice
 from wdsray.columns.computed import AddComputed, Computed, ComputedStep
 from wdsray.columns.indexed import Branch, ColumnProvider, ShardSource
 from wdsray.columns.join import Duplicates, Join, JoinStep
+from wdsray.columns.mixed_where import Answers, MixedWhereStep
+from wdsray.columns.read_rows import PARENT
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
-from wdsray.errors import examples
+from wdsray.errors import examples, warn
 from wdsray.plan.groups import Missing
 from wdsray.plan.split import SplitStep
 from wdsray.plan.step import PlanStep
@@ -34,6 +36,7 @@ class ColumnMethods(Chain):
         columns: Columns | None = None,
         missing: Missing = "error",
         duplicates: Duplicates = "error",
+        id: str | None = None,
         separator: str | None = None,
         decimal: str | None = None,
         sheet: str | None = None,
@@ -53,6 +56,8 @@ class ColumnMethods(Chain):
             missing: For samples with no row: "error", "drop" them, or "keep" them with None.
             duplicates: For samples with several rows: "error", "drop" those rows, "keep" the
                 first, or "expand" to a sample for each, with the keys KEY#0, KEY#1 and so on.
+            id: With "expand", a column that tells a sample's rows apart. The keys are then
+                KEY#<id>, and stay the same when the table changes.
             separator: A text file's separator, where it cannot be told.
             decimal: Its decimal mark, likewise.
             sheet: The name of a workbook's sheet, where several have the columns.
@@ -64,10 +69,16 @@ class ColumnMethods(Chain):
 
         checks.one_of("missing", missing, MISSING)
         checks.one_of("duplicates", duplicates, (*MISSING, "expand"))
+        if id is not None:
+            [id] = checks.names("id", [id])
+            if duplicates != "expand":
+                raise ValueError(
+                    f"id={id!r} names the pieces of duplicates='expand': pass that too"
+                )
         wanted = None if columns is None else checks.names("columns", columns, empty=True)
         pairs, storage = _pairs(on), self._pipeline.branches()[0].leaf.shards.storage
         read = Table(table, list(pairs.values()), storage, separator, sheet)
-        join = Join.of(read, pairs, wanted, duplicates, decimal)
+        join = Join.of(read, pairs, wanted, duplicates, decimal, id)
         self._refuse_known("join", join.names, "choose with columns=")
         return self._add(lambda _: join, JoinStep(join, missing), AddColumns(join.names))
 
@@ -157,7 +168,7 @@ class ColumnMethods(Chain):
 
     def _refuse_known(self, method: str, names: Collection[str], fix: str) -> None:
         providers = (one for b in self._pipeline.branches() for one in b.leaf.providers)
-        if twice := {*PLACE, *(name for one in providers for name in one.names)} & {*names}:
+        if twice := {*PLACE, PARENT, *(name for one in providers for name in one.names)} & {*names}:
             raise ValueError(f"{method}(): {examples(sorted(twice))} is a column already; {fix}")
 
     def _add(
@@ -184,7 +195,8 @@ class ColumnMethods(Chain):
         Args:
             column: One column, or for a function, several.
             test: A value, a collection of values, or a function that gets each column as one
-                NumPy array and returns an array of booleans.
+                NumPy array and returns an array of booleans. After a mix, it gets the samples of
+                all sources together.
 
         Returns:
             New `Samples`.
@@ -198,7 +210,13 @@ class ColumnMethods(Chain):
             test = frozenset(
                 item.item() if isinstance(item, np.generic) else item for item in items
             )
-        return self._then(WhereStep(columns, test))
+        step = WhereStep(columns, test)
+        if callable(test) and self._pipeline.precedes_mix(step):
+            added = max(len(branch.leaf.providers) for branch in self._pipeline.branches())
+            mixed = MixedWhereStep(columns, test, f"__where_{added}__")
+            filters = iter([tuple(self._pipeline.filters())])
+            return self._add(lambda _: Answers(mixed, next(filters, ())), mixed)
+        return self._then(step)
 
     def split(
         self, shares: Mapping[str, float], by: Columns | None = None, seed: int = 0
@@ -210,21 +228,32 @@ class ColumnMethods(Chain):
 
         Args:
             shares: Each part's name and share. Shares are met on average.
-            by: Columns whose groups stay whole. By default, the key.
+            by: Columns whose groups stay whole. By default, the key of the stored sample, so
+                that all of its pieces lie in one part.
             seed: Another gives another division.
 
         Returns:
             `Samples` for each name.
         """
         shares, seed = checks.amounts("shares", shares), checks.whole("seed", seed, 0)
-        columns = ("__key__",) if by is None else checks.names("by", by)
+        branches = self._pipeline.branches()
+        in_pieces = any(one.makes_pieces for b in branches for one in b.leaf.providers)
+        key = PARENT if in_pieces else "__key__"
+        columns = (key,) if by is None else checks.names("by", by)
         edges = [0.0, *accumulate(shares.values())]
         if not edges[-1]:
             raise ValueError("split(): give at least one part a share above 0")
-        depth = max(len(b.find(SplitStep)) for b in self._pipeline.branches())
+        depths = tuple(len(branch.find(SplitStep)) for branch in branches)
+        if by is not None and len(set(depths)) > 1:
+            warn(
+                "split(by=): some sources of the mix have been split more often than others, so "
+                "they hash differently, and a group that two of them share may lie in two parts. "
+                "If they share groups, choose those sources' samples with where() instead"
+            )
         parts = {}
         for name, (low, high) in zip(shares, pairwise(e / edges[-1] for e in edges), strict=True):
-            parts[name] = self._then(SplitStep(columns, low, high, seed, name, depth))
+            step = SplitStep(columns, low, high, seed, name, depths)
+            parts[name] = self._then(step.within(slice(None)))
         return parts
 
 

@@ -108,6 +108,8 @@ class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
         failures = Failures(known=looked.failures.told if looked else ())
         chunks = self._pipeline.then(FixedBatchStep(seeds.CHUNK))
         planner = Planner(chunks, threaded=True, failures=failures)
+        if not planner.order.length(0, 1):
+            return
         alone, converter = Ranks(0, 1, "uneven"), Converter("numpy", None, None)
         with Loader(planner, alone, converter, partial(PoolFeed, epochs_ahead=0)) as loader:
             for chunk in loader:

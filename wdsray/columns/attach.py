@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource, ShardSource
-from wdsray.columns.read_rows import Column, Side
+from wdsray.columns.read_rows import Column, PieceRows, Rows, Side
 from wdsray.columns.tables import matching
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, examples, warn
+from wdsray.media.audio_video.segments import CHUNK_OF
 from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep, Record, call, record_of
@@ -57,11 +59,28 @@ class Attach(ColumnProvider):
             )
         del coded
         places = matching.find_keys(source.rows.whole("__key__"), keys, self.name)
+        if (places >= 0).any():
+            source.rows.require_stable_keys("attach", self.name)
+            self._require_same_chunks(source.rows, keys, places)
         source.attach(Side(catalog, self.other.shards.storage, fields, places))
         shown, (match, like) = pa.scalar(examples(keys[:4].to_pylist(), 3)), self.hidden
         source.rows.columns[match] = Column(lambda rows: pa.array(places[rows]))
         source.rows.columns[like] = Column(lambda rows: pa.repeat(shown, len(rows)))
         return digest(repr(([s.id for s in catalog.shards], self.other.shards.rule, fields)))
+
+    def _require_same_chunks(self, rows: Rows, keys: pa.Array, places: Ints) -> None:
+        """Raise if the other shards have more chunks of a sample, and so were cut otherwise."""
+        if not isinstance(rows, PieceRows) or CHUNK_OF not in rows.columns:
+            return
+        spare = keys.take(np.setdiff1d(np.arange(len(keys)), places))
+        owners = pc.replace_substring_regex(spare, r"#\d+$", "")
+        ours = rows.parent.whole("__key__").cast(keys.type)
+        if len(extra := spare.filter(pc.is_in(owners, ours))):
+            raise WdsrayError(
+                f"attach(): {self.name} has pieces that chunk() does not make, such as "
+                f"{examples(extra[:6].to_pylist())}, so its keys mean other pieces.\nFix: chunk "
+                "with the size and overlap that it was written with, or write it again"
+            )
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from wdsray.reader.steps import AddColumns, ContentStep, Context, Decode, Map
 _WHOLE = "__chunk_whole__"
 _MOST_PIECES = 10_000_000  # Of one sample. More than that means a damaged length.
 _ROUNDING = 1e-9
+_MOST_COLOURS = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Chunk(ColumnProvider, FilterStep):
     overlap: float = 0
 
     method = "chunk"
+
+    @property
+    def makes_pieces(self) -> bool:
+        return True
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,7 +77,7 @@ class Chunk(ColumnProvider, FilterStep):
             "chunk.stop": hidden[CHUNK_STOP],
             name: Column(lambda rows: pa.array(np.minimum(stop(rows) - start(rows), self.size))),
         }
-        return self.text
+        return repr((self.column, self.size, self.overlap))
 
     def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
         return _with_slice_placed(recipe, fields)
@@ -132,7 +137,11 @@ class Slice(AddColumns):
         def cut(value: Any, kinds: tuple[type, ...] = (list,)) -> Any:
             if isinstance(value, Mapping):
                 return {name: cut(inner) for name, inner in value.items()}
-            if (type(value) in kinds or getattr(value, "ndim", 0) > 0) and len(value) == whole:
+            if axis := _image_axis(value, self.column, whole):
+                if value.shape[axis] == whole:
+                    context.waiting = None
+                    return value[(slice(None),) * axis + (slice(start, stop),)]
+            elif (type(value) in kinds or getattr(value, "ndim", 0) > 0) and len(value) == whole:
                 context.waiting = None
                 return value[start:stop]
             return value
@@ -158,6 +167,18 @@ class Slice(AddColumns):
             "add decode(), with video= for a video, or correct the column. To cut text or bytes, "
             "name them with fields=",
         )
+
+
+def _image_axis(value: Any, column: str, length: int) -> int:
+    """The axis along which a width or a height runs. For any other length it is the first."""
+    side, shape = column.rpartition(".")[2], tuple(getattr(value, "shape", ()))
+    if side not in ("height", "width") or len(shape) < 2:
+        return 0
+    if isinstance(value, np.ndarray) and len(shape) > 2:
+        channels_last = not shape[-3] <= _MOST_COLOURS < shape[-1] or length not in shape[-2:]
+    else:
+        channels_last = False  # One plane, or a tensor.
+    return len(shape) - channels_last - (2 if side == "height" else 1)
 
 
 def _with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
 from wdsray.columns import selected
-from wdsray.columns.read_rows import Column, PieceRows, Rows, Side
+from wdsray.columns.read_rows import PARENT, Column, PieceRows, Rows, Side
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE, FieldName
@@ -27,10 +27,6 @@ from wdsray.reader.recipe import Recipe
 from wdsray.reader.resources import Readers
 from wdsray.storage.access import Shard
 from wdsray.workers import jobs as workers
-
-if TYPE_CHECKING:
-    pass
-
 
 Work = Callable[[Any], Any]
 Results = Iterator[tuple[int, Any]]  # Each job's number and result, in any order.
@@ -51,6 +47,10 @@ class ColumnProvider(ABC):
     from_key: ClassVar[bool] = False
 
     @property
+    def makes_pieces(self) -> bool:
+        return False
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The columns that it adds."""
         return ()
@@ -63,6 +63,10 @@ class ColumnProvider(ABC):
     @abstractmethod
     def apply(self, source: IndexedSource) -> str:
         """Add to `source.rows`. Returns a text that changes whenever what it adds may."""
+
+    def compare(self, sources: Sequence[IndexedSource]) -> None:
+        """Add what needs other reads too. `sources` are its own, and then all those after it."""
+        return
 
     def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
         """The content steps as the reader must run them, now that the stored fields are known."""
@@ -113,7 +117,6 @@ class IndexedSource:
         stored_rows: The samples as they are stored.
         rows: The samples that it delivers: the stored ones, or their pieces.
         versions: For each provider, a text that changes whenever what it adds may.
-        recipe: The leaf's content steps, as the reader runs them.
     """
 
     def __init__(
@@ -128,7 +131,7 @@ class IndexedSource:
         self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
         named = [*(name for step in branch.steps for name in step.reads), *columns]
         named += selected.candidates(self.leaf.recipe, self._selectable)
-        not_stored = {*PLACE, *self._added, *self._aliases}
+        not_stored = {*PLACE, PARENT, *self._added, *self._aliases}
         spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])
         self._extracted = [name for name in spellings if name not in not_stored]
 
@@ -137,12 +140,18 @@ class IndexedSource:
         self.stored_rows = self.rows = Rows(self.catalog)
         label = pa.scalar(self.source, pa.string())
         self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
+        self.rows.columns[PARENT] = self.rows.column("__key__")
         self.versions: list[str] = []
-        for provider in providers:
-            self._refuse_clashes()
-            self.versions.append(provider.apply(self))
         self._refuse_clashes()
-        self.recipe = self.readable(self.leaf.recipe)
+
+    def add(self, provider: ColumnProvider) -> None:
+        self.versions.append(provider.apply(self))
+        self._refuse_clashes()
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The leaf's content steps, as the reader runs them."""
+        return self.readable(self.leaf.recipe)
 
     def open(self, leaf: ShardSource) -> Catalog:
         """The catalog of these shards, with every column that will be asked for."""
@@ -215,7 +224,7 @@ class IndexedSource:
         return name if self._is_stored(name) else self.leaf.recipe.stored_name(name)
 
     def _is_stored(self, name: str) -> bool:
-        return name in PLACE or name in self._added or bool(readings(name, self.fields))
+        return name in (*PLACE, PARENT) or name in self._added or bool(readings(name, self.fields))
 
     @property
     def names(self) -> list[str]:
@@ -225,10 +234,13 @@ class IndexedSource:
     def knows(self, column: str) -> bool:
         return self._is_stored(self.stored_name(column))
 
+    def is_added(self, column: str) -> bool:
+        return self.stored_name(column) in self._added
+
     def is_from_key(self, column: str) -> bool:
         """Whether the column is the sample's place, or a part of its key."""
         patterns = (one for one in self.leaf.providers if one.from_key)
-        return column in PLACE or any(column in pattern.names for pattern in patterns)
+        return column in (*PLACE, PARENT) or any(column in pattern.names for pattern in patterns)
 
     @property
     def shard_starts(self) -> Ints:
@@ -268,3 +280,20 @@ class IndexedSource:
     def unreadable(self, column: str, rows: Ints) -> Mask:
         found, local = self._column(column, rows)
         return found.unreadable(local)
+
+
+def open_sources(
+    branches: Sequence[Branch], columns: Sequence[str], failures: Failures, local: bool
+) -> list[IndexedSource]:
+    """Index each read, and add its columns.
+
+    What was added after a mix ends the providers of all its reads. So they are applied in rounds
+    that count down to the end, and one that compares reads finds them all equally far.
+    """
+    sources = [IndexedSource(branch, columns, failures, local) for branch in branches]
+    for left in range(max(len(source.leaf.providers) for source in sources), 0, -1):
+        for number, source in enumerate(sources):
+            if left <= len(providers := source.leaf.providers):
+                providers[-left].compare(sources[number:])
+                source.add(providers[-left])
+    return sources

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 Duplicates = Literal["error", "drop", "keep", "expand"]
 
 _COMPARED = 10_000  # Samples and rows without a match, that are searched for slips of spelling.
-_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +44,7 @@ class Join(ColumnProvider):
         columns: Its other columns.
         starts: Where each combination's rows start, and the last end. None if each has one row.
         digest: Of all its values.
+        id: The one of `columns` that gives pieces their keys.
     """
 
     name: str
@@ -56,6 +54,7 @@ class Join(ColumnProvider):
     columns: dict[str, pa.Array]
     starts: Ints | None
     digest: str
+    id: str | None = None
 
     @classmethod
     def of(
@@ -65,25 +64,33 @@ class Join(ColumnProvider):
         columns: Sequence[str] | None,
         duplicates: Duplicates,
         decimal: str | None,
+        id: str | None = None,
     ) -> Join:
         name, labels = repr(table.name) if table.urls else "the table", list(on.values())
         others = [c for c in table.cells.column_names if c not in labels and c not in PLACE]
-        if unknown := [column for column in columns or () if column not in others]:
+        wanted = list(others if columns is None else columns)
+        wanted += [] if id is None or id in wanted else [id]
+        if unknown := [column for column in wanted if column not in others]:
             raise WdsrayError(
                 f"join(): {name} lacks {examples(unknown)}; it has {examples(others, 20)}"
             )
-        wanted = others if columns is None else columns
         typed = table.typed(labels, decimal, wanted)
         keys = [_keys(typed[label], label, name, ours == "__key__") for ours, label in on.items()]
         arrays = {column: _plain(typed[column]) for column in wanted}
+        if id is not None:
+            _check_ids(keys, arrays[id], f"id={id!r} of {name}")
         firsts, rows, starts = _grouped(keys, duplicates)
         if firsts is not None:
             keys = [column.take(firsts) for column in keys]
             arrays = {label: column.take(rows) for label, column in arrays.items()}
         kinds = [None if table.files else typed[label].type for label in labels]
         bounds = [] if starts is None else [pa.array(starts)]
-        digest = _digest([*keys, *arrays.values(), *bounds])
-        return cls(name, dict(on), keys, kinds, arrays, starts, digest)
+        digest = arrow.digest([*keys, *arrays.values(), *bounds])
+        return cls(name, dict(on), keys, kinds, arrays, starts, digest, id)
+
+    @property
+    def makes_pieces(self) -> bool:
+        return self.starts is not None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -119,7 +126,11 @@ class Join(ColumnProvider):
 
         for name, column in self.columns.items():
             source.rows.columns[name] = Column(partial(values, column))
-        return f"{self.match_column}{self.names}"
+        if self.id is not None:
+            pieces.labels = partial(values, matching.as_text(self.columns[self.id]))
+        elif self.starts is not None:
+            pieces.by_position = self.name
+        return f"{self.match_column}{self.names}{self.id or ''}{_rounded_off(self.columns)}"
 
     def table_digest(self, source: IndexedSource) -> str:
         """Only the rows that the samples match count, so the table may gain rows for others."""
@@ -134,12 +145,15 @@ class Join(ColumnProvider):
         arrays = [keys.filter(used) for keys in self.keys]
         arrays += [column.filter(used.repeat(counts)) for column in self.columns.values()]
         bounds = [] if self.starts is None else [pa.array(np.append(0, np.cumsum(counts[used])))]
-        return _digest([*arrays, *bounds])
+        return arrow.digest([*arrays, *bounds])
 
     def _match(self, source: IndexedSource, rows: Rows) -> Ints:
         ours = [rows.whole(source.stored_name(column)) for column in self.on]
         if self.reads == ("__key__",):
-            return matching.find_keys(ours[0], self.keys[0], self.name, or_files=True)
+            found = matching.find_keys(ours[0], self.keys[0], self.name, or_files=True)
+            if (found >= 0).any():
+                rows.require_stable_keys("join", self.name)
+            return found
         for column, values, kind in zip(self.on, ours, self.kinds, strict=True):
             # Keys and cells have no type. Between JSON and a typed table, 7 is not "7".
             typed = (
@@ -173,15 +187,16 @@ class JoinStep(FilterStep):
 
     def record(self) -> Record:
         """A state pins the table's values apart from this, with `Join.table_digest`."""
-        expand = self.join.starts is not None
-        return super().record() | {"on": list(self.join.reads), "expand": expand}
+        join = self.join
+        record = super().record() | {"on": list(join.reads), "expand": join.makes_pieces}
+        return record if join.id is None else record | {"id": join.id}
 
     @property
     def text(self) -> str:
         join = self.join
         on = None if join.reads == ("__key__",) else join.reads
-        expand = join.starts is not None
-        return call("join", table=join.digest, missing=self.missing, on=on, expand=expand)
+        pieces = {"expand": join.makes_pieces, "id": join.id}
+        return call("join", table=join.digest, missing=self.missing, on=on, **pieces)
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -252,6 +267,22 @@ def _keys(column: pa.ChunkedArray, label: str, name: str, of_samples: bool) -> p
     )
 
 
+def _check_ids(keys: list[pa.Array], ids: pa.Array, name: str) -> None:
+    """Raise unless each row has an id, which no other row of the same sample has."""
+    fix = "Fix: name a column of numbers or text that tells each sample's rows apart"
+    if pa.types.is_nested(ids.type):
+        raise WdsrayError(f"join(): {name} holds {ids.type} values.\n{fix}")
+    texts = matching.as_text(ids)
+    bad = pc.or_kleene(ids.is_null(nan_is_null=True), pc.equal(texts, ""))
+    rows, problem = np.flatnonzero(bad), "has no value"
+    if not len(rows):
+        codes = matching.combination_codes([*keys, texts])
+        rows, problem = np.flatnonzero(np.bincount(codes)[codes] > 1), "is repeated for one sample"
+    if len(rows):
+        shown = examples(_combinations([column.take(rows[:6]) for column in (*keys, texts)]))
+        raise WdsrayError(f"join(): {name} {problem} in {len(rows):,} rows: {shown}.\n{fix}")
+
+
 def _plain(column: pa.ChunkedArray) -> pa.Array:
     # In a column, large_binary would mean JSON text.
     kind = {pa.large_binary(): pa.binary(), pa.string(): pa.large_string()}.get(column.type)
@@ -278,23 +309,7 @@ def _grouped(keys: list[pa.Array], duplicates: Duplicates) -> tuple[Ints | None,
     return (firsts, rows, starts) if duplicates == "expand" else (firsts, firsts, None)
 
 
-def _digest(arrays: Sequence[pa.Array]) -> str:
-    """Of the values alone: Arrow's own bytes also depend on padding and slicing."""
-    digest = hashlib.blake2b(digest_size=6)
-    for array in arrays:
-        for part in (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)):
-            if arrow.is_number(part.type):
-                numbers = part.cast(pa.float64(), safe=False).fill_null(np.nan)
-                digest.update(numbers.to_numpy().astype("<f8").tobytes())
-            else:
-                digest.update(_json(part).encode())
-    return digest.hexdigest()
-
-
-def _json(values: pa.Array) -> str:
-    """What `json.dumps` gives, for plain text without a Python object for each value."""
-    is_text = values.type == pa.large_string() and not values.null_count
-    if not is_text or pc.match_substring_regex(values, r"[^ !#-\[\]-~]").true_count:
-        return json.dumps(values.to_pylist(), default=str)
-    whole = pa.LargeListArray.from_arrays([0, len(values)], values)
-    return '["' + pc.binary_join(whole, pa.scalar('", "', values.type))[0].as_py() + '"]'
+def _rounded_off(columns: Mapping[str, pa.Array]) -> str:
+    """A digest of the integers that `arrow.digest` rounds. Saved states pin that one as it is."""
+    large = (column for column in columns.values() if arrow.exceeds_floats(column))
+    return "".join(arrow.digest([column.cast(pa.large_string())]) for column in large)

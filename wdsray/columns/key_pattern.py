@@ -6,15 +6,17 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource
-from wdsray.columns.read_rows import Column
+from wdsray.columns.read_rows import Column, Rows
 from wdsray.common.arrays import Ints
 from wdsray.common.field_names import PLACE
-from wdsray.errors import examples
+from wdsray.errors import WdsrayError, examples
 
 _BLOCK = 1 << 18  # keys
 
@@ -52,7 +54,20 @@ class KeyPattern(ColumnProvider):
         keys = source.rows.column("__key__")
         for number, name in enumerate(self.names):
             source.rows.columns[name] = Column(partial(self._group, keys, number))
+        self._require_match(source.rows)
         return self.pattern
+
+    def _require_match(self, rows: Rows) -> None:
+        """The first key usually settles it."""
+        search, keys = re.compile(self.pattern).search, rows.column("__key__")
+        bounds = [0, *range(1, len(rows), _BLOCK), len(rows)]
+        blocks = (keys.values(np.arange(*block)).to_pylist() for block in pairwise(bounds))
+        if len(rows) and not any(any(map(search, block)) for block in blocks):
+            first = keys.values(np.arange(min(len(rows), 4))).to_pylist()
+            raise WdsrayError(
+                f"key_pattern={self.pattern!r} matches no key; the keys look like "
+                f"{examples(first, 3)}"
+            )
 
     def _group(self, keys: Column, number: int, rows: Ints) -> pa.Array:
         texts = keys.values(rows).cast(pa.large_string())

@@ -24,7 +24,7 @@ def check_all(
     branches: Sequence[Branch], leaves: Sequence[IndexedSource], listed: Sequence[str]
 ) -> None:
     """Check the columns that the steps use, and those that the caller only wants `listed`."""
-    fatal = dict.fromkeys(listed, False)
+    fatal = dict.fromkeys(listed, True)
     for branch, leaf in zip(branches, leaves, strict=True):
         for step in leaf.recipe.steps:
             if type(step) is Map:

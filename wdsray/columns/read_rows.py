@@ -15,11 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.common.arrays import Ints, Mask, ranges
-from wdsray.errors import DataError
+from wdsray.errors import DataError, WdsrayError
 from wdsray.index.catalog import Catalog
 from wdsray.index.column_parts import readings
 from wdsray.plan.subset import piece_columns
 from wdsray.storage.access import Storage
+
+PARENT = "__parent__"  # The key of the stored sample, also for pieces of pieces.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Rows:
         columns: Those that were added to these rows.
         sides: The shards that are attached to them, or to the samples that they are pieces of.
         hidden: Columns that the reader needs, though they are no fields.
+        by_position: The table whose order of rows is a part of their keys, if there is one.
     """
 
     def __init__(self, catalog: Catalog) -> None:
@@ -81,6 +84,7 @@ class Rows:
         self.columns: dict[str, Column] = {}
         self.sides: list[Side] = []
         self.hidden: list[str] = []
+        self.by_position: str | None = None
 
     def __len__(self) -> int:
         return len(self._catalog)
@@ -103,6 +107,17 @@ class Rows:
     def whole(self, name: str) -> pa.Array:
         return self.column(name).values(np.arange(len(self)))
 
+    def require_stable_keys(self, method: str, other: str) -> None:
+        """Raise if a key could have meant another piece when `other` was made."""
+        if self.by_position:
+            raise WdsrayError(
+                f"{method}(): the keys in {other} end in #0, #1 and so on, which are only "
+                f"positions in {self.by_position}. If that loses or moves a row, they mean other "
+                "pieces.\nFix: name a column that tells a sample's rows apart, as in join(..., "
+                "duplicates='expand', id='cell_id'), and make them again. To keep the old keys, "
+                "store each row's position as that column"
+            )
+
     def stored(self, rows: Ints) -> Ints:
         """The rows of the catalog that hold these."""
         return rows
@@ -118,6 +133,7 @@ class PieceRows(Rows):
     Attributes:
         owners: For each piece, its row in `parent`.
         numbers: Its place among that row's pieces.
+        labels: What follows the "#" in some pieces' keys. By default, their numbers.
     """
 
     def __init__(self, parent: Rows, counts: Ints, name: str) -> None:
@@ -126,7 +142,8 @@ class PieceRows(Rows):
         self.owners = np.repeat(np.arange(len(parent)), counts)
         self.numbers = ranges(np.zeros_like(counts), counts)
         self.sides = [replace(side, places=side.places[self.owners]) for side in parent.sides]
-        self.hidden = list(parent.hidden)
+        self.hidden, self.by_position = list(parent.hidden), parent.by_position
+        self.labels: Callable[[Ints], pa.Array] = lambda rows: pa.array(self.numbers[rows])
         self._starts = np.append(0, np.cumsum(counts))
         first, count = piece_columns(name)
         parent.columns[first] = Column(lambda rows: pa.array(self.first + self._starts[rows]))
@@ -141,8 +158,8 @@ class PieceRows(Rows):
 
     def _keys(self, rows: Ints) -> pa.Array:
         keys = self._inherited("__key__").values(rows).cast(pa.large_string())
-        numbers = pa.array(self.numbers[rows]).cast(keys.type)
-        return pc.binary_join_element_wise(keys, numbers, pa.scalar("#", keys.type))
+        labels, mark = self.labels(rows).cast(keys.type), pa.scalar("#", keys.type)
+        return pc.binary_join_element_wise(keys, labels, mark, null_handling="skip")
 
     def _inherited(self, name: str) -> Column:
         return self.parent.column(name).through(self.owners)

@@ -7,16 +7,19 @@ apart and each comes back as written.
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_BLOCK = 1 << 16
 _JSON = pa.large_binary()
 _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.large_string()}
 
@@ -82,11 +85,39 @@ def _as_array(value: list[Any], kind: pa.DataType) -> Any:
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """Numbers as a numeric array, with NaN for gaps; anything else as objects, with None."""
+    """Numbers with NaN for gaps; anything else as objects, with None. Nothing is rounded."""
     array = decoded(array)
-    if array.type == _JSON:
-        return np.fromiter(to_python(array), object, len(array))
-    return array.to_numpy(zero_copy_only=False)
+    has_gaps = array.null_count > 0
+    if not (
+        is_json(array) or pa.types.is_nested(array.type) or (has_gaps and exceeds_floats(array))
+    ):
+        return array.to_numpy(zero_copy_only=False)
+    values = to_python(array)
+    if all(type(value) in (int, float, type(None)) for value in values):
+        return np.array([np.nan if v is None else v for v in values], object).view(ExactNumbers)
+    return np.fromiter(values, object, len(values))
+
+
+class ExactNumbers(np.ndarray):
+    """Python's numbers, with NaN for gaps.
+
+    Among objects, NumPy sorts wrongly around a NaN, and `np.unique` then misses equal values. Here
+    the gaps sort last, as they do among floats.
+    """
+
+    def argsort(self, *arguments: Any, **options: Any) -> Any:
+        values = np.asarray(self)
+        return np.where(values != values, np.inf, values).argsort(*arguments, **options)
+
+    def sort(self, axis: Any = -1, *arguments: Any, **options: Any) -> None:
+        self[...] = np.take_along_axis(self, self.argsort(axis, kind="stable"), axis)
+
+
+def exceeds_floats(array: pa.Array) -> bool:
+    """Whether it holds integers that a float64 would round."""
+    if not pa.types.is_integer(array.type):
+        return False
+    return any(abs(end or 0) > 1 << 53 for end in pc.min_max(array).as_py().values())
 
 
 def to_series(array: pa.Array) -> pd.Series:
@@ -94,9 +125,11 @@ def to_series(array: pa.Array) -> pd.Series:
     import pandas as pd
 
     array = decoded(array)
-    if array.type == _JSON:
-        return pd.Series(to_numpy(array), dtype=object)
+    if array.type == _JSON or pa.types.is_nested(array.type):
+        return pd.Series(np.fromiter(to_python(array), object, len(array)), dtype=object)
     if pa.types.is_integer(array.type) and array.null_count:
+        if array.type == pa.uint64():
+            return array.to_pandas(types_mapper=lambda _: pd.UInt64Dtype())
         return array.cast(pa.int64()).to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     return array.to_pandas()
 
@@ -114,3 +147,25 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_json(array: pa.Array) -> bool:
     return bool(array.type == _JSON)
+
+
+def digest(arrays: Sequence[pa.Array]) -> str:
+    """Of the values alone: Arrow's own bytes also depend on padding and slicing."""
+    digest = hashlib.blake2b(digest_size=6)
+    for array in arrays:
+        for part in (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK)):
+            if is_number(part.type):
+                numbers = part.cast(pa.float64(), safe=False).fill_null(np.nan)
+                digest.update(numbers.to_numpy().astype("<f8").tobytes())
+            else:
+                digest.update(_json_list(part).encode())
+    return digest.hexdigest()
+
+
+def _json_list(values: pa.Array) -> str:
+    """What `json.dumps` gives, for plain text without a Python object for each value."""
+    is_text = values.type == pa.large_string() and not values.null_count
+    if not is_text or pc.match_substring_regex(values, r"[^ !#-\[\]-~]").true_count:
+        return json.dumps(values.to_pylist(), default=str)
+    whole = pa.LargeListArray.from_arrays([0, len(values)], values)
+    return '["' + pc.binary_join(whole, pa.scalar('", "', values.type))[0].as_py() + '"]'

@@ -78,9 +78,16 @@ class Catalog:
                 "These shards were packed with a file for each channel, and each file is now a "
                 f"sample. To stack them, pass channels=r{printable(pattern)} (--channels)"
             )
+        if self._rule.channels is not None and len(self) and not self._labels:
+            keys = examples(self.values("__key__", np.arange(min(len(self), 4))).to_pylist(), 3)
+            raise WdsrayError(
+                f"channels={self._rule.channels!r} matches the end of no key; the keys look like "
+                f"{keys}.\nFix: make it cover all from the channel's mark to the key's end, as "
+                r"r'-ch(\d+)sk1' does in 'r01c01-ch2sk1'"
+            )
         unknown = [label for label in self._rule.selected if label not in self._labels]
-        if unknown and (self._labels or len(self)):
-            found = examples(sorted(self._labels, key=natural_order), 20) or "none"
+        if unknown and self._labels:
+            found = examples(sorted(self._labels, key=natural_order), 20)
             raise WdsrayError(
                 f"select_channels= names {examples(unknown)}, which no sample has: "
                 f"channels={self._rule.channels!r} finds {found}.\nFix: give the labels as the "

@@ -118,9 +118,10 @@ class Loader:
             raise TypeError("an endless stream has no len(): cut it into epochs with with_epoch(n)")
         self._find_rank()
         with self._planner.lock:
-            return self._position.step + self._rank_spec.steps_left(
-                self._planner.order, self._position
-            )
+            left = self._rank_spec.steps_left(self._planner.order, self._position)
+        if not (steps := self._position.step + left):
+            self._require_steps()
+        return steps
 
     def __bool__(self) -> bool:
         return True
@@ -136,6 +137,8 @@ class Loader:
         try:
             while not self._spent:
                 delivery = self._feed.get(self._position)
+                if not delivery.after.step:
+                    self._require_steps()
                 if delivery.planned:
                     policies, failures = self._planner.policies, self._planner.failures
                     failures.settle(delivery.planned, policies, at_end=delivery.last)
@@ -240,6 +243,11 @@ class Loader:
         if self._unchecked and (broadcast := agreement.torch_broadcast(rank_spec)):
             self._unchecked = False
             agreement.check(self.state_dict(), rank_spec.rank, broadcast)
+
+    def _require_steps(self) -> None:
+        """It asks the plan of a fresh run, since the rest of an epoch may well be empty."""
+        with self._planner.lock:
+            self._rank_spec.require_steps(self._planner.plan.order, self.epoch)
 
     def _follow(self, epoch: int) -> None:
         if (own := self._follower.follow(epoch)) is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import cast
 
 from wdsray.columns.indexed import Branch, ShardSource
@@ -44,6 +45,14 @@ class Mixture:
     def each_source(self, change: Callable[[Pipeline], Pipeline]) -> Mixture:
         return replace(self, sources={name: change(s) for name, s in self.sources.items()})
 
+    def filtered(self, step: FilterStep) -> Mixture:
+        """With the step in each source, so that shares count only the samples that it keeps."""
+        sources, stop = {}, 0
+        for name, source in self.sources.items():
+            start, stop = stop, stop + len(source.branches())
+            sources[name] = source.then(step.within(slice(start, stop)))
+        return replace(self, sources=sources)
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -59,15 +68,34 @@ class Pipeline:
 
     def then(self, step: PlanStep) -> Pipeline:
         """This pipeline with one more step, which is refused now if it cannot work."""
-        place = len(self.steps)
-        while place and step.precedes(self.steps[place - 1]):
-            place -= 1
+        place = self._place_of(step)
         if isinstance(step, FilterStep) and not place and isinstance(self.root, Mixture):
-            longer = replace(self, root=self.root.each_source(lambda source: source.then(step)))
+            longer = replace(self, root=self.root.filtered(step))
         else:
             longer = replace(self, steps=(*self.steps[:place], step, *self.steps[place:]))
         _ = longer.traits
         return longer
+
+    def _place_of(self, step: PlanStep) -> int:
+        place = len(self.steps)
+        while place and step.precedes(self.steps[place - 1]):
+            place -= 1
+        return place
+
+    def precedes_mix(self, step: FilterStep) -> bool:
+        """Whether `then` would put the filter into each source of a mix."""
+        return isinstance(self.root, Mixture) and not self._place_of(step)
+
+    def filters(self) -> list[tuple[PlanStep, ...]]:
+        """For each leaf, the steps that leave out the same samples in every pass."""
+        if isinstance(self.root, ShardSource):
+            first = tuple(takewhile(lambda step: step.fixed_subset, self.steps))
+            inner, steps = [first], self.steps[len(first) :]
+        else:
+            inner = [own for source in self.root.sources.values() for own in source.filters()]
+            steps = self.steps
+        later = [step for step in steps if isinstance(step, FilterStep)]
+        return [own + _of_leaf(later, number) for number, own in enumerate(inner)]
 
     def each_leaf(self, change: Callable[[ShardSource], ShardSource]) -> Pipeline:
         if isinstance(self.root, ShardSource):
@@ -82,10 +110,14 @@ class Pipeline:
         """The leaves, in the order that numbers them."""
         if isinstance(self.root, ShardSource):
             return [Branch(self.root, None, self.steps)]
-        return [
-            Branch(b.leaf, f"{name}/{b.source}" if b.source else name, b.steps + self.steps)
+        inner = (
+            (f"{name}/{branch.source}" if branch.source else name, branch)
             for name, source in self.root.sources.items()
-            for b in source.branches()
+            for branch in source.branches()
+        )
+        return [
+            Branch(branch.leaf, name, branch.steps + _of_leaf(self.steps, number))
+            for number, (name, branch) in enumerate(inner)
         ]
 
     @property
@@ -147,3 +179,7 @@ class Pipeline:
             return record_of(type(step).__name__, step)
 
         return [(names, record(step)) for names, step in self.all_steps()]
+
+
+def _of_leaf(steps: Sequence[PlanStep], number: int) -> tuple[PlanStep, ...]:
+    return tuple(step.within(slice(number, number + 1)) for step in steps)

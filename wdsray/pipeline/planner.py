@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from wdsray.columns import missing_columns, requests
-from wdsray.columns.indexed import IndexedSource
+from wdsray.columns.indexed import IndexedSource, open_sources
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.common import seeds
 from wdsray.common.arrays import Ints
@@ -58,7 +58,7 @@ class Planner:
         self.pipeline, self.lock = pipeline, threading.RLock()
         self.failures = failures or Failures()
         branches = pipeline.branches()
-        leaves = [IndexedSource(branch, columns, self.failures, local) for branch in branches]
+        leaves = open_sources(branches, columns, self.failures, local)
         missing_columns.check_all(branches, leaves, columns)
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]

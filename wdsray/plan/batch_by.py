@@ -95,7 +95,9 @@ class BatchBy(Regroup):
     def reshuffled(self) -> Order | None:
         if not self._step.together:
             return None
-        return type(self)(renewed(self.parent), self._step, may_shuffle=False)
+        order = type(self)(renewed(self.parent), self._step, may_shuffle=False)
+        order.step = self._step
+        return order
 
     def carry(self) -> Carry:
         hashes = partial(group_hashes, self.metadata, self._step.columns)

@@ -9,10 +9,13 @@ import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.errors import WdsrayError
+from wdsray.plan.empty import why_empty
 from wdsray.plan.order import Cursor, DerivedOrder, Order
 from wdsray.plan.selection import NOTHING, Selection, gather
 
-_MOST_EMPTY_PASSES = 1000
+# A stream gives up after so many empty passes in a row: the more samples a pass has, the sooner.
+_EMPTY_PASSES = 16, 1000
+_SEARCHED_SAMPLES = 1 << 20
 
 
 class Stream:
@@ -31,6 +34,11 @@ class Stream:
         traits = self.order.traits
         return (traits.same_length or traits.endless) and not self.order.length(0, 1)
 
+    @cached_property
+    def _patience(self) -> int:
+        samples = sum(map(self.order.metadata.count, self.order.leaves))
+        return int(np.clip(_SEARCHED_SAMPLES // max(samples, 1), *_EMPTY_PASSES))
+
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The pass that each position falls in, and its place there."""
         stop = int(positions.max(initial=0)) + 1
@@ -43,10 +51,9 @@ class Stream:
             if length >= left:
                 break
             starts.append(starts[-1] + length)
-            if len(starts) > _MOST_EMPTY_PASSES and starts[-_MOST_EMPTY_PASSES] == starts[-1]:
-                raise WdsrayError(
-                    "pass after pass is empty: check the steps that leave samples out"
-                )
+            if not length and starts[-self._patience - 1 :].count(starts[-1]) > self._patience:
+                reason = why_empty(self.order, self.first + len(starts) - 2)
+                raise WdsrayError(f"pass after pass is empty, because {reason}")
         passes = np.searchsorted(starts, positions, side="right") - 1
         return passes + self.first, positions - np.take(starts, passes)
 

@@ -13,6 +13,7 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints, by_label
 from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, warn
+from wdsray.plan.empty import why_empty
 from wdsray.plan.epochs import Stream
 from wdsray.plan.order import ENDLESS, Cursor, MixSource, Order, Traits
 from wdsray.plan.schedule import Row, Shares
@@ -101,6 +102,7 @@ class Mix(Order):
         shares, stop, max_passes = step.shares, step.stop, step.max_passes
         self.names, self.orders = list(orders), [renewed(order) for order in orders.values()]
         self._shares, self._size_of = shares, size_of
+        self.inputs, self.step = self.orders, step
         self._used = [shares.used(source) for source in range(len(orders))]
         self._stop, self._caps = stop, [max_passes.get(name) for name in orders]
         self._once_each = stop.endswith("replacement") and not max_passes and shares.constant
@@ -172,7 +174,8 @@ class Mix(Order):
             if not (length := self._source_length(source, epoch, 1 if unbounded else ENDLESS)):
                 caps.append(0)
                 if self._used[source]:
-                    warn(f"mix: source {self.names[source]!r} is empty, so it is left out")
+                    name, reason = self.names[source], why_empty(order, epoch)
+                    warn(f"mix: source {name!r} is empty, so it is left out: {reason}")
             elif unbounded or order.traits.endless:
                 caps.append(ENDLESS)
             else:

@@ -56,6 +56,12 @@ class Metadata(Protocol):
         """Call `function` where seeding the global generators disturbs nobody."""
 
 
+class Described(Protocol):
+    @property
+    def text(self) -> str:
+        """How a message shows it."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What is known of an order before any shard is opened.
@@ -121,6 +127,8 @@ class Order(ABC):
     entropy: int
     leaves: range
     sources: tuple[MixSource, ...]
+    inputs: Sequence[Order] = ()  # The orders that it is made from.
+    step: Described | None = None  # The step that made it, for messages.
 
     @abstractmethod
     def length(self, epoch: int, enough: int = ENDLESS) -> int:
@@ -179,7 +187,7 @@ class DerivedOrder(Order):
     """An order made from one other. `traits` are those in which it differs from that parent."""
 
     def __init__(self, parent: Order, **traits: Any) -> None:
-        self.parent = parent
+        self.parent, self.inputs = parent, [parent]
         self.traits = replace(parent.traits, **traits)
         self.metadata, self.entropy = parent.metadata, parent.entropy
         self.leaves, self.sources = parent.leaves, parent.sources

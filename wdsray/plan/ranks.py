@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 
 from wdsray.common.arrays import Ints, Mask
+from wdsray.errors import WdsrayError
+from wdsray.plan.empty import why_empty
 from wdsray.plan.order import ENDLESS, Order
 
 Tail = Literal["pad", "drop", "uneven"]
@@ -61,6 +63,17 @@ class RankSpec:
         whole, rest = divmod(left, self.world_size)
         extra = {"pad": rest > 0, "drop": False, "uneven": self.rank < rest}[self.tail]
         return min(whole + extra, most)
+
+    def require_steps(self, order: Order, epoch: int) -> None:
+        """Raise if no rank has a step in all of an epoch."""
+        if not (count := order.length(epoch, self.world_size)):
+            raise WdsrayError(f"Epoch {epoch} has no batch, because {why_empty(order, epoch)}")
+        if self.tail == "drop" and count < self.world_size:
+            raise WdsrayError(
+                f"tail='drop' leaves epoch {epoch} empty: its {count:,} batches are too few for "
+                f"one step of {self.world_size:,} ranks.\nFix: pass tail='pad', make the batches "
+                "smaller, or add repeat(n)"
+            )
 
     def deal(self, order: Order, position: Position, steps: int) -> RankSteps:
         """The next `steps` steps, or as many as the epoch has left."""

@@ -35,6 +35,10 @@ LEAVE_OUT = "leave such samples out with where(), or pass on_error='skip' to rea
 # Enough to go back over anything that a loader has planned but not yet asked for.
 _BOOKMARKS_KEPT = 512
 _SCANS_KEPT = 4
+
+# An endless stream is searched for a batch through so many passes, within these bounds.
+_SEARCHED_PASSES = 4
+_FEWEST_SEARCHED_SAMPLES = 1 << 19
 _MOST_EMPTY_WINDOWS = 1000
 
 
@@ -214,11 +218,22 @@ class Regroup(DerivedOrder):
         scan, empty = self._scans.pop(epoch, None) or _Scan(self.carry()), 0
         while scan.ahead.batch <= batch and not scan.ended:
             empty = 0 if self._advance(epoch, scan) else empty + 1
-            if empty > _MOST_EMPTY_WINDOWS and self.traits.endless:
-                raise WdsrayError("the stream never ends, yet window after window fills no batch")
+            if empty and self.traits.endless:
+                self._limit_search(epoch, empty)
         _make_room(self._scans, _SCANS_KEPT)
         self._scans[epoch] = scan
         return scan.bookmarks[bisect_right(scan.bookmarks, batch, key=lambda at: at.batch) - 1]
+
+    def _limit_search(self, epoch: int, empty: int) -> None:
+        """Raise once enough windows in a row have filled no batch."""
+        searched = empty * self.parent.span(epoch)
+        enough = max(_SEARCHED_PASSES * self.parent.pass_size(), _FEWEST_SEARCHED_SAMPLES)
+        if searched > enough or empty > _MOST_EMPTY_WINDOWS:
+            raise WdsrayError(
+                f"The stream never ends, yet {self.step.text if self.step else 'its batch step'} "
+                f"fills no batch from {searched:,} samples in a row.\nFix: ask for smaller batches "
+                "or fewer groups, and check that the samples have the column"
+            )
 
     def _visit(self, epoch: int, numbers: Ints) -> Iterator[tuple[_Bookmark, _Batches, Ints]]:
         """Each window that holds some of these batches, once, with their places in `numbers`."""

@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from wdsray.common.arrays import Ints, Mask
+from wdsray.common.arrays import Floats, Ints, Mask, by_label
 from wdsray.common.arrow import to_python
 from wdsray.errors import warn
 from wdsray.plan.groups import complain, encode
 from wdsray.plan.order import Metadata, Order
+from wdsray.plan.selection import ROW_BITS
 from wdsray.plan.step import FilterStep, PlanStep, Record, call
 from wdsray.plan.subset import Subset
 
@@ -25,7 +27,8 @@ class SplitStep(FilterStep):
     Attributes:
         name: The part's, for messages.
         depth: The number of splits before it. A part that is split again needs another hash, since
-            it holds only one range of the first.
+            it holds only one range of the first. Where the sources of a mix differ in this, there
+            is a number for each read.
     """
 
     columns: tuple[str, ...]
@@ -33,7 +36,7 @@ class SplitStep(FilterStep):
     high: float
     seed: int
     name: str = field(compare=False)
-    depth: int = field(compare=False)
+    depth: int | tuple[int, ...] = field(compare=False)
 
     method = "split"
 
@@ -50,10 +53,30 @@ class SplitStep(FilterStep):
         # Shares of 9 and 1 are the same step as shares of 0.9 and 0.1.
         return super().record() | {"low": round(self.low, 9), "high": round(self.high, 9)}
 
-    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return Subset(parent, self._keep)
+    def within(self, reads: slice) -> SplitStep:
+        if isinstance(self.depth, int):
+            return self
+        depths = self.depth[reads]
+        return replace(self, depth=depths if len(set(depths)) > 1 else depths[0])
 
-    def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+    def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        return Subset(parent, partial(self._keep, parent.leaves))
+
+    def _keep(self, leaves: range, metadata: Metadata, ids: Ints) -> Mask:
+        depths = np.broadcast_to(self.depth, len(leaves))[(ids >> ROW_BITS) - leaves.start]
+        fraction = np.empty(len(ids))
+        for depth, places in by_label(depths):
+            fraction[places] = self._fractions(metadata, ids[places], depth)
+        mask = (self.low <= fraction) & (fraction < self.high)
+        if not mask.any() and self.low < self.high:
+            warn(
+                f"split: part {self.name!r} is empty, as none of the {len(np.unique(fraction)):,} "
+                "groups hashed into it. Try another seed, or choose its groups with where()"
+            )
+        return mask
+
+    def _fractions(self, metadata: Metadata, ids: Ints, depth: int) -> Floats:
+        """Each sample's hash, from 0 up to 1. A bad sample has NaN, and so is in no part."""
         bits, readable = np.zeros(len(ids), np.uint64), np.ones(len(ids), bool)
         for number, column in enumerate(self.columns):
             codes, dictionary = encode(metadata.values(column, ids))
@@ -61,20 +84,13 @@ class SplitStep(FilterStep):
             if (absent := (codes < 0) & readable).any():
                 fix = "give them a value, or leave them out with where() before split()"
                 raise complain(metadata, ids, absent, f"have no {column!r} to split by", fix)
-            hashes = [self._hash(number, value) for value in to_python(dictionary)]
+            hashes = [self._hash(depth, number, value) for value in to_python(dictionary)]
             bits ^= np.array([*hashes, 0], np.uint64)[codes]
-        fraction = (bits >> np.uint64(11)) / (1 << 53)
-        mask = (self.low <= fraction) & (fraction < self.high) & readable
-        if not mask.any() and self.low < self.high:
-            warn(
-                f"split: part {self.name!r} is empty, as none of the {len(np.unique(bits)):,} "
-                "groups hashed into it. Try another seed, or choose its groups with where()"
-            )
-        return mask
+        return np.where(readable, (bits >> np.uint64(11)) / (1 << 53), np.nan)
 
-    def _hash(self, number: int, value: object) -> int:
+    def _hash(self, depth: int, number: int, value: object) -> int:
         if isinstance(value, float) and value.is_integer():
             value = int(value)  # One fraction in a new shard makes the whole column float.
         text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
-        salted = f"{'>' * self.depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
+        salted = f"{'>' * depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
         return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())

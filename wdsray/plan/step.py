@@ -84,6 +84,10 @@ class PlanStep(ABC):
         """Whether it applies before `earlier`, though it was written just after it."""
         return self.per_pass and earlier.repeats
 
+    def within(self, reads: slice) -> PlanStep:
+        """The step as it applies to some of the reads that it follows."""
+        return self
+
     def record(self) -> Record:
         """The step as a saved state holds it."""
         return record_of(self.method, self)

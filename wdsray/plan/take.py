@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from wdsray.common.arrays import Floats, Ints
 from wdsray.plan.epochs import Restarted, Stream
 from wdsray.plan.order import ENDLESS, Cursor, DerivedOrder, Order
@@ -85,6 +87,15 @@ class ContinuedTake(Take):
         if epoch:
             return super().length(epoch, enough)
         return min(self._left, self.parent.length(0, min(enough, self._left)))
+
+    def passes(self, epoch: int, counts: Ints) -> Floats:
+        """Counts the epochs before the change too, as if each had drawn as much as one does now."""
+        parent = self.parent
+        second = parent.passes_at(1, 0)
+        offered = parent.passes_at(1, parent.length(1)) - second
+        start = parent.passes_at(epoch, 0) if epoch else second - offered
+        taken = self._worth(1) / np.where(offered > 0, offered, 1)
+        return np.maximum(start, 0) * taken + parent.passes(epoch, counts) - np.maximum(start, 0)
 
 
 class WithEpoch(DerivedOrder):

@@ -149,6 +149,7 @@ class Plan:
                 order = step.continued(order, later, self._start.done.get(name, 0))
             else:
                 order = step.order(order, later)
+            order.step = order.step or step
             self._names.setdefault(order, name)
         return order
 
@@ -160,6 +161,7 @@ class Plan:
         kept: Order = Stored(self._metadata, len(self.reads), entropy)
         for step in (filters := tree.filters):
             kept = step.order(kept, ())
+            kept.step = step
         order, count = kept, len(filters)
         for step in takewhile(lambda s: s.keeps_all and s.per_pass, tree.steps[count:]):
             count += 1

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.common.arrays import Ints, Mask
-from wdsray.common.arrow import to_numpy, to_python
+from wdsray.common.arrow import ExactNumbers, to_numpy, to_python
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.plan.groups import encode
 from wdsray.plan.order import Metadata, Order
@@ -42,7 +42,7 @@ class WhereStep(FilterStep):
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         if callable(self.test):
-            return Subset(parent, _Satisfies(self.columns, self.test))
+            return Subset(parent, Satisfies(self.columns, self.test))
         return Subset(parent, _Matches(self.columns[0], self.test))
 
 
@@ -67,7 +67,7 @@ class _Matches:
 
 
 @dataclass(frozen=True)
-class _Satisfies:
+class Satisfies:
     """Keeps the samples that `test` chooses, given one array for each column."""
 
     columns: tuple[str, ...]
@@ -77,10 +77,12 @@ class _Satisfies:
         arrays = [metadata.values(column, ids) for column in self.columns]
         mask = ~np.logical_or.reduce([metadata.unreadable(column, ids) for column in self.columns])
         if all(pa.types.is_null(array.type) for array in arrays):
-            return np.zeros_like(mask)  # As in a source of a mix that lacks the columns.
+            return np.zeros_like(mask)
         gaps = pa.nulls(len(ids), pa.float64())  # NaN compares, where None would raise.
         arrays = [gaps if pa.types.is_null(array.type) else array for array in arrays]
         mask[mask] = self._call([to_numpy(array.filter(mask)) for array in arrays])
+        if not mask.any():
+            warn(f"where({examples(self.columns)}, test) keeps none of {len(ids):,} samples")
         return mask
 
     def _call(self, arrays: list[np.ndarray]) -> Mask:
@@ -90,9 +92,12 @@ class _Satisfies:
             f"NumPy array and must return {len(arrays[0]):,} booleans, as `{example}` does"
         )
         try:
-            mask = np.asarray(self.test(*arrays))
+            with np.errstate(invalid="ignore"):  # Among objects, comparing a gap would warn.
+                mask = np.asarray(self.test(*arrays))
         except Exception as error:
             error.add_note(advice)
+            if any(isinstance(array, ExactNumbers) for array in arrays):
+                error.add_note("Large integers come as Python's own. Find their gaps with x != x")
             raise
         if mask.shape != arrays[0].shape or (mask.dtype != bool and mask.size):
             raise WdsrayError(f"{advice}, but it returned {mask.dtype} of shape {mask.shape}")

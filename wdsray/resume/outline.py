@@ -10,7 +10,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from wdsray.columns.indexed import IndexedSource
+from wdsray.common import arrow
 from wdsray.common.arrays import Ints
+from wdsray.common.field_names import PLACE
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.mix import MixStep
 from wdsray.plan.order import ENDLESS, UNMIXED, CannotAdapt, DerivedOrder, Order, positions_of
@@ -18,6 +20,7 @@ from wdsray.plan.remainder import places_in
 from wdsray.plan.selection import ROW_MASK, Selection
 from wdsray.plan.step import BatchStep, PlanStep, Record, from_record, type_of
 from wdsray.plan.tree import Tree, full_name
+from wdsray.plan.window import WindowStep
 
 
 class ShardOutline(NamedTuple):
@@ -45,6 +48,7 @@ class Outline:
         mix: Of a mix.
         sources: Of a mix.
         sizes: What an item of each source counts for, under `weigh_by`.
+        checksums: Of a read. For each column that batches are made from, one for each shard.
     """
 
     steps: list[Record]
@@ -53,6 +57,7 @@ class Outline:
     mix: Record | None = None
     sources: dict[str, Outline] = field(default_factory=dict)
     sizes: dict[str, float] = field(default_factory=dict)
+    checksums: dict[str, list[int]] = field(default_factory=dict, compare=False)
 
     def reads(self, path: str = "") -> dict[str, Outline]:
         """The reads by name, in the order that numbers them."""
@@ -63,6 +68,15 @@ class Outline:
 
     def shards_by_read(self) -> dict[str, list[ShardOutline]]:
         return {name: read.shards for name, read in self.reads().items()}
+
+    def has_values_of(self, same: Outline) -> bool:
+        """Whether an equal outline has the same column values too, as far as both tell."""
+        pairs = zip(self.reads().values(), same.reads().values(), strict=True)
+        return all(
+            ours.checksums[column] == theirs.checksums[column]
+            for ours, theirs in pairs
+            for column in ours.checksums.keys() & theirs.checksums.keys()
+        )
 
     def sizes_by_source(self, path: str = "") -> dict[str, float]:
         """The `sizes` of all its mixes, by full name."""
@@ -138,7 +152,7 @@ class KeptSamples:
 
     def __init__(self, order: Order, source: IndexedSource) -> None:
         self.order, starts = order, source.shard_starts
-        self.first_row = int(starts[0])
+        self.first_row, self._source = int(starts[0]), source
         self.shards: list[ShardOutline] = []
         self.first_places: dict[ShardOutline, int] = {}
         self.row_spans: dict[ShardOutline, range] = {}
@@ -161,6 +175,21 @@ class KeptSamples:
         kept = (self.order.at(0, positions_of(places)).ids & ROW_MASK) - rows.start
         return zlib.crc32(kept.astype("<i8").tobytes()) >> 16
 
+    def pinned_columns(self, steps: Sequence[PlanStep]) -> list[str]:
+        """Those that the steps make batches from. After a window, stored ones are too long."""
+        source, windowed = self._source, any(isinstance(step, WindowStep) for step in steps)
+        columns = (c for s in steps if s.changes_order and not s.fixed_subset for c in s.reads)
+        return [c for c in columns if c not in PLACE and (source.is_added(c) or not windowed)]
+
+    def checksums(self, column: str) -> list[int]:
+        """Of the column's values, for each shard."""
+        source, sums = self._source, []
+        rows = (self.order.whole(0).ids & ROW_MASK) - source.rows.first
+        values = arrow.decoded(source.rows.column(source.stored_name(column)).values(rows))
+        for shard, first in self.first_places.items():
+            sums.append(int(arrow.digest([values[first : first + shard.kept]])[:4], 16))
+        return sums
+
 
 class Current:
     """The pipeline that is open now, with what a state needs to know of it.
@@ -172,7 +201,9 @@ class Current:
 
     def __init__(self, planner: Planner) -> None:
         self.plan, self.metadata = planner.plan, planner.metadata
-        self.steps = [step for branch in planner.pipeline.branches() for step in branch.steps]
+        steps = [branch.steps for branch in planner.pipeline.branches()]
+        self.steps = [step for own in steps for step in own]
+        self._steps_of = dict(zip(self.plan.reads, steps, strict=True))
         reads = zip(self.plan.reads.items(), self.metadata.leaves, strict=True)
         self.reads = {name: KeptSamples(read.kept, leaf) for (name, read), leaf in reads}
         self.outline = self._outline(self.plan.tree, "")
@@ -181,7 +212,9 @@ class Current:
         steps = [step.record() for step in tree.steps[len(tree.filters) :]]
         if not tree.mix:
             read = self.reads[path or UNMIXED]
-            return Outline(steps, read.shards, read.first_row)
+            columns = read.pinned_columns(self._steps_of[path or UNMIXED])
+            checksums = {column: read.checksums(column) for column in columns}
+            return Outline(steps, read.shards, read.first_row, checksums=checksums)
         sources = {n: self._outline(s, full_name(path, n)) for n, s in tree.sources.items()}
         sizes = {
             name: float(self.plan.mixes[path].sizes[number])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -124,6 +125,7 @@ class _PastRead:
 
     def __init__(self, name: str, read: Outline, now: KeptSamples | None) -> None:
         self._name, self._now, shards = name, now, read.shards
+        self._shards, self._unchecked = shards, dict(read.checksums)
         self.starts = np.cumsum([0, *(shard.kept for shard in shards)])
         places, rows = (now.first_places, now.row_spans) if now else ({}, {})
         self._first_places = np.array([places.get(shard, -1) for shard in shards], np.int64)
@@ -145,6 +147,19 @@ class _PastRead:
             )
         places_now = places - self.starts[shards] + self._first_places[shards]
         return self._now.order.at(0, places_now).ids
+
+    def check(self, column: str) -> None:
+        """Raise CannotAdapt if the column has other values in a shard that is still there."""
+        if self._now is None or column not in self._unchecked:
+            return
+        now = dict(zip(self._now.shards, self._now.checksums(column), strict=True))
+        then = zip(self._shards, self._unchecked[column], strict=True)
+        if any(now.get(shard, checksum) != checksum for shard, checksum in then):
+            raise CannotAdapt(
+                f"the earlier batches were made from the column {column!r}, which has changed",
+                "leave it as it was until the pass is through",
+            )
+        del self._unchecked[column]
 
     def rows_then(self, places: Ints) -> Ints:
         """The rows that the samples had. Only a read that is `complete` can tell."""
@@ -175,7 +190,10 @@ class _PastMetadata:
             found[where] = find(self._reads[leaf], ids[where] & ROW_MASK)
         return found
 
-    def _ids_now(self, ids: Ints) -> Ints:
+    def _ids_now(self, ids: Ints, columns: Sequence[str] = ()) -> Ints:
+        leaves = np.flatnonzero(np.bincount(ids >> ROW_BITS)).tolist()
+        for leaf, column in product(leaves, columns):
+            self._reads[leaf].check(column)
         self.consulted = True
         return self._each(ids, _PastRead.ids_now)
 
@@ -187,13 +205,13 @@ class _PastMetadata:
         return int(self._reads[leaf].starts[-1])
 
     def values(self, column: str, ids: Ints) -> pa.Array:
-        return self._metadata.values(column, self._ids_now(ids))
+        return self._metadata.values(column, self._ids_now(ids, [column]))
 
     def unreadable(self, column: str, ids: Ints) -> Mask:
         return self._metadata.unreadable(column, self._ids_now(ids))
 
     def frame(self, columns: Sequence[str], ids: Ints) -> pd.DataFrame:
-        return self._metadata.frame(columns, self._ids_now(ids))
+        return self._metadata.frame(columns, self._ids_now(ids, columns))
 
     def reject(self, ids: Ints, column: str, problem: str, fix: str) -> None:
         """They were reported when the run met them."""

@@ -65,7 +65,8 @@ def resume(planner: Planner, state: Any, adapt: bool) -> tuple[Position, list[st
         order: Order = planner.plan.order
         if (same_plan := old.outline == fresh.outline) and old.start.changes:
             order = Continued(new, current())
-        if not same_plan or probe(order, position.epoch) != run.probe:
+        same_values = same_plan and old.outline.has_values_of(fresh.outline)
+        if not same_values or probe(order, position.epoch) != run.probe:
             if not adapt or (same_plan and not run.between_epochs):
                 raise _foreign(_OTHER_BATCHES, position)
             order, notes = adapting.adapt(run, current(), fresh.steps)

@@ -221,6 +221,7 @@ def test_steps_around_a_function_after_a_mix_see_what_it_keeps(source):
         (lambda s: s.shuffle().batch(15, drop_last=True), "drop_last=true.*none of 14 samples"),
         (lambda s: s.batch_by("json.x", 8, drop_last=True).repeat(), "batch_by.*drop_last"),
         (lambda s: s.where("json.x", lambda x: x > 1).resample().batch(2), r"where\(.*none of 14"),
+        (lambda s: s.where("json.x", 7).resample(balance="json.x").batch(2), r"where\(.*none of"),
         (lambda s: s.take(0).batch(2).with_epoch(5), r"take\(0\)"),
         (lambda s: mixed(a=s.take(1), b=s.take(0)).batch(2, drop_last=True), "none of 1 sample"),
         (lambda s: wdsray.mix([s.take(0), s.take(0)]).batch(2), "empty|take"),
@@ -252,6 +253,16 @@ def test_patterns_and_names_that_match_nothing_are_errors(tmp_path):
         len(wdsray.read(tmp_path, channels=r"-ch(\d+)"))
     [stack] = wdsray.read(tmp_path, channels=r"-ch(\d+)sk1").decode()
     assert stack["png"].shape == (2, 2, 3)
+
+
+def test_a_name_that_no_source_of_a_mix_has_is_an_error(source):
+    a, b = source("a", range(2)), source("b", range(2))
+    with pytest.raises(ValueError, match="names 'c', but the sources are 'a', 'b'"):
+        mixed(a=a, b=b).where("__source__", ["a", "c"])
+    with pytest.raises(WdsrayError, match="field 'jsn': no such field"):
+        mixed(a=a, b=b).select("json", "jsn")[0]
+    both = mixed(a=a.rename(left="json"), b=b.rename(right="json")).select("left", "right")
+    assert [both[n]["left"] is None for n in range(2)] == [False, True]
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3), (3, 8, 3), (8, 3, 3), (3, 3, 3), (5, 8, 4)])

@@ -210,6 +210,8 @@ class ColumnMethods(Chain):
             test = frozenset(
                 item.item() if isinstance(item, np.generic) else item for item in items
             )
+            if columns == ("__source__",):
+                self._require_sources(test)
         step = WhereStep(columns, test)
         if callable(test) and self._pipeline.precedes_mix(step):
             added = max(len(branch.leaf.providers) for branch in self._pipeline.branches())
@@ -217,6 +219,14 @@ class ColumnMethods(Chain):
             filters = iter([tuple(self._pipeline.filters())])
             return self._add(lambda _: Answers(mixed, next(filters, ())), mixed)
         return self._then(step)
+
+    def _require_sources(self, names: Collection[Any]) -> None:
+        sources = [branch.source for branch in self._pipeline.branches()]
+        if any(sources) and (unknown := [name for name in names if name not in sources]):
+            raise ValueError(
+                f"where('__source__') names {examples(unknown)}, but the sources are "
+                f"{examples(sources, 20)}"
+            )
 
     def split(
         self, shares: Mapping[str, float], by: Columns | None = None, seed: int = 0

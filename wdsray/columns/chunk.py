@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -77,7 +78,8 @@ class Chunk(ColumnProvider, FilterStep):
             "chunk.stop": hidden[CHUNK_STOP],
             name: Column(lambda rows: pa.array(np.minimum(stop(rows) - start(rows), self.size))),
         }
-        return repr((self.column, self.size, self.overlap))
+        # Stored write jobs hold a digest of this, so it must not follow the display text.
+        return f"chunk({json.dumps(self.column)}, {self.size}, overlap={self.overlap})"
 
     def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
         return _with_slice_placed(recipe, fields)

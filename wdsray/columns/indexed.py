@@ -116,7 +116,7 @@ class IndexedSource:
         fields: The stored fields, also attached ones, with the number of samples that have each.
         stored_rows: The samples as they are stored.
         rows: The samples that it delivers: the stored ones, or their pieces.
-        versions: For each provider, a text that changes whenever what it adds may.
+        versions: For each provider that adds to the samples, a text that changes whenever that may.
     """
 
     def __init__(
@@ -145,7 +145,8 @@ class IndexedSource:
         self._refuse_clashes()
 
     def add(self, provider: ColumnProvider) -> None:
-        self.versions.append(provider.apply(self))
+        if version := provider.apply(self):
+            self.versions.append(version)
         self._refuse_clashes()
 
     @cached_property

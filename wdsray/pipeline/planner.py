@@ -110,6 +110,8 @@ class Planner:
         """How to read any request. Raises WdsrayError if a step names a field that none has."""
         leaves = self.metadata.leaves
         expected = [_outputs(leaf) for leaf in leaves]
+        if not any(expected):
+            _require_named_fields([leaf for leaf in leaves if len(leaf.catalog)])
         # Leaves that one batch step serves can share a batch, so each expects the others' fields.
         batchers = [next(iter(b.find(BatchStep)), None) for b in self.pipeline.branches()]
         sources = []
@@ -132,6 +134,19 @@ def _outputs(leaf: IndexedSource) -> list[str]:
         if leaf.source is not None:
             return []  # In a mix, a step may name a field that only other sources have.
         raise WdsrayError(str(error.at(shard=leaf.catalog.shards[0].name))) from None
+
+
+def _require_named_fields(leaves: Sequence[IndexedSource]) -> None:
+    """Raise if the sources of a mix are all asked for one field, which none of them has."""
+    fields, errors = dict.fromkeys(name for leaf in leaves for name in leaf.fields), []
+    for leaf in leaves:
+        try:
+            leaf.recipe.outputs(fields)
+            return
+        except SampleError as error:
+            errors.append(error)
+    if len({error.field for error in errors}) == 1 and errors[0].field not in fields:
+        raise WdsrayError(str(errors[0].at(shard=leaves[0].catalog.shards[0].name)))
 
 
 def probe(order: Order, epoch: int) -> str:

@@ -14,7 +14,7 @@ from wdsray.errors import WdsrayError
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
 from wdsray.plan.order import ENDLESS, Cursor, DerivedOrder, Order, positions_of
-from wdsray.plan.selection import Selection, gather
+from wdsray.plan.selection import NOTHING, Selection, gather
 from wdsray.plan.step import PlanStep
 
 
@@ -80,6 +80,8 @@ class Resample(DerivedOrder):
         return self.parent.at(number, seen.start + drawn)
 
     def at(self, epoch: int, positions: Ints) -> Selection:
+        if not len(positions):
+            return NOTHING
         entropy, traits = derive(self.entropy, epoch), self.parent.traits
         if traits.same_samples and not traits.window:
             return self._draw(entropy, 0, 0, positions)

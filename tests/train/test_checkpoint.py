@@ -91,17 +91,43 @@ def on_two_ranks(folder, rank):
     def wrapped(model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 
+    def wrapped_by_name(model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+    def warm_up(things):
+        things["model"](torch.ones(4, 3)).sum().backward()
+
+    def freeze(things):
+        next(things["model"].parameters()).requires_grad_(False)
+
+    def train_frozen(things):
+        freeze(things)
+        train(things, 1)
+
     cases = [(fully_shard, fully_shard, 2), (fully_shard, fully_shard, 0), (wrapped, wrapped, 2)]
     cases += [(fully_shard, whole, 2), (whole, fully_shard, 2)]
-    for number, (before, after, steps) in enumerate(cases):
+    cases += [(fully_shard, fully_shard, 2, first) for first in (warm_up, freeze, train_frozen)]
+    cases += [(wrapped, wrapped, 2, warm_up), (wrapped_by_name, wrapped_by_name, 2, freeze)]
+    cases += [(fully_shard, whole, 2, freeze), (whole, fully_shard, 2, freeze)]
+    for number, (before, after, steps, *first) in enumerate(cases):
         old, new, own = make(before, 0), make(after, 1), folder / f"{number}-{rank}"
         train(old, steps)
         own.mkdir()
         checkpoint.save(own, loader(), old, rank, lambda value: value)
         shutil.copytree(own, folder / str(number), dirs_exist_ok=True)  # As Ray Train merges them.
         torch.distributed.barrier()
+        for prepare in first:
+            prepare(new)
+        trainable = [parameter.requires_grad for parameter in new["model"].parameters()]
         checkpoint.load(folder / str(number), loader(), new, adapt=False)
+        assert [parameter.requires_grad for parameter in new["model"].parameters()] == trainable
+        new["model"].requires_grad_(True)
         torch.testing.assert_close(train(new, 3), train(old, 3), msg=f"case {number}")
+
+    things = make(fully_shard, 0)
+    things["optimizer"] = torch.optim.Adam(things["model"][1].parameters())
+    with pytest.raises(wdsray.WdsrayError, match=r"optimizer lacks: '0\.bias', '0\.weight'"):
+        checkpoint.load(folder / "0", loader(), things, adapt=False)
 
     things = make(fully_shard, 0)
     with pytest.raises(wdsray.WdsrayError, match="also pass the one model"):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from wdsray.errors import WdsrayError
+from wdsray.errors import WdsrayError, examples
 from wdsray.loader.nested import each
 
 
@@ -48,26 +49,58 @@ def save(folder: Path, thing: Any, others: Mapping[str, Any]) -> None:
 
 def load(folder: Path, thing: Any, others: Mapping[str, Any]) -> Any:
     """Load into `thing`, however it is sharded now, and return it. Every rank must call this."""
-    state = _state(folder.name, thing, others)
-    if isinstance(thing, Optimizer):  # A parameter that never had a gradient has no state.
-        paths = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
-        saved = {path[2] for path in paths if path[1] == "state"}
-        state["state"] = {name: own for name, own in state["state"].items() if name in saved}
-    box = {"state": state}
+    if isinstance(thing, Optimizer):
+        _load_optimizer(folder, thing, others)
+        return thing
+    box = {"state": _state(folder.name, thing, others)}
     dcp.load(box, checkpoint_id=folder)
     if isinstance(thing, Module):
         states.set_model_state_dict(thing, box["state"])
-    elif isinstance(thing, Optimizer):
-        model, options = _model_of(thing, others), states.StateDictOptions(strict=False)
-        assert model is not None
-        states.set_optimizer_state_dict(model, thing, box["state"], options=options)
-        if not saved:
-            thing.state.clear()
     elif hasattr(thing, "load_state_dict"):
         thing.load_state_dict(box["state"])
     else:
         return box["state"]
     return thing
+
+
+def _load_optimizer(folder: Path, optimizer: Optimizer, others: Mapping[str, Any]) -> None:
+    paths = dcp.FileSystemReader(folder).read_metadata().planner_data.values()
+    saved = {path[2] for path in paths if path[1] == "state"}  # Those that ever had a gradient.
+    with _as_new(optimizer):
+        state = _state(folder.name, optimizer, others)
+        if missing := saved - state["state"].keys():
+            raise WdsrayError(
+                f"restore(): the checkpoint's {folder.name!r} has state for parameters that this "
+                f"optimizer lacks: {examples(sorted(missing))}.\nFix: before restore(), give it "
+                "all the parameters that it had, also those that are frozen at first"
+            )
+        state["state"] = {name: own for name, own in state["state"].items() if name in saved}
+        box = {"state": state}
+        dcp.load(box, checkpoint_id=folder)
+        model, options = _model_of(optimizer, others), states.StateDictOptions(strict=False)
+        assert model is not None
+        states.set_optimizer_state_dict(model, optimizer, box["state"], options=options)
+    if not saved:
+        optimizer.state.clear()
+
+
+@contextmanager
+def _as_new(optimizer: Optimizer) -> Iterator[None]:
+    """Clear an optimizer's state and gradients, and unfreeze its parameters for a while.
+
+    Torch loads only into state that exists. It makes that only for an optimizer with no state and
+    no gradients, and only for the parameters that are not frozen.
+    """
+    optimizer.state.clear()
+    optimizer.zero_grad(set_to_none=True)
+    frozen = [p for p in _parameters(optimizer) if p.is_floating_point() and not p.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def load_whole(name: str, thing: Any, saved: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import wdsray
 from tests.support.datasets import screen, write_shards
@@ -192,3 +193,51 @@ def test_a_wrong_length_is_an_error_that_follows_on_error(documents, split):
 def test_what_cannot_be_packed_is_explained(documents, change, message):
     with pytest.raises(wdsray.WdsrayError, match=message):
         loaded(change(wdsray.read(documents)).batch_packed("cls", 200))
+
+
+def packed_with(documents, fields, **options):
+    """The first batch, with the fields that a function makes of each sample's tokens."""
+    samples = wdsray.read(documents, on_error="skip").decode()
+    return samples.map(lambda x: fields(x["npy"])).batch_packed("cls", 50, 3, **options)[0]
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist])
+@pytest.mark.parametrize(
+    ("options", "ignored"),
+    [({}, -100), ({"split": True}, -100), ({"value": 9}, -100), ({"value": {"labels": -1}}, -1)],
+)
+def test_no_label_is_padding_or_begins_a_segment(documents, form, options, ignored):
+    samples = wdsray.read(documents).take(9).decode()
+    samples = samples.map(lambda x: dict.fromkeys(["ids", "labels"], form(x["npy"])))
+    [(batch, _)] = loaded(samples.batch_packed("cls", 50, 6, **options))[0]
+    known = (batch["segment_ids"] > 0) & (batch["position_ids"] > 0)
+    assert (batch["segment_ids"] == 0).any()
+    assert_same(batch["labels"], np.where(known, batch["ids"].astype(np.int64), ignored))
+
+
+def test_a_value_for_no_packed_field_is_refused(documents):
+    with pytest.raises(wdsray.WdsrayError, match="did you mean 'labels'"):
+        packed_with(documents, lambda ids: {"labels": ids}, value={"label": -100})
+
+
+def test_whole_numbers_are_packed_beside_floats(documents):
+    batch = packed_with(documents, lambda ids: {"w": [(1, 0.5)[len(ids) % 2]] * len(ids)})
+    assert set(batch["w"][batch["segment_ids"] > 0].tolist()) == {1, 0.5}
+    with pytest.raises(wdsray.WdsrayError, match="int64 or float64"):
+        packed_with(documents, lambda ids: {"w": [(2**53 + 1, 0.5)[len(ids) % 2]] * len(ids)})
+
+
+@pytest.mark.parametrize(
+    "media",
+    [np.ones((4, 4, 3)), [np.ones((4, 4))], {"a": np.ones(3)}, Image.new("L", (4, 4)), b"\xff"],
+    ids=type,
+)
+def test_samples_with_media_are_not_split(documents, media):
+    assert packed_with(documents, lambda ids: {"ids": ids, "jpg": media})["ids"].shape == (3, 50)
+    with pytest.raises(wdsray.WdsrayError, match="cannot cut field 'jpg'"):
+        packed_with(documents, lambda ids: {"ids": ids, "jpg": media}, split=True)
+
+
+def test_samples_with_metadata_are_split(documents):
+    about = {"txt": b"raw", "json": {"tags": ["a"], "box": [1, 2]}, "score": np.float32(1)}
+    assert packed_with(documents, lambda ids: {"ids": ids, **about}, split=True)["ids"].any()

@@ -19,6 +19,10 @@ from wdsray.reader.collate import collate, pad
         ([np.uint64(2**60 + 1), -1], np.array([2**60 + 1, -1], "i8")),
         ([0.1, np.float32(2)], np.array([0.1, 2])),
         ([np.float32(1), np.float32(2)], np.array([1, 2], "f4")),
+        ([0, 0.5], np.array([0, 0.5])),
+        ([2**60, np.int8(1), np.nan], np.array([2.0**60, 1, np.nan])),
+        ([0, np.float32(0.5)], np.array([0, 0.5], "f4")),
+        ([2**24 + 1, np.float32(0.5)], np.array([2**24 + 1, 0.5])),
         ([True, np.False_], np.array([True, False])),
         ([np.ones(2, "u2"), np.ones(2, "u2")], np.ones((2, 2), "u2")),
         ([torch.ones(2, requires_grad=True), np.ones(2, "f4")], np.ones((2, 2), "f4")),
@@ -35,6 +39,8 @@ def test_like_values_are_stacked(column, wanted):
         [1, 2**63],
         [np.uint64(2**63), 1],
         [2**53 + 1, 0.5],
+        [np.int64(2**53 + 1), 0.5],
+        [10**400, 0.5],
         [1, True],
         [1, None],
         [1, "1"],
@@ -95,11 +101,17 @@ def test_pad_refuses_to_change_or_overwrite_values():
         pad([{"__key__": "mono", "wav": noise(3)}, {"__key__": "stereo", "wav": noise(3, 2)}])
 
 
-def test_pad_takes_lists_of_integers_and_a_value_for_each_field():
-    samples = [{"ids": [7], "labels": [7], "box": [0.5]}, {"ids": [], "labels": [], "box": []}]
+def test_pad_takes_lists_of_numbers_and_a_value_for_each_field():
+    samples = [{"ids": [7], "labels": [7], "w": [0.5]}, {"ids": [], "labels": [], "w": [1]}]
     batch = pad(samples, value={"labels": -100})
     assert_same([batch["ids"], batch["labels"]], [np.array([[7], [0]]), np.array([[7], [-100]])])
-    assert batch["box"] == [[0.5], []]
+    assert_same(batch["w"], np.array([[0.5], [1]]))
+    assert pad([[2**53 + 1], [0.5]]) == [[2**53 + 1], [0.5]]
+
+
+def test_a_value_for_no_field_is_refused_though_nothing_needs_padding():
+    with pytest.raises(WdsrayError, match=r"(?s)value= names 'label'.*did you mean 'labels'"):
+        pad([{"labels": [7]}], value={"label": -100})
 
 
 @pytest.mark.parametrize("form", [dict, lambda encoding: encoding])

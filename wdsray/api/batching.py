@@ -167,7 +167,7 @@ class BatchMethods(Chain):
         if not all(isinstance(number, Real) for number in numbers):
             raise TypeError(f"value={value!r:.80}: give a number, or a dict of numbers by field")
         step = BatchPackedStep(column, length, rows, bool(split))
-        return self._batched(step, PackedCollate(column, length, rows, value))
+        return self._batched(step, PackedCollate(column, length, rows, value, bool(split)))
 
     def batch_with(
         self,

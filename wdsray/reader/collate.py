@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsray.common.field_names import PLACE, own_fields
+from wdsray.common.field_names import PLACE, own_fields, suggestion
 from wdsray.errors import WdsrayError, examples
 from wdsray.media.crops.cropper import Views
 
 Padding = float | Mapping[Any, float]
 
+_FLOATS = (float, np.floating)
 # Booleans come first, because bool is a subclass of int.
-_NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), ((float, np.floating), float))
+_NUMBERS = (((bool, np.bool_), bool), ((int, np.integer), int), (_FLOATS, float))
 
 
 class Columns(NamedTuple):
@@ -43,9 +45,10 @@ class Columns(NamedTuple):
 def collate(samples: list[Any]) -> Any:
     """Turn a list of samples into a batch of columns, without changing any value.
 
-    A column is a NumPy array if its values are all integers, all floats, all booleans, or all
-    arrays or tensors of one shape and dtype. Otherwise it is a list of the values as they were,
-    with None where a sample lacks the field. Several views of an image give a column for each.
+    A column is a NumPy array if its values are all numbers, all booleans, or all arrays or tensors
+    of one shape and dtype. Integers beside floats become floats, if those hold them exactly.
+    Otherwise it is a list of the values as they were, with None where a sample lacks the field.
+    Several views of an image give a column for each.
 
     Example:
         >>> wdsray.collate([{"cls": 0, "txt": "a"}, {"cls": 1, "txt": "b"}])
@@ -63,7 +66,7 @@ def collate(samples: list[Any]) -> Any:
 def pad(samples: list[Any], *, value: Padding = 0) -> Any:
     """Like `collate`, but pad arrays at the end of every axis that differs.
 
-    Lists of integers, such as a tokenizer gives, count as arrays. Every array field gains
+    Lists of numbers, such as a tokenizer gives, count as arrays. Every array field gains
     `<field>_lengths`, even when nothing needed padding: int64 of shape (B,) for 1-D arrays, and
     otherwise (B, ndim), each sample's shape.
 
@@ -73,18 +76,20 @@ def pad(samples: list[Any], *, value: Padding = 0) -> Any:
 
     Args:
         samples: Dicts, tuples or arrays.
-        value: What to pad with, or a dict of that by field, in which the others get 0.
+        value: What to pad with, or a dict of that by field, in which the others get 0. A name that
+            matches no field is an error.
 
     Returns:
         The batch. For tuples the lengths follow the last column, in the order of their columns.
         Bare arrays give (padded, lengths).
     """
     form, columns = columns_of(samples)
+    check_padding(value, columns)
     batch: dict[Any, Any] = {}
     lengths: dict[str, Any] = {}
     for name, column in columns.items():
         present = [item for item in column if item is not None]
-        arrays = as_arrays(present) or _token_lists(present)
+        arrays = as_arrays(present) or _number_lists(present)
         if not arrays or not any(array.ndim for array in arrays):
             batch[name] = stacked(name, column, [])
             continue
@@ -152,16 +157,33 @@ def stacked(name: Any, column: list[Any], stacks: list[np.ndarray]) -> Any:
                 return stacks.pop(place)  # No two columns may share memory.
         alike = len({(array.shape, array.dtype) for array in arrays}) == 1
         return np.stack(arrays) if alike else column
-    types = set(map(type, column))
+    return column if (array := as_numbers(column)) is None else array
+
+
+def as_numbers(values: list[Any]) -> np.ndarray | None:
+    """The values as a 1-D array, if they are numbers and one dtype holds them all exactly."""
+    types = set(map(type, values))
     families = {next((f for bases, f in _NUMBERS if issubclass(t, bases)), None) for t in types}
-    if len(types) == 1 and isinstance(column[0], np.number | complex):
-        return np.array(column)
+    if len(types) == 1 and isinstance(values[0], np.number | complex):
+        return np.array(values)
     if families == {int}:
         try:
-            return np.array(column if types == {int} else list(map(int, column)), np.int64)
+            return np.array(values if types == {int} else list(map(int, values)), np.int64)
         except OverflowError:
-            return column
-    return np.array(column) if families in ({float}, {bool}) else column
+            return None
+    if families == {int, float}:
+        return _as_floats(values, np.result_type(*(t for t in types if issubclass(t, _FLOATS))))
+    return np.array(values) if families in ({float}, {bool}) else None
+
+
+def _as_floats(values: list[Any], own: np.dtype) -> np.ndarray | None:
+    """Integers and floats in the floats' `own` dtype, or in float64 if an integer needs that."""
+    integers = [int(value) for value in values if not isinstance(value, _FLOATS)]
+    for dtype in (own, np.promote_types(own, np.float64)):
+        with suppress(OverflowError), np.errstate(over="ignore"):
+            if np.array(integers, dtype).tolist() == integers:  # Python compares them exactly.
+                return np.array(values, dtype)
+    return None
 
 
 def _same_view(row: np.ndarray, array: np.ndarray) -> bool:
@@ -180,17 +202,29 @@ def as_arrays(column: list[Any]) -> list[np.ndarray] | None:
         return None
 
 
-def _token_lists(column: list[Any]) -> list[np.ndarray] | None:
-    """The values as 1-D arrays, if all are lists of integers and any has one."""
+def _number_lists(column: list[Any]) -> list[np.ndarray] | None:
+    """The values as 1-D arrays of one dtype, if all are lists of numbers and any has one."""
     if not all(isinstance(item, list) for item in column):
         return None
-    types = set(map(type, chain.from_iterable(column)))
-    if not types or not all(kind is int or issubclass(kind, np.integer) for kind in types):
+    numbers = as_numbers(list(chain.from_iterable(column)))
+    if numbers is None or numbers.dtype.kind not in "iuf":
         return None
-    try:
-        return [np.array(item, np.int64) for item in column]
-    except OverflowError:
-        return None
+    if numbers.dtype.kind != "f" and np.can_cast(numbers.dtype, np.int64):
+        numbers = numbers.astype(np.int64, copy=False)
+    return np.split(numbers, np.cumsum(list(map(len, column)))[:-1])
+
+
+def check_padding(value: Padding, fields: Collection[Any]) -> None:
+    """Refuse a misspelt name, which would leave its field padded with 0."""
+    for name in value if isinstance(value, Mapping) else ():
+        if name not in fields:
+            fix = suggestion(str(name), map(str, fields)) or (
+                "if only some samples have it, name it in select(), which gives None for the others"
+            )
+            raise WdsrayError(
+                f"value= names {name!r}, but this batch's fields are "
+                f"{examples(own_fields(fields), 12)}.\nFix: {fix}"
+            )
 
 
 def filler(value: Padding, name: Any, dtype: np.dtype) -> np.ndarray:

@@ -13,9 +13,21 @@ import numpy as np
 
 from wdsray.common.field_names import own_fields
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.reader.collate import Padding, as_arrays, columns_of, filler, stacked
+from wdsray.media.values import kind_of
+from wdsray.reader.collate import (
+    Padding,
+    as_arrays,
+    as_numbers,
+    check_padding,
+    columns_of,
+    filler,
+    stacked,
+)
 
-_ADDED = ("position_ids", "segment_ids", "cu_seqlens")
+IGNORED = -100  # The label that torch's and Hugging Face's losses leave out.
+
+ADDED = ("position_ids", "segment_ids", "cu_seqlens")
+_TARGETS = ("labels", "shift_labels")
 _PLANNED = itemgetter("__row__", "__start__", "__stop__", "__length__")
 
 
@@ -36,6 +48,7 @@ class PackedCollate:
     length: int
     rows: int
     value: Padding
+    split: bool
 
     def cut(self, sample: Any, planned: Mapping[str, Any]) -> Segment:
         """The planned part of a sample. Raises SampleError unless it has the planned length."""
@@ -63,31 +76,76 @@ class PackedCollate:
 
     def __call__(self, segments: list[Segment]) -> Any:
         form, columns = columns_of([segment.sample for segment in segments])
-        if taken := [name for name in _ADDED if name in columns]:
+        if taken := [name for name in ADDED if name in columns]:
             raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
+        check_padding(self.value, columns)
         layout = _layout(segments, self)
         # An empty list says nothing of its field's kind, so empty samples count only if all are.
         filled = [segment for segment in segments if segment.size] or segments[:1]
-        used, packed = layout["segment_ids"] > 0, {n for s in filled for n in s.sequences}
+        packed = {name for segment in filled for name in segment.sequences}
+        if self.split:
+            _refuse_media({name: own for name, own in columns.items() if name not in packed})
         batch = {
-            name: self._rows(name, filled, used) if name in packed else stacked(name, column, [])
+            name: self._rows(name, filled, layout) if name in packed else stacked(name, column, [])
             for name, column in columns.items()
         }
         return batch | layout if form is dict else (*batch.values(), *layout.values())
 
-    def _rows(self, name: Any, segments: list[Segment], used: np.ndarray) -> np.ndarray:
-        arrays = [segment.sequences[name] for segment in segments if name in segment.sequences]
-        kinds = {array.dtype for array in arrays}
-        if len(kinds) > 1 or len(arrays) < len(segments):
-            found = sorted(map(str, kinds)) + ["absent"] * (len(arrays) < len(segments))
-            raise WdsrayError(
-                f"batch_packed() cannot join field {name!r}, which is "
-                f"{' or '.join(found)} in the samples of one batch. Give every sample that "
-                "array, with one dtype, in map(), or leave it out with select()."
-            )
-        rows = np.full(used.shape, filler(self.value, name, kinds.pop()))
-        rows[used] = np.concatenate(arrays)
+    def _rows(
+        self, name: Any, segments: list[Segment], layout: dict[str, np.ndarray]
+    ) -> np.ndarray:
+        items, value, used = _joined(name, segments), self.value, layout["segment_ids"] > 0
+        if targets := name in _TARGETS and items.dtype.kind in "iu":
+            value = value.get(name, IGNORED) if isinstance(value, Mapping) else IGNORED
+            items = items.astype(np.int64) if items.dtype.kind == "u" else items
+        fill = filler(value, name, items.dtype)
+        rows = np.full(used.shape, fill)
+        rows[used] = items
+        if targets and name == "labels":  # A model would predict these from the segment before.
+            rows[layout["position_ids"] == 0] = fill
         return rows
+
+
+def _joined(name: Any, segments: list[Segment]) -> np.ndarray:
+    """A field's arrays end to end. A list of whole numbers may stand beside one of floats."""
+    arrays = [segment.sequences[name] for segment in segments if name in segment.sequences]
+    kinds = {array.dtype.name for array in arrays} | (
+        {"absent"} if len(arrays) < len(segments) else set()
+    )
+    if len(kinds) == 1:
+        return np.concatenate(arrays)
+    if kinds == {"int64", "float64"}:
+        numbers = as_numbers([number for array in arrays for number in array.tolist()])
+        if numbers is not None:
+            return numbers
+    raise WdsrayError(
+        f"batch_packed() cannot join field {name!r}, which is "
+        f"{' or '.join(sorted(kinds, reverse=True))} in the samples of one batch. Give every "
+        "sample that array, with one dtype, in map(), or leave it out with select()."
+    )
+
+
+def _refuse_media(columns: Mapping[Any, list[Any]]) -> None:
+    for name, column in columns.items():
+        if any(_is_media(name, value) for value in column):
+            raise WdsrayError(
+                f"batch_packed(split=True) cannot cut field {name!r}, so every piece of a sample "
+                "would get all of it.\nFix: pack whole samples with split=False, or leave the "
+                "field out with select()"
+            )
+
+
+def _is_media(name: Any, value: Any) -> bool:
+    """Whether a value is or holds an array, a Pillow image or a picture's or recording's bytes."""
+    if isinstance(value, str | Number | None):
+        return False
+    if isinstance(value, bytes):
+        return kind_of(str(name)) in ("image", "audio", "video")
+    if isinstance(value, Mapping):
+        return any(_is_media(*item) for item in value.items())
+    if isinstance(value, list | tuple):
+        return any(_is_media(name, item) for item in value)
+    return bool(value.ndim) if hasattr(value, "ndim") else hasattr(value, "__array_interface__")
 
 
 def _fields(sample: Any) -> tuple[bool, Mapping[Any, Any]]:
@@ -106,9 +164,20 @@ def _sequence(field: Any, length: int) -> np.ndarray | None:
     if isinstance(field, list):
         if not all(issubclass(kind, Number | np.bool_) for kind in set(map(type, field))):
             return None
-        return np.array(field) if field else None if length else np.empty(0, np.int64)
+        return _exact(field) if field else None if length else np.empty(0, np.int64)
     arrays = as_arrays([field])
     return arrays[0] if arrays and arrays[0].ndim == 1 else None
+
+
+def _exact(numbers: list[Any]) -> np.ndarray:
+    array = np.array(numbers)
+    rounds = array.dtype.kind == "f" and (np.abs(array) >= 2.0**53).any()
+    if rounds and as_numbers(numbers) is None:
+        raise SampleError(
+            "batch_packed() finds a list whose numbers no one dtype holds exactly",
+            "make it an array of the dtype that you want, in map()",
+        )
+    return array
 
 
 def _layout(segments: list[Segment], shape: PackedCollate) -> dict[str, np.ndarray]:

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import wdsray
 
-LENGTH, ROWS, IGNORED = 128, 4, -100
+LENGTH, ROWS = 128, 4
 MODULES = [
     "argparse",
     "ast",
@@ -41,7 +41,8 @@ def corpus(name: str, texts: Iterable[str]) -> wdsray.Samples:
 def packed(tokenizer: Any, steps: int) -> wdsray.Batches:
     def tokenize(sample: dict[str, Any]) -> dict[str, Any]:
         tokens = tokenizer.encode(sample["txt"], verbose=False)  # Long documents are no problem.
-        return {"input_ids": [*tokens, tokenizer.eos_token_id]}
+        tokens.append(tokenizer.eos_token_id)
+        return {"input_ids": tokens, "labels": tokens}  # Packing masks each document's first label.
 
     def measured(samples: wdsray.Samples) -> wdsray.Samples:
         # The lengths are computed once and cached, so that the plan can pack without reading.
@@ -60,14 +61,7 @@ def packed(tokenizer: Any, steps: int) -> wdsray.Batches:
         weigh_by="tokens",
     )
     # Packing reorders the documents within a window, so a small one follows the schedule closely.
-    batches = mixed.window(32).batch_packed("tokens", LENGTH, ROWS, split=True)
-    return batches.map_batches(with_labels).with_epoch(steps)
-
-
-def with_labels(batch: dict[str, Any]) -> dict[str, Any]:
-    """No token is predicted from another document, and padding is not predicted at all."""
-    known = (batch["position_ids"] > 0) & (batch["segment_ids"] > 0)
-    return {**batch, "labels": np.where(known, batch["input_ids"], IGNORED)}
+    return mixed.window(32).batch_packed("tokens", LENGTH, ROWS, split=True).with_epoch(steps)
 
 
 def small_model(tokenizer: Any) -> GPT2LMHeadModel:

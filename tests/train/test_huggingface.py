@@ -72,6 +72,27 @@ def test_an_endless_stream_resumes_and_adapts(samples, tmp_path):
     assert sorted(n for batch in whole.seen[:2] + rest for n in batch) == list(range(28))
 
 
+def test_epochs_of_another_length_need_max_steps(samples, tmp_path):
+    train(samples.batch(10), tmp_path, max_steps=2)
+    with pytest.raises(wdsray.WdsrayError, match=r"(?s)had 3 batches .* now has 1.*max_steps"):
+        train(samples.batch(28), tmp_path, tmp_path / "checkpoint-2", adapt=True)
+
+
+def test_the_evaluation_loss_is_a_mean_over_samples(samples, tmp_path):
+    class Mean(Model):
+        def forward(self, cls, return_loss=True):
+            return {"loss": cls.float().mean() + self.weight.sum()}
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=2, eval_strategy="steps", eval_steps=1, learning_rate=0, use_cpu=True
+    )
+    batches = samples.batch(25)
+    trainer = Trainer(Mean(), arguments, train_dataset=batches, eval_dataset=batches)
+    trainer.train()
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert losses == pytest.approx([13.5, 13.5])
+
+
 def test_a_checkpoint_without_the_loader_is_refused(samples, tmp_path):
     train(samples.batch(10), tmp_path, max_steps=1)
     file = tmp_path / "checkpoint-1" / "trainer_state.json"

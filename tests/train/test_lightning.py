@@ -29,7 +29,10 @@ class Recorder(lightning.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.folder, self.saved = folder, {}
-        self.trained, self.validated, self.checked = [], [], []
+        self.trained, self.validated, self.checked, self.begun = [], [], [], []
+
+    def on_train_epoch_start(self):
+        self.begun.append(self.current_epoch)
 
     def training_step(self, batch):
         parts = batch if isinstance(batch, list) else [batch]
@@ -116,16 +119,14 @@ def test_every_checkpoint_resumes_with_exactly_the_remaining_batches(samples, tm
         assert model.weight == whole.weight, name
 
 
-@pytest.mark.parametrize("limit", ["max_steps", "max_epochs"])
-def test_resuming_again_and_again_skips_no_epoch(samples, tmp_path, limit):
+@pytest.mark.parametrize("limit", [{"max_steps": 12}, {"max_epochs": 4}], ids=",".join)
+@pytest.mark.parametrize("validates", [True, False])
+def test_resuming_again_and_again_skips_no_epoch(samples, tmp_path, limit, validates):
     train, trained, path = samples.shuffle().batch(10), [], None
     for run, (when, steps) in enumerate([("epoch", 3), ("step", 2), ("epoch", 4), ("step", 3)]):
         model = Recorder(tmp_path / str(run))
-        if limit == "max_steps":
-            val = samples.batch(28).loader(local=True)
-            trainer(max_steps=12).fit(model, train.loader(local=True), val, ckpt_path=path)
-        else:
-            trainer(max_epochs=4).fit(model, train.loader(local=True), ckpt_path=path)
+        val = samples.batch(28).loader(local=True) if validates else None
+        trainer(**limit).fit(model, train.loader(local=True), val, ckpt_path=path)
         trained += model.trained[:steps]
         path, _ = model.saved[f"{when}-{steps}"]
     assert trained == planned(train, 0, 1, 2, 3)
@@ -148,27 +149,58 @@ def test_several_training_loaders_resume_exactly(samples, tmp_path, short):
 
 def test_the_pages_examples(samples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train = run_example("Pipelines whose length varies", samples=samples)["train"]
+    train = run_example("Endless streams", samples=samples)["train"]
     model, val = Recorder(), samples.batch(8)
     run_example("Lightning", model=model, train=train, val=val)
     assert (model.trained, model.validated) == (planned(train, 0, 1), planned(val, 0) * 2)
 
 
-def growing():
-    """A sampler with two batches in epoch 0, three in epoch 1, and so on."""
+class Varying:
+    """A sampler whose epochs have these numbers of batches."""
 
-    class Growing:
-        def set_epoch(self, epoch):
-            self.count = epoch + 2
+    def __init__(self, samples, *counts):
+        self.keys, self.counts = list(samples.metadata()["__key__"]), counts
 
-        def __iter__(self):
-            return ([row] for row in range(self.count))
+    def set_epoch(self, epoch):
+        self.count = self.counts[epoch % len(self.counts)]
 
-    return Growing()
+    def __iter__(self):
+        return ([self.keys[self.count + row]] for row in range(self.count))
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 8}], ids=",".join)
+def test_epochs_whose_length_varies_are_whole_and_resume(samples, tmp_path, limit, validates):
+    train = samples.batch_with(Varying(samples, 2, 4, 2))
+    val = samples.batch_with(Varying(samples, 2, 1, 3))
+
+    def fit(model, path=None):
+        loaders = [batches.loader(local=True) for batches in (train, val)[: 1 + validates]]
+        trainer(**limit).fit(model, *loaders, ckpt_path=path)
+        return model
+
+    whole = fit(Recorder(tmp_path))
+    assert whole.trained == planned(train, 0, 1, 2)
+    assert whole.validated == planned(val, 0, 1, 2) * validates
+    for name, (path, steps) in whole.saved.items():
+        model = fit(Recorder(), path)
+        assert model.begun == [epoch for epoch, start in enumerate([0, 2, 6]) if start >= steps]
+        assert (model.trained, model.weight) == (whole.trained[steps:], whole.weight), name
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_the_number_of_ranks_may_change_in_mid_epoch(samples, tmp_path, before, after):
+    train, val = samples.shuffle().batch(5), samples.batch(28)
+    first, second = Recorder(tmp_path), Recorder()
+    trainer(max_epochs=1).fit(first, train.loader(0, before, local=True))
+    loaders = train.loader(0, after, local=True), val.loader(local=True)
+    trainer(max_epochs=2).fit(second, *loaders, ckpt_path=first.saved["step-2"][0])
+    assert second.trained == planned(train, 0)[2 * before :: after] + planned(train, 1)[::after]
+    assert len(second.validated) == 2
 
 
 def test_with_epoch_loses_nothing_of_passes_whose_length_varies(samples):
-    batches, model = samples.batch_with(growing()), Recorder()
+    batches, model = samples.batch_with(Varying(samples, 2, 3, 4)), Recorder()
     trainer(max_epochs=3).fit(model, batches.with_epoch(3).loader(local=True))
     assert model.trained == planned(batches, 0, 1, 2)
 

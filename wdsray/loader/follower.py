@@ -9,7 +9,7 @@ from typing import Any
 class EpochFollower:
     """The two counts drift apart in two ways, and a state keeps both.
 
-    With `max_steps`, Lightning skips a number when it resumes at an epoch's end: that is the lag.
+    Lightning may have skipped a number when it resumed at an epoch's end: that is the lag.
     Of several training loaders, it starts the shorter ones again within one of its epochs: those
     are cycles.
     """

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 
 from wdsray.common import checks
 from wdsray.errors import WdsrayError
-from wdsray.loader import agreement
+from wdsray.loader import agreement, lightning_loops
 from wdsray.loader.explain import explanation
 from wdsray.loader.feeds import Feed
 from wdsray.loader.follower import EpochFollower
@@ -253,6 +253,7 @@ class Loader:
         if (own := self._follower.follow(epoch)) is not None:
             self._restored = False
             self.set_epoch(own)
+        lightning_loops.recount(self, starts_epoch=own is not None)
 
     def _next_epoch(self) -> None:
         self._position, self._spent, self._loop = Position(self.epoch + 1), False, None

@@ -146,6 +146,7 @@ class BatchMethods(Chain):
         Each field that is a 1-D array or a list of numbers arrives with shape (rows, length).
         The batch gains `position_ids`, `segment_ids` (0 for padding) and `cu_seqlens`. A sample
         whose arrays are not as long as its column says is an error, which follows `on_error`.
+        Integer `labels` get -100 at padding and at each segment's start.
 
         Example:
             >>> batches = documents.shuffle().decode().batch_packed("json.tokens", 2048, rows=8)
@@ -156,7 +157,9 @@ class BatchMethods(Chain):
             rows: The rows in a batch.
             split: Whether to cut samples at the ends of rows, so that only the last batch has
                 room. Otherwise a sample that is longer than a row follows `on_error`.
-            value: What to pad with, or a dict of that by field, in which the others get 0.
+                Samples with images or other media cannot be cut.
+            value: What to pad with, or a dict of that by field, in which the others get 0. For
+                `labels`, only a dict can choose another number than -100.
 
         Returns:
             New `Batches`, whose `plan()` has the columns `row`, `start` and `stop`.

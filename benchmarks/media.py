@@ -77,7 +77,7 @@ def video() -> dict[str, float]:
         )
         full, wanted = _timed(_full_decode, film, set(numbers.tolist()))
         seconds, found = _timed(even, film, 0)
-        np.testing.assert_array_equal(found, wanted)
+        np.testing.assert_array_equal(found.pixels, wanted)
         figures[f"even, keyframes {interval} apart"] = full / seconds
         seconds = np.mean([_timed(drawn, film, seed, runs=1)[0] for seed in range(8)])
         figures[f"random, keyframes {interval} apart"] = full / seconds

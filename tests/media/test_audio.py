@@ -1,7 +1,10 @@
 """Resampling, and segments of long recordings."""
 
+import datetime
 import io
+import json
 import struct
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -10,15 +13,18 @@ import soundfile
 import soxr
 
 import wdsray
+from tests.support import fuzz_audio
 from tests.support.datasets import SHARED, needs_shared, write_shards
 from tests.support.payloads import assert_same, decode, noise, tone, written
 from tests.support.servers import http_server
+from tests.support.videos import all_samples, track
 from wdsray.errors import SampleError, ShardError, WdsrayWarning
-from wdsray.media.audio_video.audio import ogg_pages
+from wdsray.media.audio_video import ogg
 from wdsray.media.audio_video.decode_options import Audio
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
 from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
 from wdsray.media.decoder import Decoder
+from wdsray.media.encoder import encode
 
 SEGMENTS = Audio(start="start", duration="duration")
 
@@ -54,10 +60,9 @@ def test_a_segment_is_that_part_of_the_whole(kind):
         (5.5, 0.51, slice(88000, None)),
     ]:
         found = segment(data, start=start, duration=duration)
-        exact = kind[0] in ("WAV", "FLAC")
-        np.testing.assert_allclose(found, whole[part], atol=0 if exact else 2e-3, rtol=0)
+        assert_same(found, whole[part])
         assert_same(segment(lazy, start=start, duration=duration), found)
-    for start, duration in [(5.5, 1), (7, None), (-1, 1), ("0:01", 1)]:
+    for start, duration in [(5.5, 1), (7, None), (-1, 1), ("soon", 1)]:
         with pytest.raises(SampleError, match="seconds"):
             segment(data, start=start, duration=duration)
 
@@ -166,7 +171,7 @@ def test_a_whole_file_with_a_sloppy_length_or_ending_is_read():
 
 def test_an_ogg_stream_needs_no_end_flag():
     data = sound(np.random.default_rng(0).uniform(-0.5, 0.5, 48000), "OGG")
-    unflagged = data[: list(ogg_pages(data))[-1].start]
+    unflagged = data[: list(ogg.pages(data))[-1].start]
     wanted = soundfile.read(io.BytesIO(unflagged), dtype="float32")[0]
     assert len(wanted) > 16000
     assert_same(decode("ogg", unflagged).samples, wanted)
@@ -178,3 +183,157 @@ def test_an_mp3_stream_that_stops_inside_a_frame_is_read_with_a_warning():
     with pytest.warns(WdsrayWarning, match="inside a frame"):
         found = decode("mp3", bare[:-9]).samples
     assert_same(found, decode("mp3", bare).samples[:-576])
+
+
+def speech(seconds, rate, channels=1):
+    hiss = np.random.default_rng(0).normal(0, 0.05, (round(seconds * rate), channels)).squeeze()
+    return (hiss.T * np.abs(np.sin(np.arange(len(hiss)) / rate * 3))).T.astype(np.float32)
+
+
+def one_sample(folder, **fields):
+    return wdsray.read(write_shards(folder, [{"__key__": "a", **fields}], 1))
+
+
+@pytest.mark.parametrize(("field", "seconds"), [("ogg", 150), ("opus", 12), ("mp3", 12)])
+def test_segments_far_into_a_lossy_recording(field, seconds):
+    data = encode(field, speech(seconds, 8000), rate=8000)
+    whole = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    for start in (7.3, 9.01, seconds - 1.25, seconds - 0.25):
+        found, wanted = segment(data, start=start, duration=0.25), whole[round(start * 8000) :]
+        np.testing.assert_allclose(found, wanted[:2000], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("field", "form", "codec", "channels"),
+    [
+        ("m4a", "ipod", "aac", 2),
+        ("m4a", "ipod", "alac", 1),
+        ("aac", "adts", "aac", 1),
+        ("mp4", "mp4", "aac", 8),
+        ("webm", "webm", "libopus", 2),
+        ("ogg", "ogg", "flac", 2),
+        ("wma", "asf", "wmav2", 1),
+    ],
+)
+def test_other_formats_equal_pyavs_decode(tmp_path, field, form, codec, channels):
+    data = track(speech(0.8, 48000, channels), form, codec)
+    samples = one_sample(tmp_path, **{field: data})
+    whole = samples.decode(audio=Audio())[0][field]
+    assert_same(whole, all_samples(data))
+    facts = samples.metadata(*(f"{field}.{fact}" for fact in ("duration", "channels", "rate")))
+    assert facts.iloc[0, -3:].tolist() == [len(whole) / 48000, channels, 48000]
+    for fact, size in [("duration", 0.5), ("frames", 24000)]:
+        pieces = samples.chunk(f"{field}.{fact}", size).decode(audio=Audio(), video=wdsray.Video())
+        assert_same([pieces[number][field] for number in range(2)], np.split(whole, [24000]))
+
+
+def test_an_mp3_may_begin_with_other_bytes():
+    data = sound(tone(), "MP3")
+    whole, tag = decode("mp3", data).samples, b"ID3\3\0\0\0\0\0\x10" + bytes(16)
+    for start in (bytes(400), tag + bytes(300), tag + tag, b"junk"):
+        assert_same(decode("mp3", start + data).samples, whole)
+    middle = decode("mp3", data[len(data) // 3 :]).samples
+    assert len(whole) / 2 < len(middle) < len(whole)
+
+
+@pytest.mark.parametrize("field", ["ogg", "opus"])
+def test_ogg_files_that_were_joined_are_read_to_the_end(tmp_path, field):
+    files = [encode(field, speech(seconds, 16000), rate=16000) for seconds in (1, 2, 0.5)]
+    whole = np.concatenate([decode(field, one).samples for one in files])
+    samples = one_sample(tmp_path, ogg=b"".join(files))
+    assert_same(samples.decode()[0]["ogg"], whole)
+    assert samples.metadata("ogg.duration")["ogg.duration"].tolist() == [3.5]
+    assert_same(segment(b"".join(files), start=0.75, duration=2.5), whole[12000:52000])
+    with pytest.raises(SampleError, match="change partway"):
+        decode(field, files[0] + encode(field, tone(), rate=8000))
+
+
+def test_a_duration_may_count_an_encoders_padding():
+    data = sound(tone(44100), "MP3", rate=44100)
+    assert len(segment(data, start=0, duration=1.06)) == 44100
+
+
+def test_a_tiny_file_that_states_a_huge_length_takes_no_memory():
+    data = bytearray(sound(tone(99), "FLAC"))
+    data[22:26] = (2**31).to_bytes(4)
+    tracemalloc.start()
+    with pytest.raises(SampleError, match="cut short"):
+        decode("flac", bytes(data))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 24
+
+
+def test_the_fuzzer_finds_nothing():
+    assert sum(fuzz_audio.fuzz(0).values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("00:00:00.500", "00:00:01,250"),
+        ("0:00.5", "0 days 00:00:01.250000"),
+        (pd.Timedelta(seconds=0.5), pd.Timedelta(seconds=1.25)),
+        (datetime.time(microsecond=500_000), "1.25"),
+    ],
+)
+def test_times_in_any_spelling(tmp_path, start, end):
+    table = pd.DataFrame({"key": ["a"], "from": [start], "to": [end]})
+    talks = one_sample(tmp_path, wav=sound(tone())).join(table, on="key")
+    found = talks.decode(audio=Audio(start="from", end="to")).select("wav", "wav.duration")[0]
+    assert_same(found["wav"], tone()[8000:20000])
+    assert found["wav.duration"] == 0.75
+
+
+def test_times_from_a_samples_own_json(tmp_path):
+    times = json.dumps({"start": 0.5, "length": "00:00:00.25"}).encode()
+    talks = one_sample(tmp_path, wav=sound(tone()), json=times)
+    found = talks.select("wav").decode(audio=Audio(start="json.start", duration="json.length"))[0]
+    assert_same(found["wav"], tone()[8000:12000])
+    assert "json.start" not in found
+    with pytest.raises(SampleError, match=r"'json\.begin' gives this segment no start"):
+        talks.decode(audio=Audio(start="json.begin"))[0]
+
+
+def test_a_cell_that_holds_no_time_is_an_error(tmp_path):
+    rows = ["0.5,", "0.5,NA", "#REF!,1", "n/a,1", ",1", "0.5,#REF!", "0.25,1"]
+    (table := tmp_path / "table.csv").write_text(
+        "key,start,duration\n" + "".join(f"a,{row}\n" for row in rows)
+    )
+    stored = [{"__key__": key, "wav": sound(tone())} for key in "ab"]
+    talks = wdsray.read(write_shards(tmp_path, stored, 1))
+    parts = talks.join(table, on="key", duplicates="expand", missing="keep").decode(audio=SEGMENTS)
+    assert [len(parts[number]["wav"]) for number in (0, 1, 6, 7)] == [16000, 16000, 16000, 24000]
+    for number, problem in enumerate(["'#REF!'", "'n/a'", "no start", "'#REF!'"], 2):
+        with pytest.raises(SampleError, match=problem):
+            parts[number]
+
+
+def test_a_segment_that_cuts_nothing_is_an_error(tmp_path):
+    table = pd.DataFrame({"key": ["a"], "start": [0.5], "duration": [0.5]})
+    talks = one_sample(tmp_path, wav=sound(tone()), xyz=b"?").join(table, on="key")
+    assert len(talks.decode(audio=SEGMENTS)[0]["wav"]) == 8000
+    assert talks.decode(audio=SEGMENTS).select("xyz")[0]["xyz"] == b"?"
+    for samples in (
+        talks.select("xyz").decode(audio=SEGMENTS),
+        talks.decode(audio=SEGMENTS, codecs={"wav": bytes}),
+        talks.decode(video=wdsray.Video(start="start")),
+    ):
+        with pytest.raises(SampleError, match="cuts no field"):
+            samples[0]
+
+
+def test_after_a_manifest_the_duration_is_the_segments(tmp_path):
+    table = pd.DataFrame({"key": "a", "start": [0, 0.25, 1], "duration": [0.25, 1, None]})
+    talks = one_sample(tmp_path, wav=sound(tone())).where("wav.duration", lambda s: s > 1.2)
+    parts = talks.join(table, on="key", duplicates="expand")
+    short = parts.where("wav.duration", lambda s: s < 0.6).decode(audio=SEGMENTS)
+    assert short.metadata("wav.duration")["wav.duration"].tolist() == [0.25, 0.5]
+    pieces = parts.chunk("wav.duration", 0.5).decode(audio=SEGMENTS)
+    assert [len(pieces[n]["wav"]) for n in range(len(pieces))] == [4000, 8000, 8000, 8000]
+    with pytest.raises(wdsray.WdsrayError, match=r"'wav\.duration', which is each segment's"):
+        parts.decode(audio=SEGMENTS).batch_by_length("wav.frames", 99999)[0]
+    single = talks.join(table[:1], on="key").decode(audio=SEGMENTS)
+    assert len(single[0]["wav"]) == 4000
+    with pytest.raises(wdsray.WdsrayError, match="table's own 'start', 'duration'"):
+        single.metadata("wav.duration")

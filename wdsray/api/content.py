@@ -23,6 +23,7 @@ class ContentMethods(Chain):
         video: Video | None = None,
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
         allow_pickle: bool = False,
+        upright: bool = True,
     ) -> Self:
         """Decode each field by its extension. An unknown type stays bytes.
 
@@ -34,25 +35,27 @@ class ContentMethods(Chain):
             image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", a transform
                 from `wdsray.image`, or a list of transforms for independent views. A dict gives
                 one of these for each field that it names, and leaves other images "native".
-            audio: A `wdsray.Audio`, to resample, mix down or take segments.
-            video: A `wdsray.Video`, which says what frames to take. Without it, videos stay bytes.
+            audio: A `wdsray.Audio`, to resample, mix down or take segments. Without `video`, it
+                also turns each video into its sound.
+            video: A `wdsray.Video`, which says what frames to take. With neither, they stay bytes.
             codecs: Your own functions from bytes to a value, by field name or extension.
             allow_pickle: Whether to load pickles, which can run any code.
+            upright: Turn videos as their files say, like a player. False gives the stored pixels.
 
         Returns:
             New `Samples`.
         """
 
         def step(leaf: ShardSource) -> content.Decode:
-            limits = leaf.shards.limits
-            return content.Decode(Decoder(image, codecs, allow_pickle, limits, audio, video))
+            options = image, codecs, allow_pickle, leaf.shards.limits, audio, video, upright
+            return content.Decode(Decoder(*options))
 
         return type(self)(self._pipeline.with_content(step))
 
     def select(self, *fields: str) -> Self:
         """Keep these fields, with None where a sample lacks one. The others are not fetched.
 
-        A decoded field keeps its `<field>.rate` or `<field>.box`.
+        A decoded field keeps what came with it, such as `<field>.rate` or `<field>.box`.
 
         Example:
             >>> pairs = samples.select("jpg;png", "cls")

@@ -15,7 +15,8 @@ from wdsray.columns.read_rows import Column, PieceRows
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import SampleError, WdsrayError, examples
-from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP
+from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, counted_fields
+from wdsray.media.values import kind_of
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Expand, Subset, piece_columns
@@ -50,10 +51,16 @@ class Chunk(ColumnProvider, FilterStep):
     def reads(self) -> tuple[str, ...]:
         return (self.column,)
 
+    def needs(self, recipe: Recipe) -> list[str]:
+        return _last_start(recipe.stored_name(self.column))
+
     def apply(self, source: IndexedSource) -> str:
         name, stride = source.stored_name(self.column), self.size - self.overlap
         lengths = self._lengths(source.rows.whole(name))
-        counts = np.maximum(np.ceil((lengths - self.overlap) / stride - _ROUNDING), 1)
+        latest = lengths  # No piece of a video begins after its last frame.
+        for column in () if source.rows.has(name) else _last_start(name):
+            latest = np.where((last := self._lengths(source.rows.whole(column))) < 0, lengths, last)
+        counts = np.maximum(np.ceil((latest - self.overlap) / stride - _ROUNDING), 1)
         counts = np.where((lengths >= 0) & (counts <= _MOST_PIECES), counts, 0).astype(np.int64)
         pieces = source.expand(PieceRows(source.rows, counts, "chunk"))
 
@@ -66,6 +73,10 @@ class Chunk(ColumnProvider, FilterStep):
                 numbers < counts[owners], numbers * stride + self.overlap, lengths[owners]
             )
 
+        def length(rows: Ints) -> pa.Array:
+            exact = stop(rows) - start(rows)
+            return pa.array(np.where(exact > self.size + 1e-6, exact, np.minimum(exact, self.size)))
+
         hidden = {
             CHUNK_OF: Column(lambda rows: pa.repeat(name, len(rows))),
             CHUNK_START: Column(lambda rows: pa.array(start(rows))),
@@ -76,7 +87,7 @@ class Chunk(ColumnProvider, FilterStep):
         pieces.columns |= hidden | {
             "chunk.start": hidden[CHUNK_START],
             "chunk.stop": hidden[CHUNK_STOP],
-            name: Column(lambda rows: pa.array(np.minimum(stop(rows) - start(rows), self.size))),
+            name: Column(length),
         }
         # Stored write jobs hold a digest of this, so it must not follow the display text.
         return f"chunk({json.dumps(self.column)}, {self.size}, overlap={self.overlap})"
@@ -192,9 +203,21 @@ def _with_slice_placed(recipe: Recipe, stored: Collection[str]) -> Recipe:
         return recipe
     place = max(steps.index(cut), steps.index(decodes[0]))
     steps.remove(cut)
-    if cut.fields or not _decoder_cuts(steps, recipe.stored_name(cut.column), stored):
+    column = recipe.stored_name(cut.column)
+    if cut.fields or not _decoder_cuts(steps, column, stored):
         steps.insert(place, cut)
+    counted = tuple(counted_fields(column))
+    for number, step in enumerate(steps):
+        if isinstance(step, Decode) and step.decoder.cuts(column):
+            steps[number] = replace(step, counted=counted)
     return replace(recipe, steps=tuple(steps))
+
+
+def _last_start(column: str) -> list[str]:
+    """For the duration of videos, the column that says when their last frames appear."""
+    names = (name.strip().rpartition(".") for name in column.split(";"))
+    videos = [field for field, _, fact in names if fact == "duration" and kind_of(field) == "video"]
+    return [";".join(f"{field}.last_start" for field in videos)] if videos else []
 
 
 def _decoder_cuts(steps: Sequence[ContentStep], column: str, stored: Collection[str]) -> bool:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from wdsray.columns import selected
 from wdsray.columns.read_rows import PARENT, Column, PieceRows, Rows, Side
+from wdsray.columns.segment_columns import SegmentColumns
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE, FieldName
@@ -59,6 +60,10 @@ class ColumnProvider(ABC):
     def aliases(self) -> dict[str, str]:
         """Other names that it gives to columns, where those names are free."""
         return {}
+
+    def needs(self, recipe: Recipe) -> list[str]:
+        """Columns of the stored fields that `apply` uses, besides those that steps name."""
+        return []
 
     @abstractmethod
     def apply(self, source: IndexedSource) -> str:
@@ -130,7 +135,12 @@ class IndexedSource:
         self._aliases = {name: to for one in providers for name, to in one.aliases.items()}
         self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
         named = [*(name for step in branch.steps for name in step.reads), *columns]
-        named += selected.candidates(self.leaf.recipe, self._selectable)
+        picked = selected.candidates(self.leaf.recipe, self._selectable)
+        self._segments = SegmentColumns(
+            self.leaf.recipe, branch.steps, [*columns, *picked], self.stored_name
+        )
+        named += [*picked, *self.leaf.recipe.segment_columns]
+        named += [name for one in providers for name in one.needs(self.leaf.recipe)]
         not_stored = {*PLACE, PARENT, *self._added, *self._aliases}
         spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])
         self._extracted = [name for name in spellings if name not in not_stored]
@@ -142,11 +152,13 @@ class IndexedSource:
         self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
         self.rows.columns[PARENT] = self.rows.column("__key__")
         self.versions: list[str] = []
+        self._segments.add(self.rows, self.fields)
         self._refuse_clashes()
 
     def add(self, provider: ColumnProvider) -> None:
         if version := provider.apply(self):
             self.versions.append(version)
+        self._segments.add(self.rows, self.fields)
         self._refuse_clashes()
 
     @cached_property

@@ -18,6 +18,7 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import PLACE
 from wdsray.errors import WdsrayError, examples, warn
+from wdsray.media.audio_video.segments import cell_column
 from wdsray.media.values import kind_of
 from wdsray.plan.groups import Missing, complain
 from wdsray.plan.order import Metadata, Order
@@ -44,6 +45,7 @@ class Join(ColumnProvider):
         columns: Its other columns.
         starts: Where each combination's rows start, and the last end. None if each has one row.
         digest: Of all its values.
+        markers: For each column in which text such as "#REF!" became no value, that text.
         id: The one of `columns` that gives pieces their keys.
     """
 
@@ -54,6 +56,7 @@ class Join(ColumnProvider):
     columns: dict[str, pa.Array]
     starts: Ints | None
     digest: str
+    markers: dict[str, pa.Array]
     id: str | None = None
 
     @classmethod
@@ -79,14 +82,16 @@ class Join(ColumnProvider):
         arrays = {column: _plain(typed[column]) for column in wanted}
         if id is not None:
             _check_ids(keys, arrays[id], f"id={id!r} of {name}")
+        markers = _markers(table, labels, arrays)
         firsts, rows, starts = _grouped(keys, duplicates)
         if firsts is not None:
             keys = [column.take(firsts) for column in keys]
             arrays = {label: column.take(rows) for label, column in arrays.items()}
+            markers = {label: column.take(rows) for label, column in markers.items()}
         kinds = [None if table.files else typed[label].type for label in labels]
         bounds = [] if starts is None else [pa.array(starts)]
         digest = arrow.digest([*keys, *arrays.values(), *bounds])
-        return cls(name, dict(on), keys, kinds, arrays, starts, digest, id)
+        return cls(name, dict(on), keys, kinds, arrays, starts, digest, markers, id)
 
     @property
     def makes_pieces(self) -> bool:
@@ -126,6 +131,12 @@ class Join(ColumnProvider):
 
         for name, column in self.columns.items():
             source.rows.columns[name] = Column(partial(values, column))
+            if name in source.leaf.recipe.segment_columns:
+                cells = arrow.decoded(self.markers.get(name, pa.nulls(len(column), pa.string())))
+                source.rows.columns[cell_column(name)] = Column(
+                    partial(values, cells.fill_null(""))
+                )
+                source.rows.hidden.append(cell_column(name))
         if self.id is not None:
             pieces.labels = partial(values, matching.as_text(self.columns[self.id]))
         elif self.starts is not None:
@@ -240,6 +251,17 @@ class JoinStep(FilterStep):
                 "missing='keep' to give them None"
             )
         warn(str(problem))
+
+
+def _markers(table: Table, on: list[str], arrays: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    cells = table.cells.select([*on, *(n for n in arrays if arrays[n].null_count and n not in on)])
+    for label in on:
+        cells = cells.filter(cells[label].is_valid())
+    return {
+        name: pc.if_else(arrays[name].is_null(), _plain(cells[name]), None).dictionary_encode()
+        for name in cells.column_names[len(on) :]
+        if table.files and cells[name].null_count < arrays[name].null_count
+    }
 
 
 def _combinations(columns: Sequence[pa.Array]) -> list[Any]:

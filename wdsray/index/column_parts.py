@@ -18,7 +18,7 @@ from wdsray.media import metadata
 from wdsray.media.audio_video.lazy_bytes import Data, LazyBytes
 from wdsray.media.values import kind_of
 
-FORMAT = 2
+FORMAT = 3
 _MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.
 _TRAILER = 8
 LONG_MEMBER = 4 << 20  # Of a longer recording, only the parts that hold its facts are read.

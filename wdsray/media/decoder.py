@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,14 @@ from wdsray.common.field_names import FieldName
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples
 from wdsray.media import array_files, values
-from wdsray.media.audio_video import audio
+from wdsray.media.audio_video import audio, segments
 from wdsray.media.audio_video.audio import Waveform
 from wdsray.media.audio_video.decode_options import Audio, Video
+from wdsray.media.audio_video.demuxing import NoPicture
 from wdsray.media.audio_video.lazy_bytes import Data
-from wdsray.media.audio_video.segments import CHUNK_OF, CHUNK_START, CHUNK_STOP, segment_of, unit_of
-from wdsray.media.audio_video.video import clip
-from wdsray.media.crops.cropper import Cropper
+from wdsray.media.audio_video.segments import Segment, segment_of, unit_of
+from wdsray.media.audio_video.video import Clip, clip, seconds_of
+from wdsray.media.crops.cropper import Boxed, Cropper
 from wdsray.media.crops.render import size_of
 from wdsray.media.crops.transforms import Transform
 from wdsray.media.imaging import images
@@ -41,8 +44,10 @@ class Decoder:
             wins, and any match wins over the built-in decoder.
         allow_pickle: Whether to load pickles, which can run any code.
         limits: Sizes above which a payload is refused.
-        audio: How to decode recordings; by default, whole and as stored.
-        video: Which frames of videos to decode. Without it, videos stay bytes.
+        audio: How to decode recordings; by default, whole and as stored. If it is given, a video
+            whose frames are not asked for, or that has none, gives its sound.
+        video: Which frames of videos to decode.
+        upright: Whether to turn videos as their files say.
     """
 
     def __init__(
@@ -53,13 +58,16 @@ class Decoder:
         limits: Limits = _DEFAULT_LIMITS,
         audio: Audio | None = None,
         video: Video | None = None,
+        upright: bool = True,
     ) -> None:
         for name, option, kind in (("audio", audio, Audio), ("video", video, Video)):
             if option is not None and not isinstance(option, kind):
                 raise TypeError(f"decode({name}={option!r}): give a wdsray.{kind.__name__}(...)")
-        self.audio, self.video = audio or _AS_STORED, video
-        if not isinstance(allow_pickle, bool):
-            raise TypeError(f"decode(allow_pickle={allow_pickle!r}): give True or False")
+        self.audio, self.video, self.upright = audio or _AS_STORED, video, upright
+        self._reads_sound = audio is not None
+        for name, flag in (("allow_pickle", allow_pickle), ("upright", upright)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"decode({name}={flag!r}): give True or False")
         if not isinstance(limits, Limits):
             raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
         self.image, self.allow_pickle, self.limits = _checked_images(image), allow_pickle, limits
@@ -70,8 +78,8 @@ class Decoder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle or a digest holds only the arguments, and not the decoders chosen so far.
-        options = self.image, self.codecs, self.allow_pickle, self.limits, self.audio, self.video
-        return Decoder, options
+        media = self.audio if self._reads_sound else None, self.video, self.upright
+        return Decoder, (self.image, self.codecs, self.allow_pickle, self.limits, *media)
 
     @property
     def draws(self) -> bool:
@@ -79,22 +87,41 @@ class Decoder:
         crops = [*self.transforms, self.video and self.video.image]
         return bool(self.video and self.video.random) or any(crop and crop.draws for crop in crops)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
-        """The joined columns that hold each segment's start and duration."""
-        options = (self.audio, self.video) if self.video else (self.audio,)
-        return [name for one in options for name in (one.start, one.duration) if name]
+        """The columns that say where each segment lies."""
+        return [*self.audio.columns, *(self.video.columns if self.video else ())]
 
     @property
     def segment_values(self) -> set[str]:
         """The names of all the joined values that can make a sample a segment."""
-        return {*self.columns, CHUNK_OF, CHUNK_START, CHUNK_STOP}
+        chunk = segments.CHUNK_OF, segments.CHUNK_START, segments.CHUNK_STOP
+        return {*self.columns, *map(segments.cell_column, self.columns), *chunk}
+
+    def option_for(self, field: str) -> Audio | Video | None:
+        """What decides the segments of a field, if it is decoded as a recording or a video."""
+        if not self.seeks(field.lower().removesuffix(".gz")):
+            return None
+        return self.video if self.video and values.kind_of(field) == "video" else self.audio
 
     def cuts(self, column: str) -> bool:
         """Whether this decoder cuts the chunks of `column` out of audio or video."""
-        if values.kind_of(column.split(";")[0].rpartition(".")[0]) == "video":
-            return bool(self.video and unit_of(column, self.video))
+        is_of_video = values.kind_of(column.split(";")[0].rpartition(".")[0]) == "video"
+        if is_of_video and not (self.video or self._reads_sound):
+            return False
         return any(unit_of(column, option) for option in (self.audio, self.video) if option)
+
+    def chunk_in_seconds(self, field: str, data: Data, joined: Mapping[str, Any]) -> dict[str, Any]:
+        """The joined values, with a chunk of this field's frames restated for other fields."""
+        if field.lower().endswith(".gz"):
+            data = values.gunzip(data[:], self.limits)
+        segment = segment_of(self.option_for(field) or self.audio, joined)
+        assert segment.frames
+        if values.kind_of(field) == "video":
+            with suppress(NoPicture):
+                return segments.in_seconds(joined, seconds_of(data, self.limits, segment))
+        rate = audio.decode(data, self.limits, Segment(duration=0)).rate
+        return segments.in_seconds(joined, (segment.frames[0] / rate, segment.frames[1] / rate))
 
     def seeks(self, field: str) -> bool:
         """Whether the field's decoder takes `LazyBytes`, and reads only what a segment needs."""
@@ -147,6 +174,11 @@ class Decoder:
             _check_alike("rate", [one.rate for one in decoded])
             together = Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
             return audio.converted(together, self.audio, self.limits)
+        if isinstance(first := decoded[0], Clip):
+            if isinstance(first.pixels, Boxed):
+                stacked = _stack([one.pixels.pixels for one in decoded])
+                return first._replace(pixels=Boxed(stacked, first.pixels.box))
+            return first._replace(pixels=_stack([one.pixels for one in decoded]))
         return _stack([np.asarray(one) for one in decoded])
 
     def _option(self, field: str, name: Any) -> Any:
@@ -187,7 +219,7 @@ class Decoder:
             "safetensors": lambda data, *_: array_files.from_safetensors(data),
             "pth": lambda data, *_: array_files.from_pth(data, limits, allow_pickle),
             "audio": self._audio,
-            "video": self._video if self.video else None,
+            "video": self._video if self.video else self._audio if self._reads_sound else None,
         }
         return decoders.get(_kind(name))
 
@@ -195,9 +227,15 @@ class Decoder:
         stored = audio.decode(data, self.limits, segment_of(self.audio, joined))
         return audio.converted(stored, self.audio, self.limits)
 
-    def _video(self, data: Data, seed: int, joined: Any = None) -> Any:
+    def _video(self, data: Data, seed: int, joined: Any = None) -> Clip | Waveform:
         assert self.video
-        return clip(data, self.video, seed, self.limits, segment_of(self.video, joined))
+        segment = segment_of(self.video, joined)
+        try:
+            return clip(data, self.video, seed, self.limits, segment, self.upright)
+        except NoPicture:
+            if not self._reads_sound:
+                raise
+        return self._audio(data, seed, joined)
 
     def _image(self, option: Any, field: str) -> FieldDecoder:
         limits = self.limits

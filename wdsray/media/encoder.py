@@ -17,7 +17,8 @@ import numpy as np
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.media import array_files, values
-from wdsray.media.audio_video.audio import Waveform, encode_audio
+from wdsray.media.audio_video.audio import Waveform
+from wdsray.media.audio_video.audio_encoding import encode_audio
 from wdsray.media.imaging.image_encoding import encode_image
 
 

@@ -7,13 +7,14 @@ from typing import Any
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.media import array_files, values
-from wdsray.media.audio_video import audio, video
+from wdsray.media.audio_video import audio, sound_track, video
+from wdsray.media.audio_video.demuxing import NoPicture, NoSound
 from wdsray.media.imaging import images
 
 _FACTS = {
     "image": ("width", "height", "channels"),
     "audio": ("duration", "frames", "channels", "rate"),
-    "video": video.Header._fields,
+    "video": (*video.Header._fields, "channels", "rate"),
     "npy": ("length",),
 }
 _ABSENT = object()
@@ -41,6 +42,8 @@ def extract(field: str, data: bytes, path: tuple[str, ...], limits: Limits) -> A
             raise SampleError(error.problem, fix) from None
     facts = _FACTS.get(kind, ())
     if len(path) == 1 and path[0] in facts:
+        if kind == "video":
+            return _video_fact(path[0], data, limits)
         return _header(kind, data)[facts.index(path[0])]
     known = examples(f"{field}.{fact}" for fact in (*facts, "nbytes"))
     if not path:
@@ -61,12 +64,24 @@ def _header(kind: str, data: bytes) -> tuple[Any, ...]:
     if kind == "audio":
         frames, channels, rate = audio.header(data)
         return frames / rate, frames, channels, rate
-    if kind == "video":
-        return video.header(data)
     shape = array_files.npy_header(data)[0]
     if not shape:
         raise SampleError("the array is a single number, with no length", "save it with an axis")
     return shape
+
+
+def _video_fact(fact: str, data: bytes, limits: Limits) -> Any:
+    """`channels` and `rate` are the sound's. A file with only sound has a recording's facts."""
+    if fact in video.Header._fields:
+        try:
+            return getattr(video.header(data, limits), fact)
+        except NoPicture:
+            return dict(zip(_FACTS["audio"], _header("audio", data), strict=True)).get(fact)
+    try:
+        with sound_track.recording(data) as sound:
+            return getattr(sound, fact)
+    except NoSound:
+        return 0 if fact == "channels" else None
 
 
 def _follow(value: Any, path: tuple[str, ...]) -> Any:

@@ -14,7 +14,7 @@ from wdsray.columns.indexed import IndexedSource, open_sources
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.common import seeds
 from wdsray.common.arrays import Ints
-from wdsray.errors import SampleError, WdsrayError
+from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.order import Order
 from wdsray.plan.selection import Selection
@@ -109,6 +109,7 @@ class Planner:
     def spec(self) -> ReadSpec:
         """How to read any request. Raises WdsrayError if a step names a field that none has."""
         leaves = self.metadata.leaves
+        _check_segments(leaves)
         expected = [_outputs(leaf) for leaf in leaves]
         if not any(expected):
             _require_named_fields([leaf for leaf in leaves if len(leaf.catalog)])
@@ -123,6 +124,19 @@ class Planner:
             sources.append(SourceSpec(storage, recipe, leaf.source, fields))
         maps = tuple(BatchMapSpec(*found) for found in self.pipeline.batch_maps())
         return ReadSpec(tuple(sources), maps)
+
+
+def _check_segments(leaves: Sequence[IndexedSource]) -> None:
+    """In a mix, a source that lacks the columns of segments gives whole files."""
+    named = {
+        name: None for leaf in leaves if len(leaf.catalog) for name in leaf.recipe.segment_columns
+    }
+    if unknown := [name for name in named if not any(leaf.knows(name) for leaf in leaves)]:
+        raise WdsrayError(
+            f"decode() takes segments from {examples(unknown)}, but there is no such column.\n"
+            "Fix: join() a table that has it, with duplicates='expand' for several in a file, or "
+            "name a path such as 'json.start'"
+        )
 
 
 def _outputs(leaf: IndexedSource) -> list[str]:

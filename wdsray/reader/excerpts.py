@@ -13,7 +13,7 @@ from wdsray.errors import DataError, ShardError
 from wdsray.media.audio_video import wav
 from wdsray.media.audio_video.decode_options import Audio
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
-from wdsray.media.audio_video.segments import segment_of
+from wdsray.media.audio_video.segments import Segment, segment_of
 
 LONG = 128 << 10  # A shorter file costs less whole than in two requests.
 _HEAD = 4096
@@ -49,7 +49,8 @@ def excerpts(
         files.append(file := LazyBytes(member.size, partial(_range, fetch, member)))
         file.keep(0, head)
         with suppress(DataError):  # The decoder meets the same fault, and names it.
-            if (form := wav.layout(file)) and (segment := segment_of(audio, member.joined)):
+            segment = segment_of(audio, member.joined)
+            if segment != Segment() and (form := wav.layout(file)):
                 span = form.span(*segment.bounds(form.rate, form.frames))
                 if span.stop > span.start:
                     spans[number] = member.shard, member.offset + span.start, span.stop - span.start

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from wdsray.common.field_names import PLACE, suggestion
-from wdsray.errors import SampleError, examples
+from wdsray.errors import SampleError
 from wdsray.media.decoder import Decoder
 from wdsray.reader.collate import collate, pad
 from wdsray.reader.packing import PackedCollate
@@ -24,7 +24,7 @@ from wdsray.reader.steps import (
 )
 
 Collate = Callable[[list[Any]], Any]
-_COMPANIONS = (".rate", ".box")
+_COMPANIONS = (".rate", ".box", ".times", ".sound", ".sound.rate")
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,18 @@ class Recipe:
         return replace(self, steps=(*self.steps, step))
 
     @property
+    def decoders(self) -> list[Decoder]:
+        return [step.decoder for step in self.steps if isinstance(step, Decode)]
+
+    @property
+    def segment_columns(self) -> list[str]:
+        """The columns that say where each segment lies."""
+        return list(dict.fromkeys(name for one in self.decoders for name in one.columns))
+
+    @property
     def functions(self) -> list[Callable[[Any], Any]]:
         """The user's code in the steps."""
-        codecs = (step.decoder.codecs for step in self.steps if isinstance(step, Decode))
+        codecs = (decoder.codecs for decoder in self.decoders)
         maps = [step.function for step in self.steps if isinstance(step, Map)]
         return maps + [codec for named in codecs for codec in named.values()]
 
@@ -67,8 +76,7 @@ class Recipe:
     @property
     def draws(self) -> bool:
         """Whether the result may depend on a sample's seed."""
-        decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
-        return bool(self.functions) or any(decoder.draws for decoder in decoders)
+        return bool(self.functions) or any(decoder.draws for decoder in self.decoders)
 
     @cached_property
     def first_decoder(self) -> Decoder | None:
@@ -87,7 +95,9 @@ class Recipe:
                 needed = _with_sources({name for field in step.wanted for name in field.spellings})
             elif isinstance(step, Rename) and needed is not None:
                 renamed = (wanted for new, wanted in step.wanted.items() if new in needed)
-                needed |= {name for wanted in renamed for name in wanted.spellings}
+                needed |= _with_sources({name for wanted in renamed for name in wanted.spellings})
+            elif isinstance(step, Decode) and needed is not None:
+                needed |= {*step.counted}
         return None if needed is None else frozenset(needed)
 
     @property
@@ -112,13 +122,6 @@ class Recipe:
 
         Raises SampleError if a step before any `map` names a field that no sample has.
         """
-        decoders = (step.decoder for step in self.steps if isinstance(step, Decode))
-        if unjoined := [name for d in decoders for name in d.columns if name not in self.joined]:
-            raise SampleError(
-                f"decode() takes segments from {examples(unjoined)}, but the joined columns are "
-                f"{examples(self.joined, 12) or 'none'}",
-                "join() a table that has them, with duplicates='expand' for several in a file",
-            )
         names = dict.fromkeys([*PLACE, *stored], True)  # False for those that may not exist.
         seen: dict[str, bool] = {}
         for step in self.steps:
@@ -138,7 +141,7 @@ class Recipe:
 
 
 def _with_sources(names: Iterable[str]) -> set[str]:
-    """A rate comes from its recording, and a box from its image."""
+    """A companion comes from its field, as a rate does from its recording."""
     return {name.removesuffix(suffix) for name in names for suffix in ("", *_COMPANIONS)}
 
 

@@ -11,9 +11,12 @@ from wdsray.common.field_names import PLACE, FieldName, dotted
 from wdsray.common.generators import seed_all
 from wdsray.common.seeds import for_codecs
 from wdsray.common.walk import name_of
-from wdsray.errors import SampleError, WdsrayError, wrap_error
+from wdsray.errors import SampleError, WdsrayError, examples, wrap_error
 from wdsray.media.audio_video.audio import Waveform
+from wdsray.media.audio_video.decode_options import Audio
+from wdsray.media.audio_video.demuxing import NoSound
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
+from wdsray.media.audio_video.video import Clip
 from wdsray.media.crops.cropper import Boxed
 from wdsray.media.decoder import Decoder
 from wdsray.media.notices import note_rates
@@ -24,7 +27,8 @@ class Channels(list[bytes]):
     """The files of a field that has one for each channel, in order."""
 
 
-_UNDECODED = (type(None), bytes, Channels)
+_UNDECODED = (type(None), bytes, Channels, LazyBytes)
+_COMPOSITE = (Waveform, Boxed, Clip)  # Values that become several fields.
 
 
 @dataclass(slots=True)
@@ -53,14 +57,17 @@ class Context:
     waiting: Any = None
     rates: dict[str, int] | None = None
 
-    def accompany(self, suffix: str) -> None:
-        if suffix not in self.companions:
-            self.companions += (suffix,)
-
 
 @dataclass(frozen=True)
 class Decode:
+    """Decodes each field, and adds the fields that come with it, such as `<field>.rate`.
+
+    Attributes:
+        counted: The fields whose frames a chunk counts. They place the chunk in the other fields.
+    """
+
     decoder: Decoder
+    counted: tuple[str, ...] = ()
     text = "decode()"
 
     def __call__(self, sample: Any, context: Context) -> Any:
@@ -69,39 +76,103 @@ class Decode:
             return tuple(decoded[place] for place in range(len(sample)))
         if self.decoder.codecs and not context.seeded:
             seed_all(for_codecs(context.seed), context.generators)
+        fields = _fields(sample, "decode")
+        if self.decoder.columns and not context.joined.keys().isdisjoint(self.decoder.columns):
+            self._check_segments(_stored(fields, context))
+        restated = self._restated(_stored(fields, context), context.joined) if self.counted else {}
         decoded = {}
-        for name, value in _fields(sample, "decode").items():
+        for name, value in fields.items():
             if (kind := type(value)) is bytes or kind is Channels or kind is LazyBytes:
                 field = context.stored_as.get(name) or str(name)
+                joined = restated.get(field, context.joined)
                 try:
                     if kind is Channels:
-                        value = self.decoder.stack(field, value, context.seed, name, context.joined)
+                        value = self.decoder.stack(field, value, context.seed, name, joined)
                     elif context.transformed and name in context.transformed:
                         value = context.transformed.pop(name)
                     elif decode := self.decoder.for_field(field, name):
-                        value = decode(value, context.seed, context.joined)
+                        value = decode(value, context.seed, joined)
                 except Exception as error:
-                    raise wrap_error(error, "decoding", field) from None
+                    if not self._is_spared(error, field, fields, context):
+                        raise wrap_error(error, "decoding", field) from None
                 if field != name and value is not sample[name] and kind_of(str(name)):
                     context.stored_as.pop(name, None)  # From here on, its own name gives its type.
-                if type(value) is Waveform:
-                    decoded[name], decoded[f"{name}.rate"] = value.samples, value.rate
-                    context.rates = {**(context.rates or {}), field: value.rate}
-                    context.accompany(".rate")
-                    continue
-                if type(value) is Boxed:
-                    decoded[name], decoded[f"{name}.box"] = value
-                    context.accompany(".box")
+                if type(value) in _COMPOSITE:
+                    decoded |= _unpacked(name, value, field, context)
                     continue
             decoded[name] = value
         return decoded
+
+    def _is_spared(self, error: Exception, field: str, sample: Any, context: Context) -> bool:
+        """A silent video stays bytes if `audio=` has a recording beside it to apply to."""
+        if not isinstance(error, NoSound) or self.decoder.video or kind_of(field) != "video":
+            return False
+        return any(kind_of(context.stored_as.get(name) or str(name)) == "audio" for name in sample)
+
+    def _check_segments(self, stored: Mapping[str, Any]) -> None:
+        """Refuse a segment that would cut nothing, and leave a file whole."""
+        options = filter(None, map(self.decoder.option_for, stored))
+        if any(option.columns for option in options):
+            return
+        for field, data in stored.items():
+            if data is not None and kind_of(field) in ("audio", "video", None):
+                raise SampleError(
+                    f"the segment that {examples(self.decoder.columns)} give cuts no field",
+                    "Audio() cuts recordings and Video() videos, if their extensions are known "
+                    "and no codec of yours takes them. Check which of the two has the columns",
+                    field=field,
+                )
+
+    def _restated(self, stored: Mapping[str, Any], joined: Mapping[str, Any]) -> dict[str, Any]:
+        """For the fields whose own frames are not counted, joined values that give seconds."""
+        present = {field: data for field, data in stored.items() if data is not None}
+        counted = next((field for field in self.counted if field in present), None)
+        others = [
+            field
+            for field in present
+            if (option := self.decoder.option_for(field))
+            if field != counted or (kind_of(field) == "video" and isinstance(option, Audio))
+        ]
+        if not others:
+            return {}
+        if counted is None:
+            problem = f"chunk() counts the frames of {examples(self.counted)}, which is not there"
+            raise SampleError(problem, "keep that field until decode()", field=others[0])
+        data = present[counted][0] if type(present[counted]) is Channels else present[counted]
+        try:
+            return dict.fromkeys(others, self.decoder.chunk_in_seconds(counted, data, joined))
+        except Exception as error:
+            raise wrap_error(error, "decoding", counted) from None
+
+
+def _stored(sample: Mapping[Any, Any], context: Context) -> dict[str, Any]:
+    """The fields that are not decoded yet, by their stored names. None was not fetched."""
+    fields = ((name, data) for name, data in sample.items() if type(data) in _UNDECODED)
+    return {context.stored_as.get(name) or str(name): data for name, data in fields}
+
+
+def _unpacked(name: Any, value: Any, field: str, context: Context) -> dict[Any, Any]:
+    """A decoded field and its companions."""
+    companions: dict[str, Any] = {}
+    if type(value) is Clip:
+        value, companions[".times"], sound = value
+        if sound:
+            companions[".sound"], companions[".sound.rate"] = sound
+            context.rates = {**(context.rates or {}), f"{field}.sound": sound.rate}
+    if type(value) is Waveform:
+        value, companions[".rate"] = value
+        context.rates = {**(context.rates or {}), field: companions[".rate"]}
+    if type(value) is Boxed:
+        value, companions[".box"] = value
+    context.companions = tuple(dict.fromkeys([*context.companions, *companions]))
+    return {name: value} | {f"{name}{suffix}": one for suffix, one in companions.items()}
 
 
 @dataclass(frozen=True)
 class Select:
     """Keeps the wanted fields, each under its first name; None stands for an absent one.
 
-    A decoded field keeps its rate or its box.
+    A decoded field keeps its companions, such as its rate or its box.
     """
 
     wanted: tuple[FieldName, ...]
@@ -132,7 +203,7 @@ class Select:
 
 @dataclass(frozen=True)
 class Rename:
-    """Renames all at once, so that two fields can swap names. A rate or a box goes along."""
+    """Renames all at once, so that two fields can swap names. Companions go along."""
 
     wanted: Mapping[str, FieldName]
 

@@ -69,7 +69,7 @@ def _font() -> tuple[Any, str]:
 
 def _picture(stored: dict[str, Any], limits: Limits) -> Image.Image:
     decoder = Decoder(limits=limits, video=Video(frames=1))
-    [pixels] = apply([Decode(decoder)], stored, 0, {}).values()
+    pixels, *_ = apply([Decode(decoder)], stored, 0, {}).values()
     if kind_of(*stored) == "video":
         return thumbnail(pixels[0], _SIDE)
     if pixels.dtype == np.uint8 and type(*stored.values()) is bytes and pixels.shape[2:] == (4,):

@@ -30,7 +30,7 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
     """
     from wdsray.common.progress import progress
     from wdsray.image import CenterCrop
-    from wdsray.media.audio_video.decode_options import Video
+    from wdsray.media.audio_video.decode_options import Audio, Video
     from wdsray.media.decoder import Decoder
     from wdsray.pipeline.planner import Planner
     from wdsray.tools.problems import Problems
@@ -40,11 +40,12 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
     planner = Planner(samples._pipeline)
     leaves, total, good = planner.metadata.leaves, planner.order.length(0), 0
     # Each frame is shrunk as soon as it is decoded, so that a long video takes little memory.
-    video = Video(frames=None, image=CenterCrop(1)) if find_spec("av") else None
+    video = Video(frames=None, image=CenterCrop(1).nearest()) if find_spec("av") else None
+    audio = Audio() if video else None  # For a video's container that holds only sound.
     if total:
         with progress("Verifying", total, "samples") as advance:
             known, done = len(problems), 0
-            decoded = samples.decode(allow_pickle=allow_pickle, video=video)
+            decoded = samples.decode(allow_pickle=allow_pickle, audio=audio, video=video)
             for good, _ in enumerate(decoded.map(_discard), 1):
                 if good % 64 == 0:
                     before, done = done, good + len(problems) - known

@@ -51,7 +51,7 @@ Data = bytes | LazyBytes
 def as_file(data: Data) -> Iterator[Any]:
     """A file for a C library. The library would hide a failed fetch, so that is raised on exit."""
     if isinstance(data, bytes):
-        yield io.BytesIO(data)
+        yield _MemoryFile(data)
         return
     file = _LazyFile(data)
     try:
@@ -59,6 +59,12 @@ def as_file(data: Data) -> Iterator[Any]:
     finally:
         if file.failure:
             raise file.failure from None
+
+
+class _MemoryFile(io.BytesIO):
+    def seek(self, offset: int, whence: int = 0) -> int:
+        """A damaged header may point before the start, and soundfile would print the error."""
+        return super().seek(offset if whence else max(offset, 0), whence)
 
 
 class _LazyFile(io.RawIOBase):

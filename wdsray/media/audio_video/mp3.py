@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from wdsray.media.audio_video.lazy_bytes import Data
 from wdsray.media.notices import notice
 from wdsray.media.values import damaged
 
@@ -30,11 +31,14 @@ _BITRATES = {
 
 
 class Counted(NamedTuple):
-    """A stream whose first `lead` samples are to be dropped, and the `length` of the rest."""
+    """A stream whose first `lead` samples are to be dropped, and the `length` of the rest.
+
+    The length is None if the stream states it.
+    """
 
     data: bytes
     lead: int
-    length: int
+    length: int | None
 
 
 class _Header(NamedTuple):
@@ -44,8 +48,22 @@ class _Header(NamedTuple):
     kind: tuple[int, int, bool]  # Layer, rate, and whether it is mono.
 
 
-def counted(data: bytes) -> Counted | None:
-    """The stream in a form that libsndfile reads to its end; None if it states its own length."""
+def tags_end(data: Data) -> int:
+    """Where a file goes on after the ID3 tags at its start, which any format may have."""
+    at = 0
+    while (head := data[at : at + 10]).startswith(b"ID3") and _START.match(head):
+        at += _tag_size(head)
+    return at
+
+
+def has_frames(data: bytes) -> bool:
+    """Whether most of it, tags and padding aside, is MPEG audio."""
+    size = sum(header.size for _, header in _frames(data))
+    return 2 * size > len(data[tags_end(data) :].strip(b"\0"))
+
+
+def counted(data: bytes) -> Counted:
+    """The stream from its first frame, in a form that libsndfile reads to its end."""
     found = list(_frames(data))
     is_cut = bool(found) and found[-1][0] + found[-1][1].size > len(data)
     if is_cut:
@@ -62,7 +80,7 @@ def counted(data: bytes) -> Counted | None:
         if int.from_bytes(tag[4:8]) & 1 and int.from_bytes(tag[8:]) >= len(frames):
             if is_cut and int.from_bytes(tag[8:]) > len(frames):
                 raise damaged("MP3 audio", "it is cut short inside a frame")
-            return None
+            return Counted(data[found[0][0] :], 0, None)
     if is_cut:
         notice(
             "An MP3 file that states no length ends inside a frame, and is read up to there. "
@@ -82,13 +100,17 @@ def _frames(data: bytes) -> Iterator[tuple[int, _Header]]:
     while match := _START.search(data, at):
         at = match.start()
         if match[0].startswith(b"ID3"):
-            at += 10 + sum(byte << 7 * n for n, byte in enumerate(match[0][:5:-1]))
+            at += _tag_size(match[0])
         elif not _begins_run(data, at):
             at += 1
         else:
             while header := _header(data[at : at + 4]):
                 yield at, header
                 at += header.size
+
+
+def _tag_size(head: bytes) -> int:
+    return 10 + sum(byte << 7 * n for n, byte in enumerate(head[:5:-1]))
 
 
 def _begins_run(data: bytes, at: int) -> bool:

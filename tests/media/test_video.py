@@ -69,6 +69,14 @@ def test_other_containers_are_decoded_and_have_columns(stored, field, form, code
     assert facts(samples, field, "duration", "frames", "width") == pytest.approx([1, 25, 64])
 
 
+def test_a_timestamp_named_ts_is_no_video(stored, tmp_path):
+    assert stored(ts=b"1700000000").decode(video=ALL, audio=Audio())[0]["ts"] == b"1700000000"
+    sound = stored(mov=film(3, "mov", sound=tone(99))).decode(audio=Audio())[0]
+    wdsray.write([{**sound, "ts": 1700000000}], tmp_path)
+    again = wdsray.read(tmp_path).decode()[0]
+    assert_same((again["mov.wav"], again["ts.json"]), (tone(99), 1700000000))
+
+
 def test_a_segment_of_tidy_h264_is_found_by_seeking():
     data, fetched = film(3000, options={"g": "25", "preset": "ultrafast", "crf": "5"}), []
 

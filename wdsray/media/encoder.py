@@ -18,7 +18,7 @@ from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.media import array_files, values
 from wdsray.media.audio_video.audio import Waveform
-from wdsray.media.audio_video.audio_encoding import encode_audio
+from wdsray.media.audio_video.audio_encoding import WRITTEN, encode_audio
 from wdsray.media.imaging.image_encoding import encode_image
 
 
@@ -59,6 +59,15 @@ def encode(field: str, value: Any, *, rate: int | None = None) -> bytes:
             f"this {type(value).__name__} would not read back from .{extension}: {error}",
             "convert the value in map(), or rename the field to an extension that can hold it",
         ) from error
+
+
+def needs_other_extension(field: str, value: Any, rate: int | None) -> bool:
+    """Whether it is sound from a format that is only read, or a value under "ts", a timestamp."""
+    extension = field.lower().rpartition(".")[2]
+    if isinstance(value, bytes | bytearray | memoryview) or extension in WRITTEN:
+        return False
+    is_media = values.KINDS.get(extension) in ("audio", "video")
+    return (is_media and rate is not None) or extension == "ts"
 
 
 def _is_pil(value: Any) -> bool:

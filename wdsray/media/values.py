@@ -30,7 +30,7 @@ KINDS = {
         "safetensors": "safetensors",
         "pth": "pth pt",
         "image": "jpg jpeg jpe jfif jp2 png apng webp tif tiff ppm pgm pbm pnm bmp tga gif avif",
-        "audio": "wav flac mp3 ogg oga opus m4a m4b aac mka weba wma aif aiff caf ac3 amr",
+        "audio": "wav flac mp3 ogg oga opus m4a m4b aac mka weba wma aif aiff caf ac3",
         "video": "mp4 m4v mov 3gp 3g2 mkv webm avi mpg mpeg vob ts mts m2ts flv wmv asf ogv",
     }.items()
     for extension in extensions.split()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,7 +93,7 @@ class Decode:
                     elif decode := self.decoder.for_field(field, name):
                         value = decode(value, context.seed, joined)
                 except Exception as error:
-                    if not self._is_spared(error, field, fields, context):
+                    if not self._stays_bytes(error, field, value, _stored(fields, context)):
                         raise wrap_error(error, "decoding", field) from None
                 if field != name and value is not sample[name] and kind_of(str(name)):
                     context.stored_as.pop(name, None)  # From here on, its own name gives its type.
@@ -103,11 +103,14 @@ class Decode:
             decoded[name] = value
         return decoded
 
-    def _is_spared(self, error: Exception, field: str, sample: Any, context: Context) -> bool:
-        """A silent video stays bytes if `audio=` has a recording beside it to apply to."""
-        if not isinstance(error, NoSound) or self.decoder.video or kind_of(field) != "video":
+    def _stays_bytes(self, error: Exception, field: str, data: Any, stored: Iterable[str]) -> bool:
+        """Whether a field that is named like a video, and does not decode, was not meant to."""
+        if not isinstance(error, SampleError) or kind_of(field) != "video":
             return False
-        return any(kind_of(context.stored_as.get(name) or str(name)) == "audio" for name in sample)
+        if isinstance(error, NoSound):  # Then `audio=` is for a recording beside it.
+            return not self.decoder.video and "audio" in map(kind_of, stored)
+        is_text = type(data) is bytes and b"\0" not in data and bool(data)
+        return is_text and field.rpartition(".")[2] == "ts"  # A timestamp, or TypeScript.
 
     def _check_segments(self, stored: Mapping[str, Any]) -> None:
         """Refuse a segment that would cut nothing, and leave a file whole."""

@@ -15,7 +15,7 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints, by_label
 from wdsray.errors import DataError, WdsrayError
 from wdsray.media import metadata
-from wdsray.media.audio_video.decode_options import Video
+from wdsray.media.audio_video.decode_options import Audio, Video
 from wdsray.media.decoder import Decoder
 from wdsray.media.values import NeedsPickle, kind_of
 from wdsray.pipeline.planner import Planner
@@ -64,7 +64,9 @@ class Inventory:
     def fields(self, allow_pickle: bool) -> dict[str, Any]:
         """Each field's type and sizes, its first value, and the samples that lack it."""
         leaf, problems, described = self._leaf, self.problems, {}
-        decoder = Decoder(allow_pickle=allow_pickle, limits=self._limits, video=Video(frames=1))
+        decoder = Decoder(
+            allow_pickle=allow_pickle, limits=self._limits, audio=Audio(), video=Video(frames=1)
+        )
         decode = Decode(decoder)
         channels = {name: own for one in leaf.catalogs for name, own in one.channels.items()}
         for number, (name, found) in enumerate(self._fields.items()):
@@ -145,7 +147,11 @@ def _stored(planner: Planner, ids: Ints, problems: Problems) -> Iterator[tuple[i
 def _example(decode: Decode, name: str, sample: dict[str, Any], problems: Problems) -> str:
     try:
         decoded = apply([decode], {name: sample[name]}, 0, {})
-        if kind_of(name) == "video" and isinstance(data := sample[name], bytes):
+        if (
+            kind_of(name) == "video"
+            and isinstance(data := sample[name], bytes)
+            and f"{name}.times" in decoded
+        ):
             frames, seconds = (
                 metadata.extract(name, data, (fact,), decode.decoder.limits)
                 for fact in ("frames", "duration")

@@ -14,7 +14,7 @@ from uuid import UUID
 from wdsray.columns.indexed import ShardSource
 from wdsray.common.field_names import PLACE
 from wdsray.errors import DataError, WdsrayError, wrap_error
-from wdsray.media.encoder import encode
+from wdsray.media.encoder import encode, needs_other_extension
 from wdsray.media.values import kind_of
 from wdsray.reader.result import BatchResult
 from wdsray.reader.steps import Channels, Context, Decode, Map
@@ -115,8 +115,10 @@ def _files(
         field, was = str(name), stored_as.get(name, "")
         if name in columns:
             field, value = _NOT_IN_NAMES.sub("_", field), _cell(value)
-        if not (_is_label_or_text(field, value) if name in columns else _has_type(field)):
-            field += _extension(value, was, sample.get(f"{name}.rate"))
+        rate = sample.get(f"{name}.rate")
+        is_typed = _has_type(field) and not needs_other_extension(field, value, rate)
+        if not (_is_label_or_text(field, value) if name in columns else is_typed):
+            field += _extension(value, was, rate)
         elif was and isinstance(value, _BYTES | Channels):
             field = _typed_like(was, field)
         named[name] = field, value

@@ -10,12 +10,13 @@ from wdsray.errors import SampleError, require
 from wdsray.media.audio_video import ogg, wav
 
 _LOSSY = {"mp3": ("MP3", "MPEG_LAYER_III"), "ogg": ("OGG", "VORBIS"), "opus": ("OGG", "OPUS")}
+WRITTEN = ("wav", "flac", *_LOSSY)
 _WRITE_FRAMES = 1 << 16  # libvorbis takes stack space in proportion to one write
 
 
 def encode_audio(extension: str, samples: np.ndarray, rate: int | None) -> bytes:
     """Float or int16 samples, (frames,) or (frames, channels). ValueError if they cannot fit."""
-    if extension not in ("wav", "flac", *_LOSSY):
+    if extension not in WRITTEN:
         raise ValueError("audio is written only as wav, flac, mp3, ogg or opus")
     if rate is None or not 0 < rate < 2**31 or rate != int(rate):
         raise SampleError(

@@ -49,7 +49,10 @@ class _Orientation(NamedTuple):
 
     @classmethod
     def of(cls, frame: Any) -> _Orientation:
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        from av.sidedata.sidedata import SideDataContainer
+
+        # `frame.side_data` would make a cycle that keeps the frame's pixels.
+        if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
             return cls()
         (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
         down, across = (b, c) if abs(b) > abs(a) else (d, a)

@@ -75,10 +75,17 @@ def cache_of(shard, index, column=None, summary=None, **rule):
     return shard.parent / "index"
 
 
-@pytest.mark.parametrize(("version", "jobs"), [(1, 2), (2, 0)])
-def test_a_stored_cache_is_used_if_it_is_current_and_else_built_again(tmp_path, version, jobs):
+@pytest.mark.parametrize(
+    ("files", "jobs"),
+    [
+        ("1.index 1.column 1.json", 2),
+        ("2.index 2.column 2.json", 1),
+        ("2.index 3.column 2.json", 0),
+    ],
+)
+def test_a_stored_cache_is_used_if_it_is_current_and_else_built_again(tmp_path, files, jobs):
     shard, built = Path(write_shards(tmp_path, numbered(2), 1), "part-000.tar"), []
-    folder = cache_of(shard, *(f"{version}.{kind}" for kind in ("index", "column", "json")))
+    folder = cache_of(shard, *files.split())
     for _ in range(2):  # The second time, nothing more is built.
         catalog, _ = catalog_of(shard, ["cls"], built, index_dir=folder)
         assert payloads(catalog) == {"s00000": [b"0", b"text 0"], "s00001": [b"1", b"text 1"]}

@@ -1,6 +1,7 @@
 """Resampling, and segments of long recordings."""
 
 import datetime
+import gc
 import io
 import json
 import struct
@@ -27,6 +28,10 @@ from wdsray.media.decoder import Decoder
 from wdsray.media.encoder import encode
 
 SEGMENTS = Audio(start="start", duration="duration")
+
+
+def teardown_module():
+    gc.collect()  # PyAV's resamplers own threads, and a forked child hangs if it collects one.
 
 
 def sound(samples, form="WAV", subtype=None, rate=16000):

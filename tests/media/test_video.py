@@ -1,5 +1,6 @@
 """Videos as users have them, through the public API."""
 
+import gc
 from fractions import Fraction
 
 import av
@@ -22,6 +23,10 @@ from wdsray.media.decoder import Decoder
 
 ALL = Video(frames=None)
 FASTSTART = {"movflags": "faststart"}
+
+
+def teardown_module():
+    gc.collect()  # PyAV's resamplers own threads, and a forked child hangs if it collects one.
 
 
 @pytest.fixture

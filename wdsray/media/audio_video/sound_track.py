@@ -115,10 +115,6 @@ def _decoding(data: Data) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
 
 def _samples(frame: Any) -> np.ndarray:
     """float32 with full scale at 1: (frames,) or (frames, channels)."""
-    if frame.format.is_planar and frame.layout.nb_channels >= 8:
-        from av import AudioResampler  # PyAV miscounts the planes of such a frame.
-
-        [frame] = AudioResampler(frame.format.packed).resample(frame)
     stored = frame.to_ndarray()
     values = (stored.T if frame.format.is_planar else stored).astype(np.float32, order="C")
     if stored.dtype.kind != "f":

@@ -52,7 +52,7 @@ class _Orientation(NamedTuple):
         from av.sidedata.sidedata import SideDataContainer
 
         # `frame.side_data` would make a cycle that keeps the frame's pixels.
-        if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+        if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
             return cls()
         (a, b), (c, d) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].tolist()
         down, across = (b, c) if abs(b) > abs(a) else (d, a)

@@ -1,6 +1,7 @@
 """Any segment, clip or set of pieces of a video equals that part of a decode from the start."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from itertools import pairwise
 
@@ -92,4 +93,6 @@ def check(rng, data):
 @pytest.mark.parametrize("seed", range(len(KINDS)), ids=["-".join(kind) for kind in KINDS])
 def test_parts_equal_a_decode_from_the_start(seed):
     rng = random.Random(seed)
-    check(rng, any_film(rng, *KINDS[seed]))
+    with ThreadPoolExecutor(1) as thread:  # SVT-AV1 gives its caller real-time priority for good.
+        data = thread.submit(any_film, rng, *KINDS[seed]).result()
+    check(rng, data)

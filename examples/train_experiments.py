@@ -36,10 +36,10 @@ def main(argv: list[str] | None = None) -> None:
     crop = wdsray.image.CenterCrop(args.size, depth="keep" if args.deep else 8)
     pairs = samples.where(args.label, list(classes)).to_tuple(args.image, args.label)
     pairs = pairs.decode(image=crop).map(
-        lambda pair: (
-            np.atleast_3d(pair[0]).transpose(2, 0, 1).astype(np.float32),
-            classes[pair[1]],
-        )
+        lambda pair: {
+            "image": np.atleast_3d(pair[0]).transpose(2, 0, 1).astype(np.float32),
+            "label": classes[pair[1]],
+        }
     )
 
     # Hold out whole experiments, unless there are too few of them.
@@ -57,12 +57,14 @@ def main(argv: list[str] | None = None) -> None:
             return part.shuffle().batch_by(args.group, size=args.batch_size)
         return part.shuffle().batch(args.batch_size)
 
-    channels = len(pairs[0][0])
+    channels = len(pairs[0]["image"])
     # Without running statistics, this uses the batch's own in testing too.
     standardise = nn.BatchNorm2d(channels, eps=1e-12, affine=False, track_running_stats=False)
     model = nn.Sequential(standardise, network(channels, len(classes)))
     where = {"workers": args.workers, "gpu": args.gpu, "storage": args.storage, "restarts": 1}
-    metrics = launch.fit(train_loop, model, batches(train), batches(test), args.epochs, **where)
+    launch.connect()
+    datasets = {"train": batches(train).to_ray(), "test": batches(test).to_ray()}
+    metrics = launch.fit(train_loop, model, args.epochs, datasets=datasets, **where)
     held_out = f"held-out {'experiments' if by else 'samples'}"
     print(f"Accuracy on {held_out}: {metrics['accuracy']:.1%} of {metrics['tested']:,} samples")
 

@@ -15,6 +15,7 @@ import ray.data
 import tifffile
 from PIL import Image
 
+import wdsray
 from tests.support import trainers
 from tests.support.datasets import SHARED, image_bytes, needs_shared, screen, write_shards
 
@@ -61,12 +62,12 @@ def generic_batches(examples, monkeypatch):
     """Give train_experiments.py some options, and get the batches it would train and test on."""
     demo, found = importlib.import_module("train_experiments"), []
 
-    def fit(loop, model, train, test, epochs, **_):
-        for batches in (train, test):
-            with batches.loader(local=True) as loader:
-                for images, labels in loader:
-                    assert model(images).isfinite().all()
-                    found.append((loader.info.keys, images, labels))
+    def fit(loop, model, epochs, datasets, **_):
+        for batches in datasets.values():
+            with batches.loader() as loader:
+                for batch in loader:
+                    assert model(batch["image"]).isfinite().all()
+                    found.append((loader.info.keys, batch["image"], batch["label"]))
         return {"accuracy": 0, "tested": 0}
 
     def generic_batches(*arguments):
@@ -74,6 +75,7 @@ def generic_batches(examples, monkeypatch):
         return found
 
     monkeypatch.setattr(demo.launch, "fit", fit)
+    monkeypatch.setattr(wdsray.Batches, "to_ray", lambda batches: batches)
     return generic_batches
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+from tests.support.datasets import numbered, write_shards
 from tests.test_docs import PAGES, ROOT, blocks
 
 
@@ -49,3 +50,14 @@ def test_every_module_imports_and_has_a_name_of_its_own():
     assert len({path.stem for path in files}) == len(files)
     for path in files:  # mypy is told to pass over modules that it cannot find.
         importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+
+
+def test_loading_imports_neither_pandas_nor_ray(tmp_path):
+    folder = write_shards(tmp_path, numbered(40), 2)
+    program = f"""
+import sys, wdsray
+samples = wdsray.read({folder!r}).window(16).shuffle().decode().map(lambda _: " ".join(sys.modules))
+print(*(batch[-1] for batch in samples.batch(8).loader(format="numpy")), *sys.modules)
+"""
+    modules = set(run(sys.executable, "-c", program).split())
+    assert "pyarrow" in modules and not {"pandas", "ray", "torch"} & modules

@@ -26,7 +26,7 @@ from wdsray.plan.window import WindowStep
 from wdsray.reader.failures import Failures, Policy
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.resources import Readers
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 from wdsray.workers import jobs as workers
 
 Work = Callable[[Any], Any]
@@ -148,8 +148,8 @@ class IndexedSource:
         self.catalog = self.open(self.leaf)
         self.catalogs, self.fields = [self.catalog], dict(self.catalog.summary.fields)
         self.stored_rows = self.rows = Rows(self.catalog)
-        label = pa.scalar(self.source, pa.string())
-        self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label, len(rows)))
+        label = partial(pa.scalar, self.source, pa.string())
+        self.rows.columns["__source__"] = Column(lambda rows: pa.repeat(label(), len(rows)))
         self.rows.columns[PARENT] = self.rows.column("__key__")
         self.versions: list[str] = []
         self._segments.add(self.rows, self.fields)
@@ -186,8 +186,8 @@ class IndexedSource:
     ) -> Results:
         """Do jobs on some shards of `leaf`, wherever the work runs."""
         remote = not all(leaf.shards.storage.is_local(shard.url) for shard in shards)
-        where = {"shards": shards, "remote": remote, "readers": self.leaf.readers}
-        return workers.run(label, work, jobs, local=self._local, **where)  # type: ignore[arg-type]
+        readers = self.leaf.readers
+        return workers.run(label, work, jobs, remote=remote, readers=readers, local=self._local)
 
     @property
     def table_digests(self) -> list[str]:

@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 from wdsray.columns.indexed import IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.columns.read_rows import Side
+from wdsray.common import arrow
 from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds
 from wdsray.plan.selection import ROW_BITS, ROW_MASK, Selection
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import Attached, ReadRequest
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 
 
 def request_for(
@@ -43,11 +44,11 @@ def request_for(
         parts.append(part)
     samples = pa.concat_batches(parts)
     if len(parts) > 1:
-        samples = samples.take(inverse([places for _, _, places in groups]))
-    samples = samples.append_column("leaf", pa.array(selection.ids >> ROW_BITS))
-    samples = samples.append_column("seed", pa.array(seeds))
+        samples = arrow.take(samples, inverse([places for _, _, places in groups]))
+    samples = samples.append_column("leaf", arrow.from_numbers(selection.ids >> ROW_BITS))
+    samples = samples.append_column("seed", arrow.from_numbers(seeds))
     joined: dict[tuple[int | None, str], pa.Array] = {
-        (None, f"__{name}__"): pa.array(mark) for name, mark in selection.marks.items()
+        (None, f"__{name}__"): arrow.from_numbers(mark) for name, mark in selection.marks.items()
     }
     for leaf, _, _ in groups:
         number = metadata.leaves.index(leaf)
@@ -65,8 +66,8 @@ def _with(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
 
 def _renumbered(rows: pa.RecordBatch, listed: list[Shard], used: list[Shard]) -> pa.RecordBatch:
     """The rows with `shard` counting in `used`, to which their shards are appended."""
-    numbers, renumbered = np.unique(rows["shard"].to_numpy(), return_inverse=True)
-    rows = _with(rows, "shard", pa.array(renumbered + len(used)))
+    numbers, renumbered = np.unique(arrow.numbers(rows["shard"]), return_inverse=True)
+    rows = _with(rows, "shard", arrow.from_numbers(renumbered + len(used)))
     used += [listed[number] for number in numbers.tolist()]
     return rows
 
@@ -90,10 +91,10 @@ def _attached(
             )
         samples = _only(side.catalog.locate(rows, neighbours), side)
         samples = _renumbered(samples, side.catalog.shards, shards)
-        samples = _with(samples, "key", request.samples["key"].take(own))
+        samples = _with(samples, "key", arrow.take(request.samples["key"], own))
         for name in ("leaf", "seed"):
-            samples = samples.append_column(name, request.samples[name].take(own))
-        joined = {name: column.take(own) for name, column in request.joined.items()}
+            samples = samples.append_column(name, arrow.take(request.samples[name], own))
+        joined = {name: arrow.take(column, own) for name, column in request.joined.items()}
         yield Attached(side.storage, own, ReadRequest(shards, samples, joined, np.ones_like(own)))
 
 
@@ -116,7 +117,7 @@ def _only(rows: pa.RecordBatch, side: Side) -> pa.RecordBatch:
     lists = rows["members"]
     keep = pc.is_in(lists.values.field("field"), pa.array(side.fields))
     before = np.append(0, np.cumsum(keep.to_numpy(zero_copy_only=False)))
-    offsets = pa.array(before[lists.offsets.to_numpy()], pa.int32())
+    offsets = pa.array(before[arrow.numbers(lists.offsets)], pa.int32())
     return _with(
         rows, "members", pa.ListArray.from_arrays(offsets, lists.values.filter(keep), lists.type)
     )

@@ -24,6 +24,22 @@ _JSON = pa.large_binary()
 _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.large_string()}
 
 
+# `pa.array`, `take` and `to_numpy` import pandas, which would cost each worker and the first batch
+# a third of a second. So indexing, requests and the reader use these three.
+def from_numbers(values: np.ndarray) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, data])
+
+
+def numbers(array: pa.Array) -> np.ndarray:
+    """A read-only view of numbers without gaps."""
+    return np.from_dlpack(array)
+
+
+def take(rows: Any, places: np.ndarray) -> Any:
+    return rows.take(from_numbers(places))
+
+
 def from_python(values: Sequence[Any]) -> pa.Array:
     """An array for values that came from samples."""
     kinds = {type(value) for value in values} - {type(None)}

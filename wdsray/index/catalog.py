@@ -152,28 +152,31 @@ class Catalog:
             bad[int(self.starts[number]) + local] = error.at(shard=self.shards[number].name)
         return part.values
 
-    def locate(self, rows: Ints, reach: Ints | None) -> pa.RecordBatch:
-        """The rows of the index, with each one's `shard`, and `reach` turned into bytes."""
+    def locate(self, rows: Ints, neighbours: Ints | None) -> pa.RecordBatch:
+        """The rows of the index, with each one's `shard`, and `neighbours` turned into bytes."""
         if 0 < len(self._rule.selected) < len(self._labels):
-            reach = None  # The bytes around a sample hold the channels that are not to be fetched.
+            neighbours = (
+                None  # The bytes around a sample hold the channels that are not to be fetched.
+            )
 
         def in_shard(number: int, local: Ints, places: Ints | slice) -> pa.RecordBatch:
-            if reach is None:
-                return self._files.rows(number, local).take(local)
+            if neighbours is None:
+                return arrow.take(self._files.rows(number, local), local)
             count = self.summary.counts[number]
-            first, last = np.clip(reach[places] - self.starts[number], 0, count - 1).T
+            first, last = np.clip(neighbours[places] - self.starts[number], 0, count - 1).T
             index = self._files.rows(number, np.concatenate([local, first, last]))
-            bounds, members = index["members"].offsets.to_numpy(), index["members"].values
-            offsets, sizes = members.field("offset").to_numpy(), members.field("size").to_numpy()
+            bounds, members = arrow.numbers(index["members"].offsets), index["members"].values
+            offsets, sizes = (arrow.numbers(members.field(name)) for name in ("offset", "size"))
             final = bounds[last + 1] - 1
-            found = index.take(local).append_column("start", pa.array(offsets[bounds[first]]))
-            return found.append_column("stop", pa.array(offsets[final] + sizes[final]))
+            starts, stops = offsets[bounds[first]], offsets[final] + sizes[final]
+            found = arrow.take(index, local).append_column("start", arrow.from_numbers(starts))
+            return found.append_column("stop", arrow.from_numbers(stops))
 
         found = self._gather(rows, None, in_shard, pa.concat_batches)
-        if reach is None:
-            nowhere = pa.array(np.zeros(len(rows), np.int64))
+        if neighbours is None:
+            nowhere = arrow.from_numbers(np.zeros(len(rows), np.int64))
             found = found.append_column("start", nowhere).append_column("stop", nowhere)
-        return found.append_column("shard", pa.array(self.shard_of(rows)))
+        return found.append_column("shard", arrow.from_numbers(self.shard_of(rows)))
 
     def _gather(
         self,
@@ -187,4 +190,6 @@ class Catalog:
         self._files.download((number for number, _ in groups), column)
         parts = [take(n, rows[places] - self.starts[n], places) for n, places in groups]
         joined = concat(parts)
-        return joined.take(inverse([places for _, places in groups])) if len(parts) > 1 else joined
+        if len(parts) < 2:
+            return joined
+        return arrow.take(joined, inverse([places for _, places in groups]))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from wdsray.common import arrow
 from wdsray.errors import DataError, ShardError
 from wdsray.index import column_parts
 from wdsray.index.folder import IndexFolder
@@ -108,7 +109,7 @@ def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
         index.validate()
     except ValueError:
         return None  # It is damaged, of another version or another tool's, so the shard is scanned.
-    sizes = np.from_dlpack(index.rows["members"].values.field("size"))
+    sizes = arrow.numbers(index.rows["members"].values.field("size"))
     if index.facts.get("size") != shard.size or sizes.max(initial=0) > shards.limits.member_bytes:
         return None
     offsets, lengths = np.array(edge_ranges(shard.size)).T

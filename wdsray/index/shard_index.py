@@ -13,6 +13,7 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 
+from wdsray.common import arrow
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError
 from wdsray.index.tar.grouping import group
@@ -111,7 +112,7 @@ class ShardIndex:
             self._checker.check(rows)
         if rows is None:
             self.rows.validate(full=True)
-            offset, size, channel = map(_numbers, self.rows["members"].values.flatten()[1:])
+            offset, size, channel = map(arrow.numbers, self.rows["members"].values.flatten()[1:])
             if (offset < 0).any() or (size < 0).any() or (channel < -1).any():
                 raise ValueError("not a usable wdsray index: a number in it is negative")
 
@@ -147,11 +148,11 @@ def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
     starts = np.flatnonzero(np.diff(sample, prepend=-1))
     members = [
         _strings(grouping.fields, field),
-        _array(np.fromiter(tar.offsets, np.int64)[position]),
-        _array(np.fromiter(tar.sizes, np.int64)[position]),
-        _array(channel),
+        arrow.from_numbers(np.fromiter(tar.offsets, np.int64)[position]),
+        arrow.from_numbers(np.fromiter(tar.sizes, np.int64)[position]),
+        arrow.from_numbers(channel),
     ]
-    bounds = _array(np.append(starts, len(served)).astype(np.int32))
+    bounds = arrow.from_numbers(np.append(starts, len(served)).astype(np.int32))
     lists = pa.ListArray.from_arrays(bounds, pa.StructArray.from_arrays(members, fields=MEMBER))
     rows = pa.RecordBatch.from_arrays(
         [_strings(grouping.keys, sample[starts]), lists], schema=SCHEMA
@@ -170,34 +171,24 @@ def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
     )
 
 
-# pa.array and Array.to_numpy import pandas, which would cost every indexing worker half a second.
-def _array(values: np.ndarray) -> pa.Array:
-    kind = pa.from_numpy_dtype(values.dtype)
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
-
-
-def _numbers(array: pa.Array) -> np.ndarray:
-    return np.from_dlpack(array)
-
-
 def _strings(values: list[str], indices: np.ndarray) -> pa.Array:
     encoded = list(map(str.encode, values))
     bounds = pa.py_buffer(np.fromiter(map(len, [b"", *encoded]), np.int32).cumsum(dtype=np.int32))
     array = pa.StringArray.from_buffers(len(values), bounds, pa.py_buffer(b"".join(encoded)))
-    return array.take(_array(indices))
+    return arrow.take(array, indices)
 
 
 def _content(rows: pa.RecordBatch) -> Iterator[bytes]:
     """The values in `rows`, as bytes that do not depend on how Arrow pads or slices them."""
     field, *numbers = rows["members"].flatten().flatten()
-    yield np.diff(_numbers(rows["members"].offsets)).tobytes() if len(rows) else b""
+    yield np.diff(arrow.numbers(rows["members"].offsets)).tobytes() if len(rows) else b""
     for strings in filter(len, (rows["key"], field)):
         _, offsets, data = strings.buffers()
         bounds = np.frombuffer(offsets, np.int32, len(strings) + 1, strings.offset * 4)
         yield np.diff(bounds).tobytes()
         yield data[int(bounds[0]) : int(bounds[-1])].to_pybytes()
     for array in numbers:
-        yield _numbers(array).tobytes()
+        yield arrow.numbers(array).tobytes()
 
 
 class _Buffers:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wdsray.common import arrow
 from wdsray.common.arrays import Floats
 from wdsray.reader.request import ReadRequest
 from wdsray.workers.read_pool import ReadPool
@@ -102,7 +103,7 @@ class RequestSizer:
 
     def _with_the_same_readers(self, request: ReadRequest, start: int, count: int) -> int:
         """How many of these batches in a row can be read by one kind of task."""
-        leaves = request.samples["leaf"].to_numpy()[request.bounds[start : start + count]]
+        leaves = arrow.numbers(request.samples["leaf"])[request.bounds[start : start + count]]
         readers = [self._pool.readers[leaf] for leaf in leaves.tolist()]
         return next((n for n, one in enumerate(readers) if one != readers[0]), count)
 

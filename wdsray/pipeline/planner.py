@@ -24,7 +24,7 @@ from wdsray.reader.failures import Failures
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.resources import Readers
 from wdsray.reader.spec import BatchMapSpec, ReadSpec, SourceSpec
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 from wdsray.storage.urls import is_path
 
 _PROBED_BATCHES = 16

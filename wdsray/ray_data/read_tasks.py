@@ -29,7 +29,7 @@ from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import ReadSpec, SourceSpec
 from wdsray.reader.steps import Filter
-from wdsray.storage.access import Shard
+from wdsray.storage.store import Shard
 from wdsray.workers.crashes import read_carefully
 from wdsray.workers.housekeeping import keep_freed_memory
 from wdsray.workers.ray_core.tasks import RayReadPool, Shared, reader_on_ray, shared

@@ -81,7 +81,7 @@ class BatchMaker:
         self._sources, self._request, self._stored = sources, part.request, part.stored
         self._monitor, self._first_batch, self._first_row = monitor, first_batch, first_row
         self._keys, samples = part.stored.keys, part.request.samples
-        self._leaves, self._seeds = (samples[n].to_numpy().tolist() for n in ("leaf", "seed"))
+        self._leaves, self._seeds = (arrow.numbers(samples[n]).tolist() for n in ("leaf", "seed"))
         self._joined: dict[int, dict[str, list[Any]]] = {leaf: {} for leaf in set(self._leaves)}
         for (owner, name), column in part.request.joined.items():
             for leaf in self._joined.keys() if owner is None else self._joined.keys() & {owner}:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.common import arrow
 from wdsray.common.arrays import by_label
 from wdsray.common.concurrency import cancellation
 from wdsray.errors import ShardError
@@ -81,13 +82,13 @@ def _fetch(
     sources: Sequence[SourceSpec], request: ReadRequest, fetches: Sequence[Fetch]
 ) -> Fetched:
     lists = request.samples["members"]
-    bounds = lists.offsets.to_numpy()
+    bounds = arrow.numbers(lists.offsets)
     coded, offsets, sizes, channels = lists.values.flatten()
-    coded, offsets, sizes = coded.dictionary_encode(), offsets.to_numpy(), sizes.to_numpy()
-    names, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+    coded, offsets, sizes = coded.dictionary_encode(), arrow.numbers(offsets), arrow.numbers(sizes)
+    names, codes = coded.dictionary.to_pylist(), arrow.numbers(coded.indices)
     owner = np.repeat(np.arange(len(lists)), np.diff(bounds))
-    shard, leaf = (request.samples[name].to_numpy() for name in ("shard", "leaf"))
-    runs = np.column_stack([request.samples[name].to_numpy() for name in ("start", "stop")])
+    shard, leaf = (arrow.numbers(request.samples[name]) for name in ("shard", "leaf"))
+    runs = np.column_stack([arrow.numbers(request.samples[name]) for name in ("start", "stop")])
 
     # A field that no step needs is not fetched; None stands in for it until it is dropped.
     data, nbytes = np.full(len(codes), None, object), 0
@@ -100,7 +101,7 @@ def _fetch(
             joined := _bounds(request, number, decoder)
         ):
             seeks = np.array(list(map(decoder.seeks, names)))[codes[chosen]]
-            in_part = seeks & (sizes[chosen] > LONG) & (channels.to_numpy()[chosen] < 0)
+            in_part = seeks & (sizes[chosen] > LONG) & (arrow.numbers(channels)[chosen] < 0)
             long, chosen = chosen[in_part], chosen[~in_part]
             members = [
                 Member(shard[row], offset, size, {name: of[row] for name, of in joined.items()})
@@ -113,11 +114,11 @@ def _fetch(
             data[long], nbytes = np.fromiter(files, object), nbytes + size
         wanted = offsets[chosen], sizes[chosen]
         # Fetching the neighbours whole pays only if most of their bytes are wanted.
-        reach = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None
-        data[chosen] = fetch(source.storage, request.shards, shard[owner[chosen]], *wanted, reach)
+        ahead = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None
+        data[chosen] = fetch(source.storage, request.shards, shard[owner[chosen]], *wanted, ahead)
         nbytes += int(wanted[1].sum())
 
-    stacked = np.flatnonzero(channels.to_numpy() >= 0)
+    stacked = np.flatnonzero(arrow.numbers(channels) >= 0)
     samples = StoredSamples(
         keys=request.samples["key"].to_pylist(),
         urls=np.array([one.name for one in request.shards], object)[shard].tolist(),

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from wdsray.common import arrow
 from wdsray.common.arrays import Ints
 from wdsray.errors import ShardError
-from wdsray.storage.access import Shard, Storage
+from wdsray.storage.access import Storage
+from wdsray.storage.store import Shard
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class ReadRequest:
     def nbytes(self) -> Ints:
         """The stored bytes of each batch."""
         members = self.samples["members"]
-        before = np.append(0, np.cumsum(members.values.field("size").to_numpy()))
-        nbytes = np.diff(before[members.offsets.to_numpy()[self.bounds]])
+        before = np.append(0, np.cumsum(arrow.numbers(members.values.field("size"))))
+        nbytes = np.diff(before[arrow.numbers(members.offsets)[self.bounds]])
         for side in self.attached:
             np.add.at(
                 nbytes, np.searchsorted(self.bounds, side.rows, "right") - 1, side.request.nbytes
@@ -70,14 +72,14 @@ class ReadRequest:
         """Some of the batches, holding on to nothing of the others."""
         first, last = self.bounds[start], self.bounds[min(stop, len(self))]
         rows, sides = np.arange(first, last), (side.part(first, last) for side in self.attached)
-        samples = self.samples.take(rows)
-        used, numbers = np.unique(samples["shard"].to_numpy(), return_inverse=True)
+        samples = arrow.take(self.samples, rows)
+        used, numbers = np.unique(arrow.numbers(samples["shard"]), return_inverse=True)
         place = samples.schema.get_field_index("shard")
         return replace(
             self,
             shards=[self.shards[number] for number in used.tolist()],
-            samples=samples.set_column(place, "shard", pa.array(numbers)),
-            joined={name: column.take(rows) for name, column in self.joined.items()},
+            samples=samples.set_column(place, "shard", arrow.from_numbers(numbers)),
+            joined={name: arrow.take(column, rows) for name, column in self.joined.items()},
             sizes=self.sizes[start:stop],
             attached=tuple(side for side in sides if len(side.rows)),
         )

@@ -30,7 +30,7 @@ _LOCAL_SPAN = 1 << 20
 
 _REMOTE_GAP = 32 << 10  # Unwanted bytes that are worth reading to save a request.
 _REMOTE_SPAN = 8 << 20  # Merging stops here, so that long stretches come in parallel.
-_WIDEST_REACH = 64 << 20  # It passes through memory; members so large need no help.
+_WIDEST_READ_AHEAD = 64 << 20  # It passes through memory; members so large need no help.
 
 Extents = dict[tuple[int, int], list[int]]  # The members that lie in each (start, stop).
 
@@ -41,14 +41,14 @@ def fetch(
     which: np.ndarray,
     offsets: np.ndarray,
     sizes: np.ndarray,
-    reach: np.ndarray | None = None,
+    ahead: np.ndarray | None = None,
 ) -> list[bytes | ShardError]:
     """Member i is `sizes[i]` bytes at `offsets[i]` in the tar of `shards[which[i]]`.
 
     Results come in the order asked, and always from the version of the shard that was listed. A
     shard that has changed or cannot be read gives its error in place of each of its members.
 
-    `reach[i]` is a (start, stop) around member i that this node will want soon. If the member is
+    `ahead[i]` is a (start, stop) around member i that this node will want soon. If the member is
     remote and not cached, that range comes in the same request, once for all processes.
     """
     which, offsets, sizes = (np.asarray(a, np.int64) for a in (which, offsets, sizes))
@@ -76,7 +76,7 @@ def fetch(
     for members in starmap(slice, pairwise(edges)):
         shard, numbers = shards[which[members.start]], blocks_of[members]
         if (store := storage.store(shard.url)).remote:
-            around = None if reach is None else np.asarray(reach, np.int64)[order[members]]
+            around = None if ahead is None else np.asarray(ahead, np.int64)[order[members]]
             read = RangeRead(cache, store, shard, starts[members], stops[members], around)
             remote.append((members, read))
             continue
@@ -141,12 +141,12 @@ class RangeRead:
         shard: Shard,
         starts: np.ndarray,
         stops: np.ndarray,
-        reach: np.ndarray | None,
+        ahead: np.ndarray | None,
     ) -> None:
         self._cache, self._store, self._shard = cache, store, shard
         self._starts: list[int] = starts.tolist()
         self._stops: list[int] = stops.tolist()
-        self._reach: list[list[int]] = [[0, 0]] * len(starts) if reach is None else reach.tolist()
+        self._ahead: list[list[int]] = [[0, 0]] * len(starts) if ahead is None else ahead.tolist()
         self.data = [b""] * len(starts)
         self.error: ShardError | None = None
 
@@ -159,14 +159,14 @@ class RangeRead:
         if max(stops) > shard.size:
             self.error = past_the_end(shard)
             return {}
-        # A reach is usually cached under its own name, which saves a search.
-        if missing := self._take(missing, [self._reach[i] for i in missing]):
+        # A read-ahead range is usually cached under its own name, which saves a search.
+        if missing := self._take(missing, [self._ahead[i] for i in missing]):
             missing = self._search(missing, cache.extents(shard.id))
-        widest = min(_WIDEST_REACH, cache.limit // 4) if missing and cache.keeps_ranges else 0
+        widest = min(_WIDEST_READ_AHEAD, cache.limit // 4) if missing and cache.keeps_ranges else 0
         requests: Extents = {}
         merged: list[list[int]] = []
         for i in missing:
-            low, high = self._reach[i]
+            low, high = self._ahead[i]
             if 0 <= low <= starts[i] and stops[i] <= high <= min(low + widest, shard.size):
                 requests.setdefault((low, high), []).append(i)
             elif (

@@ -20,7 +20,6 @@ import cloudpickle
 from wdsray.common.progress import progress
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.reader.resources import Readers
-from wdsray.storage.access import Shard
 from wdsray.workers import processes
 from wdsray.workers.choice import uses_ray
 from wdsray.workers.futures import WorkerDied, pickled
@@ -45,7 +44,6 @@ def run(
     work: Work,
     jobs: Sequence[Any],
     *,
-    shards: Sequence[Shard],
     remote: bool,
     readers: Readers,
     local: bool,

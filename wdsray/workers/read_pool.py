@@ -10,6 +10,7 @@ from functools import partial
 import cloudpickle
 import numpy as np
 
+from wdsray.common import arrow
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.resources import Readers, combined
 from wdsray.reader.spec import ReadSpec
@@ -80,7 +81,7 @@ class ReadPool(ABC):
 
     def readers_of(self, request: ReadRequest) -> Readers:
         """What a task needs to read these samples."""
-        leaves = np.unique(request.samples["leaf"].to_numpy()).tolist()
+        leaves = np.unique(arrow.numbers(request.samples["leaf"])).tolist()
         return combined([self.readers[leaf] for leaf in leaves])
 
 

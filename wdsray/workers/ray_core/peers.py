@@ -27,8 +27,9 @@ from xxhash import xxh3_64_intdigest
 from wdsray.common.arrays import by_label
 from wdsray.errors import ShardError
 from wdsray.reader.resources import Readers
-from wdsray.storage.access import Shard, Storage
+from wdsray.storage.access import Storage
 from wdsray.storage.ranges import fetch
+from wdsray.storage.store import Shard
 from wdsray.workers.ray_core.capacity import matches
 
 # Runs that start in one stretch of a shard share a home. So although every pass cuts the runs
@@ -73,23 +74,23 @@ class PeerFetch:
         which: np.ndarray,
         offsets: np.ndarray,
         sizes: np.ndarray,
-        reach: np.ndarray | None = None,
+        ahead: np.ndarray | None = None,
     ) -> Members:
         # Other members are fetched by themselves, and so once per pass wherever that happens.
         compressed = np.array([shard.compressed for shard in shards], bool)[which]
-        in_run = reach[:, 1] > reach[:, 0] if reach is not None else False
+        in_run = ahead[:, 1] > ahead[:, 0] if ahead is not None else False
         shared = compressed | (in_run & storage.cache().keeps_ranges)
         if shared.any():
             shared &= np.array([not storage.is_local(shard.url) for shard in shards])[which]
         if not shared.any() or len(nodes := self._nodes()) < 2:
-            return fetch(storage, shards, which, offsets, sizes, reach)
+            return fetch(storage, shards, which, offsets, sizes, ahead)
 
         def arguments(places: np.ndarray) -> tuple[Any, ...]:
             used, numbers = np.unique(which[places], return_inverse=True)
-            around = None if reach is None else reach[places]
+            around = None if ahead is None else ahead[places]
             return [shards[n] for n in used], numbers, offsets[places], sizes[places], around
 
-        starts = np.where(compressed, 0, offsets if reach is None else reach[:, 0])
+        starts = np.where(compressed, 0, offsets if ahead is None else ahead[:, 0])
         home = homes([shards[n].id for n in which.tolist()], starts, nodes)
         here, pickled = ray.get_runtime_context().get_node_id(), ray.cloudpickle.dumps(storage)
         direct, asked = ~shared, []

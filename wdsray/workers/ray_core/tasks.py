@@ -95,21 +95,25 @@ class RayPool:
         self._state, self._task = state, _task(pickle.dumps(options))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        return _future([self.remote(function, *args)])
+        ref = self.remote(function, *args)
+        return _future(ref, [ref])
 
     def remote(self, function: Callable[..., Any], *args: Any) -> ray.ObjectRef:
         return self._task.remote(self._state, function, *args)
 
 
-def _future(refs: list[ray.ObjectRef]) -> Future[Any]:
-    """That of the last task in a chain. Waiting on it leaves the program free to shut Ray down."""
+def _future(last: ray.ObjectRef, tasks: list[ray.ObjectRef]) -> Future[Any]:
+    """The future of the `last` call in a chain. Cancelling it cancels `tasks`.
+
+    Waiting on it leaves the program free to shut Ray down.
+    """
     connection = session.current()
 
     def result(done: Future[Any]) -> Any:
         cause = done.exception()
         while isinstance(cause, RayTaskError):
             cause = cause.cause
-        refs.clear()
+        tasks.clear()
         if isinstance(cause, RayError):
             raise WorkerDied(f"Ray lost a task: {cause}")
         if cause:
@@ -117,10 +121,10 @@ def _future(refs: list[ray.ObjectRef]) -> Future[Any]:
         return done.result()
 
     def cancel() -> None:
-        for ref in list(refs) if session.current() == connection else ():
+        for ref in list(tasks) if session.current() == connection else ():
             ray.cancel(ref)
 
-    return then(refs[-1].future(), result, cancel)
+    return then(last.future(), result, cancel)
 
 
 class RayReadPool(ReadPool):
@@ -171,15 +175,17 @@ class RayReadPool(ReadPool):
         if self._nested:
             needs = Readers(num_cpus=0, label_selector=session.this_node())
         pool = RayPool(self._state, name="wdsray read", max_retries=retries, **_options(needs))
-        refs = [pool.remote(Reader.read, task)]
+        last = pool.remote(Reader.read, task)
+        tasks = [last]  # An actor waits 30 s for a call that was cancelled, so none of those is.
         for stage in () if task.trial else self.stages:
-            call = Reader.map, stage.numbers, refs[-1]
+            call = Reader.map, stage.numbers, last
             if actor := next(self._turns[stage.numbers], None):
-                refs.append(actor.call.options(max_task_retries=retries).remote(self._state, *call))
+                last = actor.call.options(max_task_retries=retries).remote(self._state, *call)
             else:
                 pool = RayPool(self._state, max_retries=retries, **_options(stage.needs))
-                refs.append(pool.remote(*call))
-        return _future(refs)
+                last = pool.remote(*call)
+                tasks.append(last)
+        return _future(last, tasks)
 
     def check(self, waited: float) -> None:
         self._expect_connection()

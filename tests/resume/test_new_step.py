@@ -1,4 +1,4 @@
-"""docs/steps.md shows true code, and its toy step needs no edit elsewhere."""
+"""docs/architecture.md shows true code, and its toy step needs no edit elsewhere."""
 
 import re
 from dataclasses import dataclass
@@ -14,12 +14,11 @@ from wdsray.plan.step import PlanStep
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsray.errors.WdsrayWarning")
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = Path(__file__).parents[2] / "docs/architecture.md"
 
 
 def block_with(text):
-    pages = (page.read_text() for page in DOCS.glob("*.md"))
-    blocks = (b for page in pages for b in re.findall(r"^```py\w*\n(.*?)^```", page, re.S | re.M))
+    blocks = re.findall(r"^```py\w*\n(.*?)^```", PAGE.read_text(), re.S | re.M)
     return next(block for block in blocks if text in block)
 
 

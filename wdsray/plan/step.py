@@ -1,4 +1,4 @@
-"""What every step of a plan provides. docs/steps.md shows how to add one."""
+"""What every step of a plan provides. docs/architecture.md shows how to add one."""
 
 from __future__ import annotations
 

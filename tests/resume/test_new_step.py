@@ -10,6 +10,7 @@ import wdsray
 from tests.resume.runs import Run
 from tests.support.plans import flat
 from wdsray.plan import batch_fixed
+from wdsray.plan.order import DerivedOrder
 from wdsray.plan.step import PlanStep
 
 pytestmark = pytest.mark.filterwarnings("ignore::wdsray.errors.WdsrayWarning")
@@ -54,6 +55,7 @@ def test_a_new_step_with_a_function_is_replayed_with_the_current_one(shards, toy
         block: object
 
         method = "reverse_by"
+        adapts_midway = True
 
         def order(self, parent, later):
             return toy["Reverse"](parent, self.block())
@@ -67,3 +69,38 @@ def test_a_new_step_with_a_function_is_replayed_with_the_current_one(shards, toy
     assert sorted(seen) == sorted(flat(shards["a"].values()))
     with pytest.raises(wdsray.WdsrayError, match="no longer come out as they did"):
         Run(batches(8, 4), state, adapt=True)
+
+
+@dataclass(frozen=True)
+class EveryStep(PlanStep):
+    n: int
+
+    method = "every"
+
+    def order(self, parent, later):
+        return Every(parent, self.n)
+
+
+class Every(DerivedOrder):
+    def __init__(self, parent, n):
+        super().__init__(parent)
+        self.n = n
+
+    def length(self, epoch, enough=None):
+        return -(-self.parent.length(epoch) // self.n)
+
+    def at(self, epoch, positions):
+        return self.parent.at(epoch, positions * self.n)
+
+
+def test_a_new_step_that_drops_samples_loses_none_to_adapting(shards):
+    thinned = wdsray.read(list(shards["a"]))._then(EveryStep(3))
+    run = Run(thinned.batch(2))
+    run.keys(1)
+    with pytest.raises(wdsray.WdsrayError, match=r"which samples every\(\) gives"):
+        Run(thinned.batch(3), run.state(), adapt=True)
+
+
+def test_a_new_step_cannot_take_the_name_of_another():
+    with pytest.raises(TypeError, match="ShuffleStep has the method 'shuffle'"):
+        type("MyStep", (PlanStep,), {"method": "shuffle"})

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsray.loader.prefetch import Steps
+from wdsray.loader.prefetch import Deliveries
 from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.sizing import RequestSizer
 from wdsray.pipeline.planner import Planner
@@ -75,7 +75,7 @@ class FuturesQueue:
         self._refill_at = 0.0  # The next task fits once no more than this is used.
         self._submitted = 0
 
-    def steps(self, stopped: threading.Event) -> Steps:
+    def steps(self, stopped: threading.Event) -> Deliveries:
         self._stopped = stopped
         try:
             while True:
@@ -86,7 +86,7 @@ class FuturesQueue:
         finally:
             self._cancel()
 
-    def _oldest(self) -> Steps:
+    def _oldest(self) -> Deliveries:
         pending = self._pending[0]
         if pending.steps and pending.request is None:
             self._horizon = pending.steps[0].after.epoch + self._epochs_ahead

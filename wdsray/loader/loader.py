@@ -217,7 +217,10 @@ class Loader:
         return explanation(self.stats(), self._feed.cpus)
 
     def close(self) -> None:
-        """End the prefetching and its workers, as dropping the loader does. A loop starts them."""
+        """End the prefetching and its workers, as dropping the loader does.
+
+        The next loop starts them again.
+        """
         self._loop = None
         self._feed.close()
 
@@ -245,7 +248,7 @@ class Loader:
             agreement.check(self.state_dict(), rank_spec.rank, broadcast)
 
     def _require_steps(self) -> None:
-        """It asks the plan of a fresh run, since the rest of an epoch may well be empty."""
+        """Raise if this rank gets no steps in a fresh epoch. The rest of one may well be empty."""
         with self._planner.lock:
             self._rank_spec.require_steps(self._planner.plan.order, self.epoch)
 

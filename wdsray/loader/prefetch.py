@@ -22,7 +22,7 @@ _READY = 2  # Batches that wait in the trainer's own memory, or on its device.
 _SMALL_READY, _SMALL_BYTES = 16, 4 << 20  # More may wait while they take no more than this.
 _EXIT_SECONDS = 5
 
-Steps = Generator[Delivery, None, None]
+Deliveries = Generator[Delivery, None, None]
 
 
 class Prefetcher:
@@ -33,7 +33,9 @@ class Prefetcher:
         converter: Turns each batch into what the trainer asked for.
     """
 
-    def __init__(self, steps: Callable[[threading.Event], Steps], converter: Converter) -> None:
+    def __init__(
+        self, steps: Callable[[threading.Event], Deliveries], converter: Converter
+    ) -> None:
         self._ready: deque[Delivery | BaseException] = deque()
         self._changed, self._stopped = threading.Condition(), threading.Event()
         self._process = os.getpid()
@@ -71,7 +73,7 @@ class Prefetcher:
     def join(self) -> None:
         self._thread.join(_EXIT_SECONDS)
 
-    def _run(self, steps: Steps, converter: Converter) -> None:
+    def _run(self, steps: Deliveries, converter: Converter) -> None:
         with suppress(OSError, AttributeError):  # Only Linux has this.
             # Do not take the core of the trainer that wakes this thread. Its share stays.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -29,7 +29,7 @@ class MapBatchesStep(PlanStep):
     batch_map: BatchMap
 
     method = "map_batches"
-    changes_order = False
+    changes_order, adapts_midway = False, True
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return parent

@@ -211,8 +211,8 @@ class DerivedOrder(Order):
     def consumed(self, epoch: int, count: int) -> tuple[int, Selection]:
         """After `count` > 0 items: how many it has drawn from its parent, and what it still holds.
 
-        The default is true of any order that makes each epoch from the parent's: it has drawn all
-        of that, and holds the rest of its own. An order overrides it to follow an endless parent.
+        The default suits an order that reorders or groups its parent's epoch: it has drawn all of
+        that, and holds the rest of its own. An order overrides it to follow an endless parent.
         """
         if self.parent.traits.endless:
             raise CannotAdapt(f"{type(self).__name__} follows an endless stream without consumed()")

@@ -19,7 +19,7 @@ class RepeatStep(PlanStep):
     n: int | None = None
 
     method = "repeat"
-    keeps_all = repeats = True
+    keeps_all = repeats = adapts_midway = True
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Repeat(parent, self.n)

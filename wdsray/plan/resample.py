@@ -25,7 +25,7 @@ class ResampleStep(PlanStep):
     missing: Missing | None = None  # Only with `balance`.
 
     method = "resample"
-    keeps_all = with_replacement = True
+    keeps_all = with_replacement = adapts_midway = True
 
     @property
     def reads(self) -> tuple[str, ...]:

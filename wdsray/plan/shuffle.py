@@ -20,7 +20,7 @@ class ShuffleStep(PlanStep):
     seed: int = 0
 
     method = "shuffle"
-    keeps_all = per_pass = True
+    keeps_all = per_pass = adapts_midway = True
 
     @property
     def draw_seed(self) -> int:

@@ -33,7 +33,8 @@ class PlanStep(ABC):
         with_replacement: It draws with replacement, so the steps before it have no pass to finish.
         fixed_subset: Applied to samples in stored order, it keeps the same ones in every pass.
         changes_order: False if it is in the plan only for its place or its `reads`.
-        adapts_midway: Whether a run with this step can be changed in the middle of an epoch.
+        adapts_midway: A run with it can be changed in the middle of an epoch. The samples that are
+            left then go through it again, so it must not drop any that it had kept.
     """
 
     method: ClassVar[str]
@@ -43,15 +44,20 @@ class PlanStep(ABC):
     with_replacement: ClassVar[bool] = False
     fixed_subset: ClassVar[bool] = False
     changes_order: ClassVar[bool] = True
-    adapts_midway: ClassVar[bool] = True
+    adapts_midway: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
+            if (taken := _BY_METHOD.get(cls.method, cls)).__name__ != cls.__name__:
+                raise TypeError(f"{taken.__name__} has the method {cls.method!r} already")
             _BY_METHOD[cls.method] = cls
 
     @abstractmethod
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        """What the step makes of `parent`. Raises ValueError if it cannot follow it."""
+        """What the step makes of `parent`. Raises ValueError if it cannot follow it.
+
+        `later` are the steps after this one. Most steps ignore them.
+        """
 
     def continued(self, parent: Order, later: Sequence[PlanStep], done: int) -> Order:
         """The same in a run that has changed, where epoch 0 is the rest of an epoch.
@@ -111,7 +117,6 @@ class FilterStep(PlanStep):
     """
 
     fixed_subset = True
-    adapts_midway = False
 
     def precedes(self, earlier: PlanStep) -> bool:
         return earlier.keeps_all
@@ -120,7 +125,7 @@ class FilterStep(PlanStep):
 class BatchStep(PlanStep):
     """Turns samples into batches."""
 
-    per_pass = True
+    per_pass = adapts_midway = True
 
 
 def record_of(name: str, step: Any) -> Record:

@@ -22,7 +22,7 @@ class TakeStep(PlanStep):
     count: int
 
     method = "take"
-    fixed_subset = True
+    fixed_subset = adapts_midway = True
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         if parent.traits.endless:
@@ -39,6 +39,7 @@ class WithEpochStep(PlanStep):
     count: int
 
     method = "with_epoch"
+    adapts_midway = True
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         # Fresh independent draws are as good as the next ones, and need no scan to be found.

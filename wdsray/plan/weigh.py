@@ -25,7 +25,7 @@ class WeighStep(PlanStep):
     column: str
 
     method = "weigh_by"
-    keeps_all = True
+    keeps_all = adapts_midway = True
     changes_order = False
 
     @property

@@ -31,7 +31,7 @@ class WindowStep(PlanStep):
     run: int | None = None
 
     method = "window"
-    keeps_all = per_pass = True
+    keeps_all = per_pass = adapts_midway = True
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         run = self.run or max(1, min(RUN, self.samples // _FEWEST_RUNS))

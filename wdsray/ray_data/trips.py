@@ -23,7 +23,7 @@ import ray.data
 from wdsray.errors import WdsrayError
 from wdsray.loader.launcher import Ranks
 from wdsray.loader.loader import Loader
-from wdsray.loader.prefetch import Prefetcher, Steps
+from wdsray.loader.prefetch import Deliveries, Prefetcher
 from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
@@ -86,7 +86,7 @@ class DatasetFeed:
 
     close = pause
 
-    def _steps(self, position: Position, stopped: threading.Event) -> Steps:
+    def _steps(self, position: Position, stopped: threading.Event) -> Deliveries:
         """The rest of the epoch."""
         trip: Generator[BatchResult, None, None] | None = None
 

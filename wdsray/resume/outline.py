@@ -115,8 +115,6 @@ def _restored(record: Record, current: Sequence[PlanStep]) -> PlanStep:
 class _LostStep(PlanStep):
     """Stands in for a saved step that cannot be made again. It can only be at an epoch's start."""
 
-    adapts_midway = False
-
     def __init__(self, record: Record) -> None:
         vars(self)["method"] = record["step"]
         self._batches = issubclass(type_of(record) or PlanStep, BatchStep)

@@ -214,6 +214,14 @@ def test_steps_around_a_function_after_a_mix_see_what_it_keeps(source):
     assert turns.metadata()["__source__"].tolist().count("b") == 5
 
 
+def test_a_late_function_never_leaves_a_computed_column_without_values(source):
+    some = source("a", [0, 1] * 20).shuffle().take(10)
+    with pytest.raises(WdsrayError, match=r"put with_column\(\) before"):
+        len(some.where("json.x", first_of_each).with_column("n", lambda sample: 1))
+    first = some.with_column("n", lambda sample: 1).where("json.x", first_of_each)
+    assert first.metadata("n")["n"].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("steps", "named"),
     [

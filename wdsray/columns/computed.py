@@ -14,6 +14,7 @@ from typing import Any
 from zlib import crc32
 
 import numpy as np
+import pyarrow as pa
 
 from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
@@ -41,6 +42,7 @@ from wdsray.reader.steps import AddColumns, Context, Map
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.
 _FILTERED = "filter() has dropped it"
+_SKIPPED = "__skipped_{}__"  # A hidden column: whether earlier filters left a sample out.
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Computed(ColumnProvider):
             done += len(part.values)
         values = arrow.concat(arrays)
         rows.columns[self.name] = Column(values.take, left_out.take).through(places)
+        rows.columns[_SKIPPED.format(self.name)] = Column(lambda some: pa.array(places[some] < 0))
         return identity
 
 
@@ -100,6 +103,12 @@ class ComputedStep(FilterStep):
         return Subset(parent, self._keep)
 
     def _keep(self, metadata: Metadata, ids: Ints) -> Mask:
+        if metadata.values(_SKIPPED.format(self.name), ids).true_count:
+            raise WdsrayError(
+                f"with_column({self.name!r}) is computed once, but an earlier where() function "
+                "keeps other samples after take() or with_epoch() than of the whole column.\n"
+                "Fix: put with_column() before that where()"
+            )
         return ~metadata.unreadable(self.name, ids)
 
 

@@ -39,6 +39,7 @@ fuzz: .venv/dev
 	$(SANITIZED) -m tests.support.fuzz_jpeg 120
 	$(SANITIZED) -m tests.support.fuzz_png 40
 	$(SANITIZED) -m tests.support.fuzz_resize 40
+	$(BIN)/python -m tests.support.fuzz_tiff 60
 	$(BIN)/python -m tests.support.fuzz_audio 60
 
 $(BIN)/uv:

@@ -35,9 +35,7 @@ def pillow(plane, transform, seed):
     """The transform's result in floats."""
     region, image = transform.region(*plane.shape[::-1], seed), Image.fromarray(plane.astype("f4"))
     image, box = (image, region[:4]) if region.blend else (image.crop(region[:4]), None)
-    small = image.resize(
-        transform.shape[::-1], Image.Resampling[transform.interpolation.upper()], box
-    )
+    small = image.resize(transform.shape[::-1], Image.Resampling[transform.filter.upper()], box)
     return np.asarray(small)[:, ::-1] if region.flip else np.asarray(small)
 
 
@@ -109,7 +107,6 @@ def test_kept_depth_covers_channel_files_pages_and_frames():
     assert_same(crop(movie, 3), np.stack([np.moveaxis(each, 0, -1)] * 2))
 
 
-@pytest.mark.filterwarnings("ignore:.*like a mask")
 @pytest.mark.skipif(not (resize.extension() and resize.cykooz()), reason="one of the two is absent")
 def test_the_extension_gives_the_pixels_of_cykooz_resizer(monkeypatch):
     rng, cases = np.random.default_rng(0), []
@@ -174,25 +171,8 @@ def test_views_are_independent_and_boxes_say_where_they_lie(tmp_path, form):
         assert np.abs(pixels[:, :: -1 if box[4] else 1].astype(int) - wanted).max() <= 2
 
 
-@pytest.mark.parametrize(
-    ("field", "image", "crop", "advice"),
-    [
-        ("mask.png", LABELS, CenterCrop(8), r"nearest\(\)"),
-        ("png", paletted(LABELS), CenterCrop(8), r"nearest\(\)"),
-        ("png", LABELS.astype("u2"), CenterCrop(8, depth="keep"), r"nearest\(\)"),
-        ("png", noise(30, 30, dtype="uint16"), CenterCrop(8), "depth='keep'"),
-    ],
-)
-def test_a_transform_that_destroys_labels_or_depth_says_so(field, image, crop, advice):
-    with pytest.warns(WdsrayWarning, match=f"'{field}'.*{advice}"):
-        decode(field, saved(image, "PNG"), image=crop)
-
-
-def test_the_loader_warns_once_and_normalizes(tmp_path):
+def test_the_loader_normalizes(tmp_path):
     samples = stored(tmp_path, {"jpg": saved(picture(), "JPEG"), "mask.png": saved(LABELS, "PNG")})
-    with pytest.warns(WdsrayWarning, match=r"'mask\.png'.*nearest") as caught:
-        list(samples.decode(image=CROP).batch(2).loader(local=True))
-    assert len(caught) == 1
     pairs = samples.decode(image={"jpg": [CROP, CROP], "mask.png": CROP.nearest()})
     batch = batch_of(pairs, format="torch", image_format=Normalize())
     wanted = torch.from_numpy(batch_of(pairs)["jpg"][1]).permute(0, 3, 1, 2) / 255
@@ -223,3 +203,24 @@ def test_normalize_finds_the_images_and_leaves_masks():
         Normalize(128, 64)(images)
     with pytest.warns(WdsrayWarning, match="no images"):
         Normalize((0, 0), 1)({"x": images})
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+@pytest.mark.parametrize("image", ["rgb", "tensor", CenterCrop((72, 96))], ids=str)
+def test_normalize_takes_only_what_was_decoded_as_an_image(tmp_path, image, dtype):
+    points, photo = noise(2, 17, 3).astype(dtype), np.asarray(picture())
+    files = {"png": saved(photo, "PNG"), "npy": written(np.save, points)}
+    samples = stored(tmp_path, files | {"mask.png": saved(np.dstack([LABELS] * 3), "PNG")})
+    decoded = samples.decode(image={"png": image})
+    wanted = torch.from_numpy(np.stack([photo] * 6)).permute(0, 3, 1, 2) / 255
+    for pipeline, names in (
+        (decoded, ("png", "npy", "mask.png")),
+        (decoded.rename(x="png", y="npy", z="mask.png"), "xyz"),
+        (decoded.to_tuple("npy", "png", "mask.png"), (1, 0, 2)),
+        (decoded.map(lambda one: one | {"points": one["npy"]}), ("png", "points", "mask.png")),
+    ):
+        batch = batch_of(pipeline, format="torch", image_format=Normalize((0, 0, 0)))
+        pixels, keypoints, mask = (batch[name] for name in names)
+        torch.testing.assert_close(pixels, wanted)
+        assert_same(keypoints[0].numpy(), points)
+        assert mask.dtype == torch.uint8

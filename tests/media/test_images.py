@@ -76,17 +76,6 @@ def test_any_colour_mode_gives_three_channels(mode, form, channels):
     assert list(np.atleast_3d(decode("jpg", data)).shape) == sizes(data) == [72, 96, channels]
 
 
-@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize("image", MODES, ids=str)
-def test_orientation_is_never_applied(form, image):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    rotated, plain = saved(picture(), form, exif=exif), saved(picture(), form)
-    found, wanted = (np.asarray(decode("jpg", data, image=image)) for data in (rotated, plain))
-    assert_same(found, wanted)
-    assert sizes(rotated) == [72, 96, 3]
-
-
 @pytest.mark.filterwarnings("ignore:.*EXIF")
 @pytest.mark.parametrize("image", MODES, ids=str)
 def test_harmless_oddities_are_no_error(image):

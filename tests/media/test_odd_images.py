@@ -78,7 +78,7 @@ def test_a_tiffs_pixels_depend_on_no_other_tag_or_page(name):
     stored, options, native, rgb = TIFFS[name]
     rgb = np.broadcast_to(np.atleast_3d(rgb), (6, 8, 3)).astype("u1")
     for more in ({}, {"extratags": [(274, "H", 1, 3)]}, {"pages": 2}):
-        data = tiff(stored, **options, **more)
+        data = tiff(stored[::-1, ::-1] if "extratags" in more else stored, **options, **more)
         assert_same(decode("tif", data), np.stack([native] * 2) if "pages" in more else native)
         assert_same(decode("tif", data, image="rgb"), rgb)
         assert_same(

@@ -32,15 +32,17 @@ class ContentMethods(Chain):
             >>> pairs = samples.decode(image={"jpg": crop, "mask.png": crop.nearest()})
 
         Args:
-            image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", a transform
-                from `wdsray.image`, or a list of transforms for independent views. A dict gives
-                one of these for each field that it names, and leaves other images "native".
+            image: "native" keeps every bit and channel. Or "rgb", "gray", "pil", "mask" for class
+                ids, "tensor" for (C, H, W), a transform from `wdsray.image`, or a list of
+                transforms for independent views. A dict gives one of these for each field that it
+                names, and leaves other images "native".
             audio: A `wdsray.Audio`, to resample, mix down or take segments. Without `video`, it
                 also turns each video into its sound.
             video: A `wdsray.Video`, which says what frames to take. With neither, they stay bytes.
             codecs: Your own functions from bytes to a value, by field name or extension.
             allow_pickle: Whether to load pickles, which can run any code.
-            upright: Turn videos as their files say, like a player. False gives the stored pixels.
+            upright: Turn images and videos as their files say, like a viewer. False gives the
+                stored pixels.
 
         Returns:
             New `Samples`.

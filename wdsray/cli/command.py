@@ -121,7 +121,8 @@ def _options(
         spellings = flags.get(name, "--" + name.replace("_", "-")).split()
         help, metavar = " ".join(helps.get(name, "").split()), None
         if kind == Sequence[str]:
-            kind, default, help, metavar = list[str] | None, None, f"{help} Repeatable.", "COLUMN"
+            kind, default, help = list[str] | None, None, f"{help} Repeatable."
+            metavar = "FIELD" if name == "keep" else "COLUMN"
         elif _is_size(name):
             kind, help, metavar = str | None, f"{help} Takes units, as in 500MB or 1GiB.", "SIZE"
         if default is parameter.empty:

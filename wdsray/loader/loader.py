@@ -69,6 +69,7 @@ class Loader:
     ) -> None:
         self.info: BatchInfo | None = None
         self._planner, self._ranks, self._converter = planner, ranks, converter
+        converter.expect([branch.leaf.recipe for branch in planner.pipeline.branches()])
         self._make_feed, self._rank_spec = make_feed, ranks.now()
         self._open_feed()
         self._unchecked = agreement.may_differ(planner.pipeline)

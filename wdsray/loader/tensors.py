@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from wdsray.common import checks
 from wdsray.loader.nested import each, has
+from wdsray.media.crops.normalize import Normalize, telling
+from wdsray.reader.recipe import Recipe
 
 Format = Literal["torch", "numpy"]
 
@@ -54,6 +56,13 @@ class Converter:
         elif pin_memory and torch.cuda.is_available():
             self._gpu = torch.device("cuda", torch.cuda.current_device())
         self.pins = self._gpu is not None and (pin_memory is None or bool(pin_memory))
+
+    def expect(self, recipes: Sequence[Recipe]) -> None:
+        """Learn how the batches are made, which tells a `Normalize` their images."""
+        if isinstance(self._image_format, Normalize):
+            self._image_format = self._image_format.with_layouts(
+                lambda name: telling(recipe.layout(name) for recipe in recipes)
+            )
 
     def prepare(self, batch: Any) -> Any:
         """Convert a batch. A copy to a GPU runs on a stream of its own, beside the training."""

@@ -26,6 +26,7 @@ _USUAL_HEADER = re.compile(
 )
 TEN_MAGIC = b"~TenBin~"
 TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+_MOST_EXPANDED = 128 << 20
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
 
 
@@ -142,13 +143,31 @@ def from_pth(data: bytes, limits: Limits, allow_pickle: bool) -> Any:
     try:
         if data.startswith(b"PK"):
             _open_zip(data, limits)
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+        loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         if allow_pickle:
             raise damaged("torch file", error) from error
         raise needs_pickle("the file holds more than tensors and plain values") from error
     except _ZIP_ERRORS as error:
         raise damaged("torch file", str(error) or "it is cut short") from error
+    # An expanded tensor stores each value once, and takes its full size when a batch is stacked.
+    for tensor in _tensors(loaded, torch, set()):
+        size = tensor.numel() * tensor.element_size()
+        limits.check("unpacked_bytes", size, "a tensor's size in bytes")
+        if size > _MOST_EXPANDED + tensor.untyped_storage().nbytes():
+            raise damaged("torch file", f"{len(data):,} bytes declare a tensor of {size:,}")
+    return loaded
+
+
+def _tensors(value: Any, torch: Any, seen: set[int]) -> Iterator[Any]:
+    """The dense tensors in nested containers."""
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided:
+            yield value
+    elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+        seen.add(id(value))
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(inner, torch, seen)
 
 
 def _open_zip(data: bytes, limits: Limits) -> zipfile.ZipFile:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from wdsray.common import checks
 from wdsray.common.field_names import FieldName
 from wdsray.common.limits import Limits
-from wdsray.errors import SampleError, examples
+from wdsray.errors import SampleError, examples, wrap_error
 from wdsray.media import array_files, values
 from wdsray.media.audio_video import audio, segments
 from wdsray.media.audio_video.audio import Waveform
@@ -21,16 +21,18 @@ from wdsray.media.audio_video.demuxing import NoPicture
 from wdsray.media.audio_video.lazy_bytes import Data
 from wdsray.media.audio_video.segments import Segment, segment_of, unit_of
 from wdsray.media.audio_video.video import Clip, clip, seconds_of
+from wdsray.media.crops.alignment import Cropped, align
 from wdsray.media.crops.cropper import Boxed, Cropper
-from wdsray.media.crops.render import size_of
+from wdsray.media.crops.normalize import Layout, layout_by_name
+from wdsray.media.crops.render import ImageField, size_of, stored_values
 from wdsray.media.crops.transforms import Transform
-from wdsray.media.imaging import images
+from wdsray.media.imaging import images, labels
 
 FieldDecoder = Callable[..., Any]  # Takes the bytes, the seed and, optionally, the joined values.
 ImageOption = str | Transform | Sequence[Transform]
 
 _AS_STORED = Audio()
-_IMAGE_MODES = ("native", "rgb", "gray", "pil")
+_IMAGE_MODES = ("native", "rgb", "gray", "mask", "pil", "tensor")
 _DEFAULT_LIMITS = Limits()
 
 
@@ -38,8 +40,8 @@ class Decoder:
     """Turns a field's bytes into a value. Bad data raises `SampleError`.
 
     Args:
-        image: "native", "rgb", "gray", "pil", a transform from `wdsray.image` or a list of them;
-            or a dict of these by field.
+        image: "native", "rgb", "gray", "mask", "pil", "tensor", a transform from `wdsray.image` or
+            a list of them; or a dict of these by field.
         codecs: Functions from bytes to a value, by field name or extension. The longest match
             wins, and any match wins over the built-in decoder.
         allow_pickle: Whether to load pickles, which can run any code.
@@ -47,7 +49,7 @@ class Decoder:
         audio: How to decode recordings; by default, whole and as stored. If it is given, a video
             whose frames are not asked for, or that has none, gives its sound.
         video: Which frames of videos to decode.
-        upright: Whether to turn videos as their files say.
+        upright: Whether to turn images and videos as their files say.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Decoder:
         per_field = self.image if isinstance(self.image, dict) else {}
         self.named = {FieldName(name): option for name, option in per_field.items()}
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
+        self._croppers: dict[tuple[str, Any], Cropper | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle or a digest holds only the arguments, and not the decoders chosen so far.
@@ -127,7 +130,7 @@ class Decoder:
         """Whether the field's decoder takes `LazyBytes`, and reads only what a segment needs."""
         return self.for_field(field) in (self._audio, self._video)
 
-    @property
+    @cached_property
     def transforms(self) -> list[Transform]:
         """The transforms of all fields and views."""
         options = list(self.named.values()) or [self.image]
@@ -144,8 +147,57 @@ class Decoder:
         try:
             return self._chosen[field, name]
         except KeyError:
-            chosen = self._choose(field.lower(), self._option(field, name), field)
+            chosen = self._choose(
+                field.lower(), self.image_option(field, name), _label(field, name)
+            )
             return self._chosen.setdefault((field, name), chosen)
+
+    def cropper_for(self, field: str, name: Any = None) -> Cropper | None:
+        """What crops a field once it is unpacked, if anything does."""
+        try:
+            return self._croppers[field, name]
+        except KeyError:
+            plain = field.lower().removesuffix(".gz")
+            chosen = self._choose(plain, self.image_option(field, name), _label(field, name))
+            found = (
+                chosen if isinstance(chosen, Cropper) and not self._custom(field.lower()) else None
+            )
+            return self._croppers.setdefault((field, name), found)
+
+    def crop_together(
+        self,
+        files: Mapping[Any, tuple[str, bytes | list[bytes]]],
+        seed: int,
+        made: Mapping[Any, Any],
+    ) -> dict[Any, Any]:
+        """The values of a sample's cropped fields, which must fit each other.
+
+        Args:
+            files: By each field's name now, its name in the shard and its bytes or its channels'.
+            seed: The sample's.
+            made: Values that were made from JPEGs, each without regard to the other fields.
+        """
+        unpacked, fields = {}, {}
+        for name, (field, data) in files.items():
+            with _naming(field):
+                parts = data if isinstance(data, list) else [data]
+                if field.lower().endswith(".gz"):
+                    parts = [values.gunzip(part, self.limits) for part in parts]
+                cropper = self.cropper_for(field, name)
+                assert cropper
+                unpacked[name] = parts if isinstance(data, list) else parts[0]
+                fields[name] = Cropped(cropper, field, size_of(parts[0], self.upright))
+        croppers, cropped = align(fields), {}
+        for name, (alone, field, _) in fields.items():
+            cropper, data = croppers.get(name, alone), unpacked[name]
+            with _naming(field):
+                if name in made and cropper.option is alone.option:
+                    cropped[name] = made[name]
+                elif isinstance(data, list):
+                    cropped[name] = _crop_channels(cropper, data, seed)
+                else:
+                    cropped[name] = cropper(data, seed)
+        return cropped
 
     def stack(
         self, field: str, parts: list[bytes], seed: int, name: Any = None, joined: Any = None
@@ -155,20 +207,19 @@ class Decoder:
         Under "rgb", "gray" and an 8-bit transform each image gives one 8-bit channel, and a
         transform crops all alike. Recordings give one `Waveform`; everything else gives an array.
         """
-        option, plain = self._option(field, name), field.lower()
+        option, plain = self.image_option(field, name), field.lower()
         while plain.endswith(".gz") and not self._custom(plain):
             plain, parts = plain[:-3], [values.gunzip(part, self.limits) for part in parts]
-        option = {"rgb": "gray", "pil": "native"}.get(option, option)
-        decode = self._choose(plain, option, field)
+        is_tensor = option == "tensor" and not self._custom(plain)
+        option = {"rgb": "gray", "pil": "native", "tensor": "native"}.get(option, option)
+        decode = self._choose(plain, option, _label(field, name))
         if decode is None:
             raise SampleError(
                 "files of this type are not decoded, so they cannot be stacked as channels",
                 f"pass decode(codecs={{{plain!r}: function}}) with a function that gives an array",
             )
         if isinstance(decode, Cropper):
-            _check_alike("width and height", list(map(size_of, parts)))
-            views = zip(*(decode.arrays(part, seed, grey=True) for part in parts), strict=True)
-            return decode.value(list(map(_stack, views)), parts[0], seed)
+            return _crop_channels(decode, parts, seed)
         decoded = [decode(part, seed, joined) for part in parts]
         if isinstance(decoded[0], Waveform):
             _check_alike("rate", [one.rate for one in decoded])
@@ -179,9 +230,10 @@ class Decoder:
                 stacked = _stack([one.pixels.pixels for one in decoded])
                 return first._replace(pixels=Boxed(stacked, first.pixels.box))
             return first._replace(pixels=_stack([one.pixels for one in decoded]))
-        return _stack([np.asarray(one) for one in decoded])
+        stacked = _stack([np.asarray(one) for one in decoded])
+        return _tensor(stacked, 0) if is_tensor else stacked
 
-    def _option(self, field: str, name: Any) -> Any:
+    def image_option(self, field: str, name: Any) -> Any:
         """The field's mode or transforms, or None if it is not to be read as an image."""
         is_image = values.kind_of(field) == "image"
         if not isinstance(self.image, dict):
@@ -191,6 +243,19 @@ class Decoder:
                 if form in wanted.spellings:
                     return option
         return "native" if is_image else None
+
+    def layout(self, field: str, name: Any) -> Layout:
+        """Whether the field is decoded as a picture, and where its channels then are."""
+        option = self.image_option(field, name)
+        view = option[0] if isinstance(option, tuple) else option
+        if isinstance(view, Transform):
+            return "other" if (view.filter, view.depth) == ("nearest", "keep") else "HWC"
+        is_mask = labels.has_mask_name(_label(field, name))
+        if option == "mask" or (is_mask and option in ("native", "rgb", "gray", "tensor")):
+            return "other"
+        if option and values.kind_of(field) != "npy":
+            return "CHW" if option == "tensor" else "HWC"
+        return layout_by_name(field)
 
     def _custom(self, name: str) -> Callable[[bytes], Any] | None:
         while name and name not in self.codecs:
@@ -238,15 +303,47 @@ class Decoder:
         return self._audio(data, seed, joined)
 
     def _image(self, option: Any, field: str) -> FieldDecoder:
-        limits = self.limits
+        limits, upright = self.limits, self.upright
         if not isinstance(option, str):
-            return Cropper(option, limits, field)
+            return Cropper(option, limits, ImageField(field, upright, isinstance(self.image, dict)))
         if option in ("rgb", "gray"):
             mode = "L" if option == "gray" else "RGB"
-            return lambda data, *_: images.eight_bit(data, mode, limits)
+            return lambda data, *_: images.eight_bit(data, mode, limits, upright=upright)
+        if option == "tensor":
+            return lambda data, *_: _tensor(*stored_values(data, limits, False, upright))
+        if option == "mask":
+            return lambda data, *_: images.mask(data, limits, upright=upright)
         if option == "pil":
-            return lambda data, *_: images.pil(data, limits)
-        return lambda data, *_: images.native(data, limits)
+            return lambda data, *_: images.pil(data, limits, upright=upright)
+        return lambda data, *_: images.native(data, limits, upright=upright)
+
+
+def _label(field: str, name: Any) -> str:
+    """The stored name of a field, or its new one if only that says that it is a mask."""
+    is_telling = isinstance(name, str) and labels.has_mask_name(name)
+    return name if is_telling and not labels.has_mask_name(field) else field
+
+
+@contextmanager
+def _naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise wrap_error(error, "decoding", field) from None
+
+
+def _crop_channels(cropper: Cropper, parts: list[bytes], seed: int) -> Any:
+    _check_alike("width and height", [size_of(part, cropper.field.upright) for part in parts])
+    views = zip(*(cropper.arrays(part, seed, grey=True) for part in parts), strict=True)
+    return cropper.value(list(map(_stack, views)), parts[0], seed)
+
+
+def _tensor(pixels: np.ndarray, row_axis: int) -> Any:
+    """(..., H, W, channels) as a tensor of (..., channels, H, W)."""
+    import torch
+
+    planes = pixels.reshape(*pixels.shape[: row_axis + 2], -1)
+    return torch.from_numpy(np.ascontiguousarray(np.moveaxis(planes, -1, -3)))
 
 
 def _kind(name: str) -> str | None:

@@ -18,8 +18,9 @@ import numpy as np
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
 from wdsray.media.crops.cropper import Cropper, view_seeds
-from wdsray.media.crops.render import Renderer
+from wdsray.media.crops.render import ANY_IMAGE, ImageField, Renderer
 from wdsray.media.crops.transforms import Transform
+from wdsray.media.imaging.containers import JPEG
 from wdsray.reader.steps import ContentStep, Context, Decode, Map
 
 
@@ -34,7 +35,7 @@ def transform_all(
     files: Sequence[bytes],
     seeds: Sequence[int],
     limits: Limits,
-    field: str = "image",
+    field: ImageField = ANY_IMAGE,
 ) -> tuple[list[np.ndarray], list[int]]:
     """For each view an array with a row for each file, and the rows that could be filled."""
     views = [views] if isinstance(views, Transform) else views
@@ -66,9 +67,11 @@ class FusedImages:
         context, pixels = Context(seed, joined, {}), dict[Any, Any]()
         for step in steps:
             if isinstance(step, Decode):
-                for name, value in enumerate(sample) if type(sample) is tuple else sample.items():
-                    if type(value) is bytes:
-                        stored = context.stored_as.get(name) or str(name)
+                fields = dict(enumerate(sample)) if type(sample) is tuple else sample
+                cropped = step.cropped(fields, context)
+                for name, (stored, value) in cropped.items():
+                    # Any other format may be a mask, which the fields beside it help to tell.
+                    if type(value) is bytes and (len(cropped) == 1 or value.startswith(JPEG)):
                         cropper = step.decoder.for_field(stored, name)
                         if isinstance(cropper, Cropper) and cropper.fuses:
                             self._columns[cropper, name].append((value, seed, pixels))

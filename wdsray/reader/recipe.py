@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from wdsray.common.field_names import PLACE, suggestion
 from wdsray.errors import SampleError
+from wdsray.media.crops.normalize import Layout, layout_by_name, telling
 from wdsray.media.decoder import Decoder
 from wdsray.reader.collate import collate, pad
 from wdsray.reader.packing import PackedCollate
@@ -117,6 +118,21 @@ class Recipe:
                 column = ";".join(options)
         return column
 
+    def layout(self, name: Any) -> Layout:
+        """What a field of the result is, by its name or its place in a tuple.
+
+        A function of the user's is taken to leave each field under its name.
+        """
+        names, decoders = [name], list[tuple[Decoder, Any]]()
+        for step in reversed(self.steps):
+            if isinstance(step, Decode):
+                decoders += [(step.decoder, one) for one in names]
+            elif isinstance(step, Select | Rename | ToTuple):
+                sources = _sources(step)
+                names = [was for one in names for was in sources.get(one, [one])]
+        found = [decoder.layout(str(was), then) for decoder, then in decoders for was in names]
+        return telling(found or [layout_by_name(str(was)) for was in names])
+
     def outputs(self, stored: Iterable[str]) -> list[str]:
         """The fields to expect in a batch, given those that any sample has.
 
@@ -138,6 +154,15 @@ class Recipe:
             else:
                 names = _reshaped(step, names)
         return [name for name, certain in names.items() if certain and name not in PLACE]
+
+
+def _sources(step: Select | Rename | ToTuple) -> dict[Any, Sequence[str]]:
+    """For each field that the step makes, the names that it may have had before."""
+    if isinstance(step, Rename):
+        return {new: was.spellings for new, was in step.wanted.items()}
+    if isinstance(step, Select):
+        return {was.spellings[0]: was.spellings for was in step.wanted}
+    return {place: was.spellings for place, was in enumerate(step.wanted)}
 
 
 def _with_sources(names: Iterable[str]) -> set[str]:

@@ -80,16 +80,19 @@ class Decode:
         if self.decoder.columns and not context.joined.keys().isdisjoint(self.decoder.columns):
             self._check_segments(_stored(fields, context))
         restated = self._restated(_stored(fields, context), context.joined) if self.counted else {}
+        if self.decoder.transforms and len(cropped := self.cropped(fields, context)) > 1:
+            made = context.transformed or {}
+            context.transformed = self.decoder.crop_together(cropped, context.seed, made)
         decoded = {}
         for name, value in fields.items():
             if (kind := type(value)) is bytes or kind is Channels or kind is LazyBytes:
                 field = context.stored_as.get(name) or str(name)
                 joined = restated.get(field, context.joined)
                 try:
-                    if kind is Channels:
-                        value = self.decoder.stack(field, value, context.seed, name, joined)
-                    elif context.transformed and name in context.transformed:
+                    if context.transformed and name in context.transformed:
                         value = context.transformed.pop(name)
+                    elif kind is Channels:
+                        value = self.decoder.stack(field, value, context.seed, name, joined)
                     elif decode := self.decoder.for_field(field, name):
                         value = decode(value, context.seed, joined)
                 except Exception as error:
@@ -102,6 +105,15 @@ class Decode:
                     continue
             decoded[name] = value
         return decoded
+
+    def cropped(self, sample: Mapping[Any, Any], context: Context) -> dict[Any, tuple[str, Any]]:
+        """The stored name and the bytes of each field that a transform takes."""
+        return {
+            name: (field, value)
+            for name, value in sample.items()
+            if type(value) is bytes or type(value) is Channels
+            if self.decoder.cropper_for(field := context.stored_as.get(name) or str(name), name)
+        }
 
     def _stays_bytes(self, error: Exception, field: str, data: Any, stored: Iterable[str]) -> bool:
         """Whether a field that is named like a video, and does not decode, was not meant to."""

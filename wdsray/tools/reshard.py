@@ -21,6 +21,7 @@ def reshard(
     group_by: Sequence[str] = (),
     resize: int | None = None,
     quality: int = 90,
+    keep: Sequence[str] = (),
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write samples again: in shards of another size, in another order, or with smaller images.
@@ -38,8 +39,10 @@ def reshard(
         shuffle: Shuffle all samples; or, if they are grouped, the groups and the samples in each.
         seed: The shuffle's seed.
         group_by: Columns whose groups become contiguous. Samples without a value form one more.
-        resize: Shrink each image whose shorter side has more pixels than this.
+        resize: Shrink each image whose shorter side has more pixels than this. Masks and arrays of
+            its size shrink with it.
         quality: The quality of shrunk images in a lossy format, from 1 to 100.
+        keep: Fields that resizing leaves as they are, such as boxes in the old pixels.
         overwrite: Start afresh, and delete every shard that fits the pattern.
 
     Returns:
@@ -55,7 +58,9 @@ def reshard(
     if resize is not None:
         side = checks.whole("resize", resize)
         limits = samples._pipeline.branches()[0].leaf.shards.limits
-        samples = samples.map(partial(shrink_images, side=side, quality=quality, limits=limits))
+        kept = (keep,) if isinstance(keep, str) else tuple(keep)
+        shrink = partial(shrink_images, side=side, quality=quality, limits=limits, keep=kept)
+        samples = samples.map(shrink)
     if shuffle:
         samples = samples.shuffle(seed=seed)
     ordered = samples.batch_by(group_by, missing="keep") if group_by else samples

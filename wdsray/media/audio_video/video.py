@@ -139,7 +139,7 @@ def _pixels(
             renderer.render_pixels(pixels, [seed], [out[first]])
         else:
             planes, region = np.atleast_3d(pixels)[None], crop.region(*size, seed)
-            resized = resize_planes(planes, region, crop.shape, crop.interpolation)
+            resized = resize_planes(planes, region, crop.shape, crop.filter)
             out[first] = resized.reshape(out.shape[1:])
         out[first + 1 : stop] = out[first]
     assert out is not None

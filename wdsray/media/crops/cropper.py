@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.common.seeds import for_codecs
-from wdsray.media.crops.render import render_views, size_of
+from wdsray.media.crops.render import ANY_IMAGE, ImageField, render_views, size_of
+from wdsray.media.crops.resize import Region
 from wdsray.media.crops.transforms import Transform
 
 
@@ -31,7 +32,7 @@ class Cropper:
 
     option: Transform | tuple[Transform, ...]
     limits: Limits
-    field: str = "image"
+    field: ImageField = ANY_IMAGE
 
     @cached_property
     def views(self) -> tuple[Transform, ...]:
@@ -60,13 +61,31 @@ class Cropper:
         if not self._overridden:
             return render_views(self.views, data, seeds, self.limits, grey, self.field)
         pairs = zip(self.views, seeds, strict=True)
-        return [view(data, seed, limits=self.limits, grey=grey) for view, seed in pairs]
+        options: dict[str, Any] = {} if self.field.upright else {"upright": False}
+        return [view(data, seed, limits=self.limits, grey=grey, **options) for view, seed in pairs]
+
+    def moves_like(self, other: Cropper) -> bool:
+        """Whether both take the same regions, whatever size and filter they give them."""
+        pairs = zip(self._edges, other._edges, strict=True)
+        return self._edges == other._edges or all(abs(one - two) < 48 for one, two in pairs)
+
+    @cached_property
+    def _edges(self) -> list[float]:
+        """Those of some regions in an image of 1280 x 960."""
+        return [edge for seed in range(4) for edge in self.views[0].region(1280, 960, seed)[:4]]
+
+    def following(self, image_size: tuple[int, int]) -> Cropper:
+        """For a field that is a scaled copy of an image: it shows the regions that that shows."""
+        if self._overridden:
+            return self
+        views = tuple(_Following.of(view, image_size) for view in self.views)
+        return replace(self, option=views[0] if isinstance(self.option, Transform) else views)
 
     def value(self, pixels: list[np.ndarray], data: bytes, seed: int) -> Any:
         """The field's value, from the arrays of its views."""
         if not self._has_boxes:
             return self._one_or_all(pixels)
-        return self.boxed(pixels, size_of(data), seed)
+        return self.boxed(pixels, size_of(data, self.field.upright), seed)
 
     def boxed(self, pixels: list[np.ndarray], size: tuple[int, int], seed: int) -> Any:
         """Like `value`, for a source whose width and height are known."""
@@ -78,6 +97,30 @@ class Cropper:
 
     def _one_or_all(self, values: list[np.ndarray]) -> Any:
         return values[0] if isinstance(self.option, Transform) else Views(values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Following(Transform):
+    """The region that `crop` takes from an image of `image_size`, at another scale."""
+
+    crop: Transform
+    image_size: tuple[int, int]
+
+    @classmethod
+    def of(cls, crop: Transform, image_size: tuple[int, int]) -> _Following:
+        options = {field.name: getattr(crop, field.name) for field in fields(Transform)}
+        return cls(**options, crop=crop, image_size=image_size)
+
+    def region(self, width: int, height: int, seed: int) -> Region:
+        left, top, right, bottom, flip, _ = self.crop.region(*self.image_size, seed)
+        across, down = self.image_size
+        box = (
+            left * width / across,
+            top * height / down,
+            right * width / across,
+            bottom * height / down,
+        )
+        return Region(*box, flip, blend=True)
 
 
 def view_seeds(seed: int, count: int) -> list[int]:

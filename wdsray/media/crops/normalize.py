@@ -4,15 +4,34 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from functools import cache, lru_cache
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from wdsray.common import checks
 from wdsray.errors import WdsrayError, examples, warn
+from wdsray.media.imaging.labels import has_mask_name
+from wdsray.media.values import kind_of
+
+# A picture with its channels last or first, something else, or what the user's code has made.
+Layout = Literal["HWC", "CHW", "other", "unknown"]
+_MOST_TELLING: tuple[Layout, ...] = ("CHW", "HWC", "other", "unknown")
+
+
+def layout_by_name(name: Any) -> Layout:
+    """What a field is, going by its extension."""
+    if has_mask_name(str(name)):
+        return "other"
+    kind = kind_of(str(name))
+    return "HWC" if kind in ("image", "video") else "other" if kind else "unknown"
+
+
+def telling(layouts: Iterable[Layout]) -> Layout:
+    """The layout of a field that has several possible origins."""
+    return min(layouts, key=_MOST_TELLING.index)
 
 
 class Normalize:
@@ -30,9 +49,10 @@ class Normalize:
         std: The same.
         scale: First divide uint8 by 255 and uint16 by 65,535, as torchvision does. Without it,
             `mean` and `std` are in the stored units.
-        fields: The names, or the places in a tuple, of the images. By default they are the
-            uint8, uint16 and float tensors of shape (B, H, W, C) or (B, T, H, W, C) whose C fits
-            `mean`; if there is none, a lone (B, H, W) one. Masks of shape (B, H, W) are left alone.
+        fields: The names, or the places in a tuple, of the images. By default they are the fields
+            that were decoded as images or video, and whose channels fit `mean`. Masks and arrays
+            are left alone. If a `map` has left none of those fields, its uint8 and uint16 images
+            are taken.
         dtype: The result's torch dtype, by default float32.
     """
 
@@ -54,6 +74,13 @@ class Normalize:
         self.fields = (fields,) if isinstance(fields, str | int) else fields
         self._channels = max(len(self.mean), len(self.std))
         self._warned = False
+        self._layout: Callable[[Any], Layout] = layout_by_name
+
+    def with_layouts(self, layout: Callable[[Any], Layout]) -> Normalize:
+        """A copy for a loader, which can tell what each field of its batches is."""
+        informed = copy.copy(self)
+        informed._layout = cache(layout)
+        return informed
 
     def __call__(self, batch: Any) -> Any:
         """A copy of a batch of tensors, with its images normalised."""
@@ -73,23 +100,32 @@ class Normalize:
         if not found and not self._warned:
             self._warned = True
             warn(
-                f"Normalize found no images among {examples(columns, 12)}. It needs tensors of "
-                "shape (B, H, W, C), of one size and with a channel for each number in mean"
+                f"Normalize found no images among {examples(columns, 12)}. It takes decoded images "
+                "of one size, with a channel for each number in mean. Name others with fields="
             )
         return found
 
     def _find(self, columns: Mapping[Any, Any]) -> list[Any]:
-        shapes = {name: _image_shape(column) for name, column in columns.items()}
+        names = [name for name in columns if self._layout(name) in ("HWC", "CHW")]
+        if not any(_image_shape(columns[name]) for name in names):
+            unknown = (name for name in columns if self._layout(name) == "unknown")
+            names = [name for name in unknown if not _is_float(columns[name])]
+        shapes = {name: _image_shape(self._channels_last(name, columns[name])) for name in names}
         fitting = (self._channels,) if self._channels > 1 else range(1, 65)
         found = [n for n, shape in shapes.items() if len(shape) in (4, 5) and shape[-1] in fitting]
         grey = [name for name, shape in shapes.items() if len(shape) == 3]
         return found or (grey if len(grey) == self._channels == 1 else [])
+
+    def _channels_last(self, name: Any, images: Any) -> Any:
+        is_first = self._layout(name) == "CHW" and getattr(images, "ndim", 0) > 3
+        return images.movedim(-3, -1) if is_first else images
 
     def _normalized(self, name: Any, images: Any) -> Any:
         import torch
 
         if isinstance(images, list) and _image_shape(images):
             return [self._normalized(name, view) for view in images]
+        images = self._channels_last(name, images)
         if isinstance(images, torch.Tensor) and images.ndim == 3:
             images = images[..., None]
         shape = tuple(getattr(images, "shape", ()))
@@ -125,6 +161,11 @@ def _numbers(name: str, value: Any) -> tuple[float, ...]:
     if not found or not all(isinstance(n, Real) and math.isfinite(n) for n in found):
         raise ValueError(f"Normalize({name}={value!r:.80}): give a number, or one for each channel")
     return tuple(map(float, found))
+
+
+def _is_float(column: Any) -> bool:
+    first = column[0] if isinstance(column, list) and column else column
+    return hasattr(first, "is_floating_point") and first.is_floating_point()
 
 
 def _image_shape(column: Any) -> tuple[int, ...]:

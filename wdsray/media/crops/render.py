@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import threading
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
@@ -14,13 +13,8 @@ from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
 from wdsray.media import array_files
 from wdsray.media.crops.resize import Cut, Interpolation, Region, Resizer, resize_planes
-from wdsray.media.imaging import images, jpeg, tiff
-from wdsray.media.imaging.pixels import check_size
+from wdsray.media.imaging import containers, images, jpeg, labels, orientation, tiff
 from wdsray.media.notices import notice
-
-_MASK_NAME = re.compile(r"mask|label|trimap|annot|instance|semantic|(?<![a-z])seg", re.IGNORECASE)
-_MOST_LABELS = 32
-_GRID = 48  # Labels are first counted in a grid of this many pixels a side.
 
 
 class View(Protocol):
@@ -29,12 +23,33 @@ class View(Protocol):
     @property
     def shape(self) -> tuple[int, int]: ...
     @property
-    def interpolation(self) -> Interpolation: ...
+    def interpolation(self) -> Interpolation | None: ...
     @property
-    def depth(self) -> Literal[8, "keep"]: ...
+    def filter(self) -> Interpolation: ...
+    @property
+    def depth(self) -> Literal[8, "keep"] | None: ...
     @property
     def draft(self) -> bool: ...
     def region(self, width: int, height: int, seed: int) -> Region: ...
+
+
+class ImageField(NamedTuple):
+    """What rendering knows of an image besides its bytes.
+
+    Attributes:
+        name: The field's name, which may say that the image is a mask.
+        upright: Whether to turn the image as its file says.
+        is_named: Whether the user chose the transform for this very field.
+        beside_image: Whether its sample has another image of the same size.
+    """
+
+    name: str = "image"
+    upright: bool = True
+    is_named: bool = False
+    beside_image: bool = False
+
+
+ANY_IMAGE = ImageField()
 
 
 def render_views(
@@ -43,7 +58,7 @@ def render_views(
     seeds: Sequence[int],
     limits: Limits,
     grey: bool = False,
-    field: str = "image",
+    field: ImageField = ANY_IMAGE,
 ) -> list[np.ndarray]:
     """An array for each view. Those that need the same pixels share one decode."""
     groups: dict[tuple[bool, bool], list[int]] = {}
@@ -54,18 +69,18 @@ def render_views(
     for (keeps, is_mask), numbers in groups.items():
         group = [views[n] for n in numbers], [seeds[n] for n in numbers]
         if keeps:
-            made = _full_depth(*_stored_values(data, limits, is_mask), *group, field)
+            made = _full_depth(*stored_values(data, limits, is_mask, field.upright), *group, field)
         else:
             made = _eight_bit(data, *group, limits, grey, field)
         found.update(zip(numbers, made, strict=True))
     return [found[number] for number in range(len(views))]
 
 
-def size_of(data: bytes) -> tuple[int, int]:
+def size_of(data: bytes, upright: bool) -> tuple[int, int]:
     """The width and height of an image, or of an npy array that holds one."""
     if not data.startswith(array_files.NPY_MAGIC):
-        return images.header(data)[:2]
-    height, width = array_files.npy_header(data)[0][:2]
+        return images.header(data, upright)[:2]
+    height, width, *_ = (*array_files.npy_header(data)[0], 1, 1)
     return width, height
 
 
@@ -88,9 +103,11 @@ class Prepared(NamedTuple):
     data: bytes
     seeds: Sequence[int]
     frame: jpeg.Frame | None = None
-    cuts: Sequence[Cut] = ()  # Their windows are relative to `window`, which holds them all.
+    cuts: Sequence[Cut] = ()  # In stored pixels. Their windows are relative to `window`.
     window: jpeg.Window = (0, 0, 0, 0)
     shrink: int = 1  # How many times smaller the image is decoded.
+    turned: int = 1  # The orientation by which each view is turned once it is small.
+    flips: Sequence[bool] = ()  # Whether each view is mirrored after that.
 
 
 class Renderer:
@@ -100,73 +117,111 @@ class Renderer:
         views: Transforms with 8-bit output.
         channels: 3 for RGB, or 1 for grey.
         limits: Sizes above which an image is refused.
-        field: What warnings call the image.
+        field: The images' field.
     """
 
     def __init__(
-        self, views: Sequence[View], channels: int, limits: Limits, field: str = "image"
+        self, views: Sequence[View], channels: int, limits: Limits, field: ImageField = ANY_IMAGE
     ) -> None:
-        self._views, self._limits, self._field = views, limits, field
-        self._resizers = [Resizer(view.shape, view.interpolation, channels) for view in views]
+        self._views, self._channels, self._limits, self._field = views, channels, limits, field
+        self._resizers = [Resizer(view.shape, view.filter, channels) for view in views]
+        self._sideways = [Resizer(view.shape[::-1], view.filter, channels) for view in views]
         self._grey, self._draft = channels == 1, all(view.draft for view in views)
 
     def prepare(self, data: bytes, seeds: Sequence[int]) -> Prepared:
         frame = jpeg.frame(data)
         if not frame or (self._grey and frame.channels != 1):
             return Prepared(data, seeds)
-        check_size(frame.width, frame.height, 3, self._limits)
-        cuts = self._cuts(frame.width, frame.height, seeds)
-        shrink = min(map(_shrink, cuts, self._views)) if self._draft else 1
+        jpeg.check(data, frame, 3, self._limits)
+        turned = frame.orientation if self._field.upright else 1
+        regions = self._regions(*orientation.size(frame.width, frame.height, turned), seeds)
+        size, flips = (frame.width, frame.height), list[bool]()
+        shrink = min(map(_shrink, regions, self._views)) if self._draft else 1
+        if turned > 1:
+            if any(view.filter == "nearest" for view in self._views):
+                return Prepared(data, seeds)  # Mirrored, a tie would go to the other neighbour.
+            flips = [region.flip for region in regions]
+            regions = [
+                Region(*orientation.stored_box(region[:4], *size, turned), blend=region.blend)
+                for region in regions
+            ]
         if shrink > 1:
             size = math.ceil(frame.width / shrink), math.ceil(frame.height / shrink)
-            cuts = [
-                resizer.cut(_scaled(cut.region, shrink), *size)
-                for resizer, cut in zip(self._resizers, cuts, strict=True)
-            ]
-        return Prepared(data, seeds, frame, *_within_one_window(cuts), shrink)
+            regions = [_scaled(region, shrink) for region in regions]
+        cuts = _cuts(self._sideways if turned > 4 else self._resizers, regions, *size)
+        return Prepared(data, seeds, frame, *_within_one_window(cuts), shrink, turned, flips)
 
     def render(self, image: Prepared, outs: Sequence[np.ndarray]) -> None:
         """Fill each view's array, which is contiguous uint8 (H, W, channels)."""
-        if decoded := self._from_jpeg(image):
-            return self._fill(*decoded, outs)
+        if image.frame and self._from_jpeg(image, image.frame, outs):
+            return
+        options = {
+            "any_depth": all(view.depth == 8 for view in self._views),
+            "upright": self._field.upright,
+        }
         mode = "L" if self._grey else "RGB"
-        pixels = np.atleast_3d(images.eight_bit(image.data, mode, self._limits))
-        self.render_pixels(pixels, image.seeds, outs)
-        if images.is_deep(image.data):
-            notice(
-                f"The transform cuts {self._field!r} to 8 bits, which loses its finer values. To "
-                "keep them, give it depth='keep', or use its nearest() for a mask"
-            )
-        _check_labels(self._field, pixels, outs[0], self._views[0])
+        pixels = np.atleast_3d(images.eight_bit(image.data, mode, self._limits, **options))
+        resizers = self._resizers
+        if not image.data.startswith(containers.JPEG):  # A JPEG holds no exact labels.
+            pairs = zip(self._views, _filters(self._views, self._field, pixels), strict=True)
+            resizers = [Resizer(view.shape, one, self._channels) for view, one in pairs]
+        self._resize(pixels, resizers, image.seeds, outs)
 
     def render_pixels(
         self, pixels: np.ndarray, seeds: Sequence[int], outs: Sequence[np.ndarray]
     ) -> None:
         """Like `render`, from uint8 (H, W, channels)."""
-        self._fill(pixels, self._cuts(pixels.shape[1], pixels.shape[0], seeds), False, outs)
+        self._resize(pixels, self._resizers, seeds, outs)
 
-    def _cuts(self, width: int, height: int, seeds: Sequence[int]) -> list[Cut]:
-        return [
-            resizer.cut(view.region(width, height, seed), width, height)
-            for view, resizer, seed in zip(self._views, self._resizers, seeds, strict=True)
-        ]
+    def _regions(self, width: int, height: int, seeds: Sequence[int]) -> list[Region]:
+        pairs = zip(self._views, seeds, strict=True)
+        return [view.region(width, height, seed) for view, seed in pairs]
 
-    def _from_jpeg(self, image: Prepared) -> tuple[np.ndarray, Sequence[Cut], bool] | None:
-        data, _, frame, cuts, window, shrink = image
-        if not frame:
-            return None
-        bgr = len(cuts) == 1 and self._resizers[0].prefers_bgr(cuts[0])
+    def _resize(
+        self,
+        pixels: np.ndarray,
+        resizers: Sequence[Resizer],
+        seeds: Sequence[int],
+        outs: Sequence[np.ndarray],
+    ) -> None:
+        size = pixels.shape[1], pixels.shape[0]
+        _fill(resizers, pixels, _cuts(resizers, self._regions(*size, seeds), *size), False, outs)
+
+    def _from_jpeg(self, image: Prepared, frame: jpeg.Frame, outs: Sequence[np.ndarray]) -> bool:
+        """False if the file is too odd for the fast path."""
+        data, _, _, cuts, window, shrink, turned, flips = image
+        resizers = self._sideways if turned > 4 else self._resizers
+        bgr = len(cuts) == 1 and resizers[0].prefers_bgr(cuts[0])
         colorspace = "GRAY" if self._grey else "BGR" if bgr else "RGB"
         buffer = _scratch.buffer(frame.width * frame.height * 3)
-        pixels = jpeg.decode_window(data, frame, window, colorspace, buffer, shrink)
-        return None if pixels is None else (pixels, cuts, bgr)
+        if (pixels := jpeg.decode_window(data, frame, window, colorspace, buffer, shrink)) is None:
+            return False
+        if turned == 1:
+            _fill(resizers, pixels, cuts, bgr, outs)
+            return True
+        smalls = [np.empty((*one.shape, self._channels), np.uint8) for one in resizers]
+        _fill(resizers, pixels, cuts, bgr, smalls)
+        for small, flip, out in zip(smalls, flips, outs, strict=True):
+            orientation.copy_turned(small, turned, out[:, ::-1] if flip else out)
+        return True
 
-    def _fill(
-        self, pixels: np.ndarray, cuts: Sequence[Cut], bgr: bool, outs: Sequence[np.ndarray]
-    ) -> None:
-        for resizer, cut, out in zip(self._resizers, cuts, outs, strict=True):
-            left, top, right, bottom = cut.window
-            resizer.fill(pixels[top:bottom, left:right], cut, out, bgr)
+
+def _cuts(
+    resizers: Sequence[Resizer], regions: Sequence[Region], width: int, height: int
+) -> list[Cut]:
+    return [one.cut(region, width, height) for one, region in zip(resizers, regions, strict=True)]
+
+
+def _fill(
+    resizers: Sequence[Resizer],
+    pixels: np.ndarray,
+    cuts: Sequence[Cut],
+    bgr: bool,
+    outs: Sequence[np.ndarray],
+) -> None:
+    for resizer, cut, out in zip(resizers, cuts, outs, strict=True):
+        left, top, right, bottom = cut.window
+        resizer.fill(pixels[top:bottom, left:right], cut, out, bgr)
 
 
 def _within_one_window(cuts: Sequence[Cut]) -> tuple[list[Cut], jpeg.Window]:
@@ -179,9 +234,9 @@ def _within_one_window(cuts: Sequence[Cut]) -> tuple[list[Cut], jpeg.Window]:
     return moved, (x, y, max(rights), max(bottoms))
 
 
-def _shrink(cut: Cut, view: View) -> int:
+def _shrink(region: Region, view: View) -> int:
     """The most that libjpeg can scale down while the region still covers the output."""
-    (left, top, right, bottom, *_), (height, width) = cut.region, view.shape
+    (left, top, right, bottom, *_), (height, width) = region, view.shape
     spare = min((bottom - top) / height, (right - left) / width)
     return next(factor for factor in (8, 4, 2, 1) if factor <= spare or factor == 1)
 
@@ -192,7 +247,7 @@ def _scaled(region: Region, shrink: int) -> Region:
 
 
 def _eight_bit(
-    data: bytes, views: list[View], seeds: list[int], limits: Limits, grey: bool, field: str
+    data: bytes, views: list[View], seeds: list[int], limits: Limits, grey: bool, field: ImageField
 ) -> list[np.ndarray]:
     if data.startswith(array_files.NPY_MAGIC):
         fix = "give the transform depth='keep', or use its nearest() for a mask"
@@ -203,18 +258,20 @@ def _eight_bit(
     return [out[..., 0] for out in outs] if grey else outs
 
 
-def _stored_values(data: bytes, limits: Limits, is_mask: bool) -> tuple[np.ndarray, int]:
-    """The values as stored, and the axis of their rows."""
+def stored_values(
+    data: bytes, limits: Limits, is_mask: bool, upright: bool
+) -> tuple[np.ndarray, int]:
+    """The values in their own dtype and channels, and the axis of their rows."""
     if data.startswith(array_files.NPY_MAGIC):
         array = array_files.from_npy(data, limits, allow_pickle=False)
         if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
             problem = f"{array.dtype} of shape {array.shape} is not an image"
             raise SampleError(problem, "store numbers of shape (H, W) or (H, W, channels)")
         return array, 0
-    array = images.native(data, limits, indexes=is_mask)
+    array = images.native(data, limits, indexes=is_mask, upright=upright)
     if array.ndim == 2:
         return array, 0
-    width, height, channels = images.header(data)
+    width, height, channels = images.header(data, upright)
     if channels == 1 and array.ndim == 3 and tiff.is_scientific(data):
         return np.moveaxis(array, 0, -1), 0  # Microscopes store a channel in each page.
     # The header gives a palette image three channels, but its indexes have no axis for them.
@@ -223,42 +280,29 @@ def _stored_values(data: bytes, limits: Limits, is_mask: bool) -> tuple[np.ndarr
 
 
 def _full_depth(
-    array: np.ndarray, row_axis: int, views: list[View], seeds: list[int], field: str
+    array: np.ndarray, row_axis: int, views: list[View], seeds: list[int], field: ImageField
 ) -> list[np.ndarray]:
     before, (height, width), after = np.split(array.shape, [row_axis, row_axis + 2])
     planes = array.reshape(np.prod(before), height, width, np.prod(after))
     outs = []
-    for view, seed in zip(views, seeds, strict=True):
+    for view, seed, one in zip(views, seeds, _filters(views, field, planes), strict=True):
         region = view.region(int(width), int(height), seed)
-        outs.append(resize_planes(planes, region, view.shape, view.interpolation))
-    if array.dtype.kind != "f":
-        _check_labels(field, planes, outs[0], views[0])
+        outs.append(resize_planes(planes, region, view.shape, one))
     return [out.reshape(*before, *out.shape[1:3], *after) for out in outs]
 
 
-def _check_labels(field: str, pixels: np.ndarray, out: np.ndarray, view: View) -> None:
-    """Warn if (..., H, W, channels) look like a mask, and `out` has values that they lack."""
-    if view.interpolation == "nearest":
-        return
-    if not _MASK_NAME.search(field):
-        down, across = (-(-side // _GRID) for side in pixels.shape[-3:-1])
-        grid = pixels[..., ::down, ::across, :]
-        if len(_labels(grid)) > _MOST_LABELS or not _is_flat(pixels):
-            return
-    if not np.isin(_labels(out), _labels(pixels)).all():
-        notice(
-            f"{field!r} looks like a mask, and the transform blends its labels into new values. "
-            f"To keep them, decode it with nearest(), as in image={{{field!r}: crop.nearest()}}"
-        )
-
-
-def _labels(pixels: np.ndarray) -> np.ndarray:
-    """The distinct values of the first channel, which are few in a colour-coded mask too."""
-    values = pixels[..., 0].ravel()
-    return np.flatnonzero(np.bincount(values)) if values.dtype == np.uint8 else np.unique(values)
-
-
-def _is_flat(pixels: np.ndarray) -> bool:
-    """Whether most pixels equal their neighbours. In a dim or dithered picture they do not."""
-    plane = pixels[..., 0]
-    return bool(np.count_nonzero(plane[..., 1:] != plane[..., :-1]) <= 0.25 * plane.size)
+def _filters(views: Sequence[View], field: ImageField, pixels: np.ndarray) -> list[Interpolation]:
+    """Each view's filter for (..., H, W, channels). None blends a mask's labels unasked."""
+    chosen = [view.filter for view in views]
+    if all(one.filter == "nearest" or (field.is_named and one.interpolation) for one in views):
+        return chosen
+    choice = (
+        f"decode(image={{{field.name!r}: crop.nearest(), ...}}) keeps a mask's values. To blend "
+        "them, name the field there with a transform that is given interpolation='bilinear'"
+    )
+    if labels.is_named_mask(field.name, pixels):
+        raise SampleError("the transform would blend this mask's labels into new values", choice)
+    if labels.look_like_labels(pixels, beside_image=field.beside_image):
+        notice(f"{field.name!r} looks like a mask, so it takes the nearest pixel. {choice}")
+        return ["nearest"] * len(views)
+    return chosen

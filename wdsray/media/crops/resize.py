@@ -83,7 +83,7 @@ class Resizer:
     """Resizes to one size on one thread: uint8 with 1 or 3 channels, or one float32 plane."""
 
     def __init__(self, shape: tuple[int, int], interpolation: Interpolation, channels: int) -> None:
-        self._shape, self._filter = shape, interpolation
+        self.shape, self._filter = shape, interpolation
         self._extension = extension() if interpolation != "nearest" and channels == 3 else None
 
     def prefers_bgr(self, cut: Cut) -> bool:
@@ -115,24 +115,24 @@ class Resizer:
             kind, options = library.PixelType[name], _cykooz_options(self._filter).copy()
             options.crop_box = library.CropBox(*cut.box)
             source = library.ImageData(width, height, kind, part.tobytes())
-            target = _scratch.target(*self._shape[::-1], kind)
+            target = _scratch.target(*self.shape[::-1], kind)
             _scratch.resizer().resize(source, target, options)
             return target.get_buffer()
         x, y, across, down = cut.box
         box = x, y, min(x + across, width), min(y + down, height)
         if self._filter == "nearest":
-            return _nearest(part, box, self._shape).tobytes()
+            return _nearest(part, box, self.shape).tobytes()
         from PIL import Image
 
         image = Image.fromarray(part[..., 0] if channels == 1 else part)
         resampling = Image.Resampling[self._filter.upper()]
-        return image.resize(self._shape[::-1], resampling, box).tobytes()
+        return image.resize(self.shape[::-1], resampling, box).tobytes()
 
     def _window(self, region: Region, width: int, height: int) -> tuple[int, int, int, int]:
         left, top, right, bottom, _, blend = region
         radius = _RADIUS[self._filter] if blend else 0
-        across = max((right - left) / self._shape[1], 1) * radius
-        down = max((bottom - top) / self._shape[0], 1) * radius
+        across = max((right - left) / self.shape[1], 1) * radius
+        down = max((bottom - top) / self.shape[0], 1) * radius
         return (
             max(math.floor(left - across), 0),
             max(math.floor(top - down), 0),

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from wdsray.common.limits import Limits
-from wdsray.media.crops.render import render_views
+from wdsray.media.crops.render import ImageField, render_views
 from wdsray.media.crops.resize import Interpolation, Region
 
 _DEFAULT_LIMITS = Limits()
@@ -28,8 +28,8 @@ class Transform(ABC):
     size: int | tuple[int, int]
     _: KW_ONLY
     draft: bool = False
-    interpolation: Interpolation = "bilinear"
-    depth: Literal[8, "keep"] = 8
+    interpolation: Interpolation | None = None
+    depth: Literal[8, "keep"] | None = None
     box: bool = False
     draws: ClassVar[bool] = True  # Whether `region` depends on the seed.
 
@@ -39,9 +39,9 @@ class Transform(ABC):
             raise self._refuse("size", "a whole number above 0, or (height, width)")
         if isinstance(self.size, list):
             object.__setattr__(self, "size", tuple(self.size))
-        if self.interpolation not in ("bilinear", "bicubic", "nearest"):
+        if self.interpolation not in (None, "bilinear", "bicubic", "nearest"):
             raise self._refuse("interpolation", "'bilinear', 'bicubic' or 'nearest'")
-        if self.depth not in (8, "keep"):
+        if self.depth not in (None, 8, "keep"):
             raise self._refuse("depth", "8 or 'keep'")
         if self.box not in (True, False):
             raise self._refuse("box", "True or False")
@@ -49,7 +49,7 @@ class Transform(ABC):
     def nearest(self) -> Self:
         """The same crop for a mask. It keeps the mask's values, dtype and shape (H, W).
 
-        A palette image gives its indexes. A mask must have the size of its image to move with it.
+        A palette image gives its indexes. A mask must have the proportions of its image.
 
         Example:
             >>> crop = wdsray.image.RandomResizedCrop(64, flip=True)
@@ -65,6 +65,11 @@ class Transform(ABC):
         """The output's height and width."""
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 
+    @property
+    def filter(self) -> Interpolation:
+        """The interpolation for a picture."""
+        return self.interpolation or "bilinear"
+
     @abstractmethod
     def region(self, width: int, height: int, seed: int) -> Region:
         """The part of a `width` x `height` image that the output shows."""
@@ -76,6 +81,7 @@ class Transform(ABC):
         *,
         limits: Limits = _DEFAULT_LIMITS,
         grey: bool = False,
+        upright: bool = True,
     ) -> np.ndarray:
         """Transform one encoded image.
 
@@ -87,13 +93,15 @@ class Transform(ABC):
             seed: By default one is drawn from Python's global generator, which `map` seeds.
             limits: Sizes above which the image is refused.
             grey: Give (H, W) in place of RGB.
+            upright: Turn the image as its file says, before it is cropped.
 
         Returns:
             uint8 RGB (H, W, 3), or with `depth="keep"` the stored dtype and channels.
         """
         if seed is None:
             seed = random.getrandbits(64) if self.draws else 0
-        return render_views([self], data, [seed], limits, grey)[0]
+        field = ImageField(upright=upright, is_named=True)
+        return render_views([self], data, [seed], limits, grey, field)[0]
 
     def _refuse(self, name: str, wanted: str) -> ValueError:
         return ValueError(f"{type(self).__name__}({name}={getattr(self, name)!r}): give {wanted}")
@@ -111,10 +119,11 @@ class RandomResizedCrop(Transform):
         scale: The least and the most of the image's area that a crop covers.
         ratio: The range of the crop's width over its height.
         flip: Mirror half of the images from left to right.
-        interpolation: "bilinear", "bicubic" or "nearest".
-        depth: 8 gives uint8 RGB. "keep" gives the stored dtype, in any number of channels.
-        box: Add the field `<field>.box`: the crop's left, top, right and bottom in source
-            pixels, and 1 if it is flipped.
+        interpolation: "bilinear" (the default), "bicubic" or "nearest".
+        depth: "keep" gives the stored dtype, in any number of channels. The default is uint8 RGB,
+            and refuses a deep image of which that would leave little. 8 refuses none.
+        box: Add the field `<field>.box`: the crop's left, top, right and bottom in the
+            upright image, and 1 if it is flipped.
         draft: Let the JPEG decoder scale down by 2, 4 or 8 first. That is faster on large
             photographs, but no longer within 2 grey levels of Pillow.
     """

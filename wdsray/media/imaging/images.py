@@ -1,4 +1,4 @@
-"""Images, recognised by content. Pixels come as stored: EXIF orientation is never applied."""
+"""Images, recognised by content. They come upright, unless `upright` is False."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 import io
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,15 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, require
-from wdsray.media.imaging import containers, jpeg, png, tiff
-from wdsray.media.imaging.pixels import check_size, native_mode, to_eight_bits
+from wdsray.media.imaging import containers, jpeg, orientation, png, tiff
+from wdsray.media.imaging.pixels import (
+    PIXELS_PER_BYTE,
+    check_depth,
+    check_size,
+    is_animated,
+    native_mode,
+    to_eight_bits,
+)
 from wdsray.media.values import damaged
 
 if TYPE_CHECKING:
@@ -31,64 +39,119 @@ _FORMATS = re.compile(
     re.DOTALL,
 )
 _NETPBM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\r\n]*+)++(\d+)" * 3 + rb"\s")
-_BAD_DATA = (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError, struct.error)
+_PIXELS_PER_BYTE = {"JPEG": 512, "PNG": 1 << 14, "TIFF": PIXELS_PER_BYTE}  # Of a blank image.
+_BAD_DATA = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    IndexError,
+    RuntimeError,
+    struct.error,
+    zlib.error,
+)
 
 
-def header(data: bytes) -> tuple[int, int, int]:
+def header(data: bytes, upright: bool = True) -> tuple[int, int, int]:
     """The width, height and channels of `native`'s result, without decoding it."""
     if frame := jpeg.frame(data):
-        return frame.width, frame.height, frame.channels
+        turned = frame.orientation if upright else 1
+        return *orientation.size(frame.width, frame.height, turned), frame.channels
     with _open(data) as image:
         if image is None:
-            return tiff.header(data)
+            return tiff.header(data, upright)
         from PIL.Image import getmodebands
 
         _, channels = containers.depth(data) or (8, getmodebands(native_mode(image)))
-        return image.width, image.height, channels
+        turned = orientation_of(data, image) if upright else 1
+        return *orientation.size(image.width, image.height, turned), channels
 
 
-def native(data: bytes, limits: Limits, *, indexes: bool = False) -> np.ndarray:
+def orientation_of(data: bytes, image: Image | None = None) -> int:
+    """How a file other than a TIFF is to be turned. An AVIF must be given as an opened `image`."""
+    if image is not None and image.format == "AVIF":  # Pillow restates its rotation as EXIF.
+        return orientation.of_exif(image.info.get("exif", b""))
+    return orientation.of_file(data)
+
+
+def native(
+    data: bytes, limits: Limits, *, indexes: bool = False, upright: bool = True
+) -> np.ndarray:
     """Every bit, channel and frame: (H, W) or (H, W, C), after an axis of frames if several.
 
     With `indexes`, a still image with a palette gives those, and not its colours.
     """
-    if (pixels := _fast_jpeg(data, None, limits)) is not None:
+
+    def turned(pixels: np.ndarray, image: Image | None = None) -> np.ndarray:
+        return _turned(pixels, orientation_of(data, image)) if upright else pixels
+
+    if (pixels := _fast_jpeg(data, None, limits, upright)) is not None:
         return pixels
     if (pixels := png.decode(data, limits)) is not None:
-        return pixels
+        return turned(pixels)
     with _open(data) as image:
         if image is None:
-            return tiff.decode(data, limits, indexes)
+            return tiff.decode(data, limits, indexes=indexes, upright=upright)
         count = getattr(image, "n_frames", 1)
-        _check(image, count, limits)
+        _check(image, count, data, limits)
         # Pillow keeps only 8 bits of deep colour, and stretches other depths than 8 and 16.
-        if containers.depth(data) not in (None, (16, 1)):
+        if (depth := containers.depth(data)) and depth != (16, 1):
             imagecodecs = require("imagecodecs", "microscopy", f"A {image.format} of this depth")
-            is_png = image.format == "PNG"
-            decode = imagecodecs.png_decode if is_png else imagecodecs.jpeg2k_decode
-            return decode(containers.without_metadata(data))
+            if image.format != "PNG":
+                return imagecodecs.jpeg2k_decode(data)
+            # A transparent key colour would add a channel, which it does not at 8 bits.
+            return turned(
+                imagecodecs.png_decode(containers.without_metadata(data))[..., : depth[1]]
+            )
         if match := _NETPBM.match(data):
             return _netpbm(data, match)
         if count == 1:
-            stored = indexes and image.mode in ("P", "L")
-            return _array(image, image.mode if stored else native_mode(image))
+            mode = image.mode if indexes and image.mode in ("P", "L") else native_mode(image)
+            return turned(_array(_load(image, data), mode), image)
         frames, mode = [], native_mode(image)
         for number in range(count):
             image.seek(number)
-            _check(image, count, limits)  # a GIF's canvas can grow
-            frames.append(_array(image, mode))
+            _check(image, count, data, limits)  # a GIF's canvas can grow
+            frames.append(turned(_array(image, mode), image))
         return np.stack(frames)
 
 
-def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
-    """The first frame as uint8: (H, W, 3) for mode "RGB", (H, W) for "L". Alpha is dropped."""
-    if (pixels := _fast_jpeg(data, 3, limits)) is not None:
+def mask(data: bytes, limits: Limits, *, upright: bool = True) -> np.ndarray:
+    """A mask's class ids as (H, W), after an axis of pages if there are several."""
+    ids = native(data, limits, indexes=True, upright=upright)
+    width, height, channels = header(data, upright)
+    if channels > 1 and ids.shape[-3:] == (height, width, channels):
+        colours = ids[..., : 1 if channels == 2 else 3]
+        if channels > 4 or (colours != colours[..., :1]).any():
+            raise SampleError(
+                "the image is in colour and has no palette, so it holds no class ids",
+                "name only the masks, as in decode(image={'mask.png': 'mask'}). If this is one, "
+                "decode it as 'rgb' and look its colours up in map()",
+            )
+        return np.ascontiguousarray(ids[..., 0])
+    if data.startswith(containers.PNG) and data[24] < 8 and data[25] == 0:
+        return ids // (255 // (2 ** data[24] - 1))  # Pillow stretches grey of 1, 2 or 4 bits.
+    with _open(data) as image:
+        is_one_bit = tiff.is_one_bit(data) if image is None else image.mode == "1"
+    return ids // 255 if is_one_bit else ids
+
+
+def eight_bit(
+    data: bytes, mode: str, limits: Limits, *, any_depth: bool = False, upright: bool = True
+) -> np.ndarray:
+    """The first frame as uint8: (H, W, 3) for mode "RGB", (H, W) for "L". Alpha is dropped.
+
+    An image of which 8 bits would leave little is refused, except with `any_depth`.
+    """
+    if (pixels := _fast_jpeg(data, 3, limits, upright)) is not None:
         return pixels if mode == "RGB" else _array(_from_array(pixels), mode)
-    image = _loaded(containers.without_metadata(data), limits)
+    image = _loaded(containers.without_metadata(data), limits, any_depth=any_depth, upright=upright)
+    is_netpbm = image.format == "PPM"
+    image = orientation.turn_image(image, orientation_of(data, image) if upright else 1)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.asarray(image)
-        if image.format == "PPM":
-            values = values.astype(np.uint16)
+        values = np.asarray(image, np.uint16 if is_netpbm else None)
+        if not any_depth:
+            check_depth(values)
         image = _from_array(to_eight_bits(values))
     elif image.mode in ("P", "PA"):
         image = image.convert("RGBA")  # going straight to RGB warns about transparency
@@ -97,44 +160,88 @@ def eight_bit(data: bytes, mode: str, limits: Limits) -> np.ndarray:
     return _array(image, mode)
 
 
-def pil(data: bytes, limits: Limits) -> Image:
+def pil(data: bytes, limits: Limits, *, any_depth: bool = False, upright: bool = True) -> Image:
     """A loaded Pillow image in the file's own mode, with its metadata if Pillow accepts that."""
     try:
-        return _loaded(data, limits, deep=True)
+        image = _loaded(data, limits, deep=True, any_depth=any_depth, upright=upright)
     except SampleError:
         if (bare := containers.without_metadata(data)) is data:
             raise
-        return _loaded(bare, limits)
+        image = _loaded(bare, limits, any_depth=any_depth)
+    turned = orientation_of(data, image) if upright else 1
+    if turned > 1 and is_animated(image):
+        raise SampleError(
+            "the animation is stored turned, and Pillow can turn only one frame",
+            "use decode(image='native') for upright frames, or upright=False for the stored ones",
+        )
+    return orientation.turn_image(image, turned)
 
 
-def is_deep(data: bytes) -> bool:
-    """Whether an undamaged image has more than 8 bits in a channel."""
-    if match := _NETPBM.match(data):
-        return int(match[4]) > 255
-    bits, _ = containers.depth(data) or (tiff.bits(data), 0)
-    return bits > 8
-
-
-def _fast_jpeg(data: bytes, channels: int | None, limits: Limits) -> np.ndarray | None:
+def _fast_jpeg(
+    data: bytes, channels: int | None, limits: Limits, upright: bool
+) -> np.ndarray | None:
     if not (frame := jpeg.frame(data)):
         return None
     channels = channels or frame.channels
-    check_size(frame.width, frame.height, channels, limits)
-    pixels = jpeg.decode(data, "GRAY" if channels == 1 else "RGB")
-    return pixels[..., 0] if pixels is not None and channels == 1 else pixels
+    jpeg.check(data, frame, channels, limits)
+    if (pixels := jpeg.decode(data, "GRAY" if channels == 1 else "RGB")) is None:
+        return None
+    return _turned(pixels[..., 0] if channels == 1 else pixels, frame.orientation if upright else 1)
 
 
-def _loaded(data: bytes, limits: Limits, *, deep: bool = False) -> Image:
+def _turned(pixels: np.ndarray, turned: int) -> np.ndarray:
+    if turned == 1 or pixels.ndim == 2:
+        return np.ascontiguousarray(orientation.turn(pixels, turned))
+    out = np.empty(orientation.turn(pixels, turned).shape, pixels.dtype)
+    orientation.copy_turned(pixels, turned, out)
+    return out
+
+
+def _loaded(
+    data: bytes,
+    limits: Limits,
+    *,
+    deep: bool = False,
+    any_depth: bool = False,
+    upright: bool = True,
+) -> Image:
+    """The first frame. Only a TIFF is turned here; the others are as stored."""
     with _open(data, metadata=True) as image:
         if image is None:
-            return tiff.picture(data, limits, deep=deep)
-        _check(image, 1, limits)
-        if (pixels := _fast_jpeg(data, None, limits)) is None:
-            image.load()
-            return image
-        decoded = _from_array(pixels)  # Pillow's own decoder would fill lost rows with grey
-        decoded.info, decoded.format = image.info, image.format
-        return decoded
+            return tiff.picture(data, limits, deep=deep, any_depth=any_depth, upright=upright)
+        _check(image, 1, data, limits)
+        if (pixels := _fast_jpeg(data, None, limits, upright=False)) is not None:
+            decoded = _from_array(pixels)  # Pillow's own decoder would fill lost rows with grey
+            decoded.info, decoded.format = image.info, image.format
+            return decoded
+        _load(image, data)
+    # Of deep colour, Pillow keeps only the high bytes. If they are dark, the low ones may matter.
+    is_cut = image.mode in ("LA", "RGB", "RGBA") and _bits(data) == 16
+    if is_cut and not any_depth and np.asarray(image.convert("RGB")).max() < 64:
+        check_depth(native(data, limits))
+    return image
+
+
+def _bits(data: bytes) -> int:
+    """The bits in a channel of a PNG, JPEG 2000 or Netpbm file."""
+    if match := _NETPBM.match(data):
+        return int(match[4]).bit_length()
+    bits, _ = containers.depth(data) or (8, 0)
+    return bits
+
+
+def _load(image: Image, data: bytes) -> Image:
+    """Decode the pixels, and notice the missing rows that Pillow fills in."""
+    if image.format == "JPEG" and image.mode == "CMYK":
+        jpeg.decode(data, "CMYK")
+    image.load()
+    if image.format == "PNG":
+        ends = [
+            image.crop((0, y - 1, image.width, y)) for y in (image.height - 1 or 1, image.height)
+        ]
+        if not all(row.tobytes().strip(b"\0") for row in ends):  # Interlacing may end on either.
+            containers.check_png_rows(data)
+    return image
 
 
 @contextmanager
@@ -161,9 +268,13 @@ def _open(data: bytes, *, metadata: bool = False) -> Iterator[Any]:
         raise damaged(f"{name.upper()} image", error) from error
 
 
-def _check(image: Image, frames: int, limits: Limits) -> None:
+def _check(image: Image, frames: int, data: bytes, limits: Limits) -> None:
     depth = 2 if image.mode.startswith("I;16") else 4 if image.mode in ("I", "F", "P") else 1
-    check_size(image.width, image.height * frames, len(image.getbands()) * depth, limits)
+    pixels = image.width * image.height
+    nbytes = pixels * len(image.getbands()) * depth
+    check_size(pixels * frames, nbytes * frames, len(data), limits)
+    # Frames that repeat take no room, but the first must be in the file.
+    check_size(pixels, nbytes, len(data), limits, _PIXELS_PER_BYTE.get(str(image.format), 4096))
 
 
 def _array(image: Image, mode: str) -> np.ndarray:

@@ -13,9 +13,13 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from wdsray.common.limits import Limits
+from wdsray.media.imaging import containers, orientation
+from wdsray.media.imaging.pixels import check_size
 from wdsray.media.values import damaged
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTART_INTERVAL = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD
+_APP1 = 0xE1
 _END = b"\xff\xd9"
 _CONTEXT = 2  # Rows to decode below the last one wanted, as chroma is interpolated from them.
 # libjpeg's warnings that mean lost pixels. Its others are about harmless oddities.
@@ -28,20 +32,21 @@ Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 
 
 class Frame(NamedTuple):
-    """A JPEG's size. `height_at` is the height's offset, or 0 if decoding cannot stop early."""
+    """A JPEG's stored size. `height_at` is the height's offset, or 0 if all rows must be read."""
 
     width: int
     height: int
     channels: int
     height_at: int
     one_scan: bool
+    orientation: int
 
 
 def frame(data: bytes) -> Frame | None:
     """The header of an 8-bit grey or colour JPEG; None for any other bytes."""
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(containers.JPEG):
         return None
-    at, found, markers = 2, 0, set()
+    at, found, markers, exif = 2, 0, set(), b""
     try:
         while True:
             start, marker, size = struct.unpack_from(">BBH", data, at)
@@ -51,6 +56,8 @@ def frame(data: bytes) -> Frame | None:
                 break
             if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
                 found = at + 4
+            elif marker == _APP1 and not exif and data.startswith(containers.EXIF, at + 4):
+                exif = data[at + 4 : at + 2 + size]
             markers.add(marker)
             at += 2 + size
         bits, height, width, channels = struct.unpack_from(">BHHB", data, found)
@@ -60,7 +67,17 @@ def frame(data: bytes) -> Frame | None:
         return None
     can_stop = markers.isdisjoint((_PROGRESSIVE, _RESTART_INTERVAL))
     one_scan = _PROGRESSIVE not in markers and size == 6 + 2 * channels
-    return Frame(width, height, channels, found + 1 if can_stop else 0, one_scan)
+    turned = orientation.of_exif(exif) if exif else 1
+    return Frame(width, height, channels, found + 1 if can_stop else 0, one_scan, turned)
+
+
+def check(data: bytes, header: Frame, channels: int, limits: Limits) -> None:
+    """Refuse a size that is over a limit, or that the file cannot hold: a block takes a bit."""
+    pixels = header.width * header.height
+    check_size(pixels, pixels * channels, len(data), limits)
+    if pixels > 8 * 64 * len(data):
+        size = f"{header.width:,} x {header.height:,}"
+        raise damaged("JPEG image", f"{len(data):,} bytes do not hold {size} pixels")
 
 
 def decode(

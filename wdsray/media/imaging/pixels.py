@@ -12,6 +12,10 @@ from wdsray.errors import SampleError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+# Some formats can pack a blank image of any size into a few bytes, so size alone shows no damage.
+_LARGE, PIXELS_PER_BYTE = 1 << 25, 1 << 16
+_DEFAULT_PIXELS = Limits().pixels
+
 
 def to_eight_bits(values: np.ndarray, bits: int | None = None) -> np.ndarray:
     """Scale floats from 0 to 1, or unsigned values of `bits` bits (by default, their dtype's)."""
@@ -28,10 +32,54 @@ def to_eight_bits(values: np.ndarray, bits: int | None = None) -> np.ndarray:
     )
 
 
-def check_size(width: int, height: int, channels: int, limits: Limits) -> None:
-    """Refuse an 8-bit image that is over either limit."""
-    limits.check("pixels", width * height, "the image's pixel count")
-    limits.check("unpacked_bytes", width * height * channels, "the image's size in bytes")
+def check_depth(values: np.ndarray, bits: int | None = None) -> None:
+    """Refuse (H, W) or (H, W, C) if `to_eight_bits` would leave only a few levels of them.
+
+    That is so for 12 bits that are stored in 16, and for distances in millimetres.
+    """
+    bits = bits or 8 * values.itemsize
+    if values.dtype.kind == "f" and 0 <= values.min() < (high := values.max()) <= 1 / 16:
+        raise _too_deep(values.min(), high, 1)
+    if values.dtype.kind != "u" or not 8 < bits <= 16:
+        return
+    values = np.atleast_3d(values)
+    full, is_grey = 2**bits - 1, values.shape[2] < 3
+    values = values[..., :1] if is_grey else values[..., :3]
+    if is_grey:  # Hot pixels and marks for "no value" do not count.
+        some = values[:: 1 + len(values) // 256].ravel()
+        ordered = np.sort(some[some != full]) if (some != full).any() else some
+        low, high = ordered[len(ordered) // 1000], ordered[-1 - len(ordered) // 1000]
+    else:
+        low, high = values.min(), values.max()
+    if high <= full // 4 or (is_grey and full // 256 < high - low <= full // 16):
+        step = 1 << (bits - 8)
+        # Eight bits that were widened lose nothing.
+        if (values % step).any() and (values % step != values // step >> (16 - bits)).any():
+            raise _too_deep(low, high, full)
+
+
+def _too_deep(low: float, high: float, full: int) -> SampleError:
+    return SampleError(
+        f"the image's values lie between about {low:g} and {high:g} of {full:,}, so 8 bits would "
+        "keep few of them apart",
+        "use decode(image='native') or a transform with depth='keep', or its nearest() for a mask. "
+        "To cut it to 8 bits all the same, give the transform depth=8",
+    )
+
+
+def check_size(
+    pixels: int, nbytes: int, file_bytes: int, limits: Limits, per_byte: int = PIXELS_PER_BYTE
+) -> None:
+    """Refuse an image that is over a limit, or large with over `per_byte` pixels in a byte."""
+    limits.check("pixels", pixels, "the image's pixel count")
+    limits.check("unpacked_bytes", nbytes, "the image's size in bytes")
+    is_huge = max(pixels, nbytes // 4) > max(_LARGE, file_bytes * per_byte)
+    if is_huge and limits.pixels <= _DEFAULT_PIXELS:
+        raise SampleError(
+            f"a file of {file_bytes:,} bytes declares {pixels:,} pixels",
+            "replace the file. If it is sound and nearly blank, pass "
+            f"read(..., limits=wdsray.Limits(pixels=...)) with more than {_DEFAULT_PIXELS:,}",
+        )
 
 
 def is_animated(image: Image) -> bool:

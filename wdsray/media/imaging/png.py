@@ -16,6 +16,7 @@ from wdsray.media.imaging import containers
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 _END = b"\0\0\0\0IEND"
 _PLAIN = bytes([16, 0, 0, 0, 0])  # 16 bits, grey, and not interlaced.
+_BEST_RATIO = 1032  # Of Deflate.
 
 
 def decode(data: bytes, limits: Limits) -> np.ndarray | None:
@@ -27,6 +28,8 @@ def decode(data: bytes, limits: Limits) -> np.ndarray | None:
     width, height = struct.unpack_from(">II", data, 16)
     intact = zlib.crc32(data[12:29]).to_bytes(4) == data[29:33]
     if not intact or not 0 < width * height <= min(limits.pixels, limits.unpacked_bytes // 2):
+        return None
+    if 2 * width * height > _BEST_RATIO * len(data):
         return None
     chunks = list(containers.png_chunks(data))
     names = {name for name, _, _ in chunks[1:] if not containers.is_png_metadata(name)}

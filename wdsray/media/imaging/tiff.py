@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import math
+import re
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,9 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, WdsrayError, require
-from wdsray.media.imaging.pixels import to_eight_bits
+from wdsray.media.imaging import orientation, tiff_structure
+from wdsray.media.imaging.pixels import check_depth, check_size, to_eight_bits
+from wdsray.media.imaging.tiff_structure import MAGICS
 from wdsray.media.notices import notice
 from wdsray.media.values import damaged
 
@@ -24,8 +27,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.TiffImagePlugin import TiffImageFile
 
-_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_BITS, _PHOTOMETRIC, _DESCRIPTION, _ORIENTATION = 258, 262, 270, 274
+_BITS, _PHOTOMETRIC, _DESCRIPTION, _XMP = 258, 262, 270, 700
 _SAMPLES, _PLANAR, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 277, 284, 338, 339
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # The kinds of alpha.
@@ -34,11 +36,13 @@ _MODES = {_RGB: "RGB", _PALETTE: "RGB", _YCBCR: "RGB", _CMYK: "CMYK", _LAB: "LAB
 # MetaMorph, Zeiss LSM, NIH Image, ImageJ and Micro-Manager; then ImageJ, OME and MetaSeries.
 _MICROSCOPE_TAGS = (33628, 34412, 43314, 50839, 51123)
 _MICROSCOPE_WORDS = ("ImageJ=", "OME>", "<MetaData>")
+_OME_PLANES = re.compile(rb'Size[ZCT]="(\d{1,18})"')
+_OME_FILES = re.compile(rb'<(?:\w+:)?UUID[^<>]* FileName="([^"]*)"')
 _PURPOSE = "A TIFF with several pages, extra channels, an unusual depth or an orientation"
 
 
 def is_scientific(data: bytes) -> bool:
-    return data.startswith(_MAGICS) and plain(data) is None
+    return data.startswith(MAGICS) and plain(data) is None
 
 
 def plain(data: bytes) -> TiffImageFile | None:
@@ -48,6 +52,8 @@ def plain(data: bytes) -> TiffImageFile | None:
     """
     from PIL import Image, TiffImagePlugin
 
+    if not tiff_structure.check(data):  # Pillow would skip the tags after a broken one.
+        return None
     try:
         image = TiffImagePlugin.TiffImageFile(io.BytesIO(data))
         tags, bands = image.tag_v2, len(image.getbands())
@@ -61,7 +67,9 @@ def plain(data: bytes) -> TiffImageFile | None:
             and tags.get(_SAMPLES, 1) == bands
             and (bands == 1 or tags.get(_PLANAR, 1) == 1)
             and tags.get(_EXTRA_SAMPLES, ()) in ((), (_STRAIGHT,))
-            and tags.get(_ORIENTATION, 1) == 1
+            # Pillow would turn it as either of these says, asked or not.
+            and tags.get(orientation.TAG, 1) == 1
+            and (_XMP not in tags or image.getexif().get(orientation.TAG, 1) == 1)
             and "images=" not in description.replace("images=1\n", "")  # ImageJ
             and image.width * image.height <= (Image.MAX_IMAGE_PIXELS or math.inf)
         )
@@ -70,25 +78,21 @@ def plain(data: bytes) -> TiffImageFile | None:
     return image if reads_correctly else None
 
 
-def bits(data: bytes) -> int:
-    """The bits in a channel; 0 if this is no TIFF."""
-    if not data.startswith(_MAGICS):
-        return 0
-    if image := plain(data):
-        return int(max(image.tag_v2.get(_BITS, (1,))))
+def is_one_bit(data: bytes) -> bool:
     with _series(data) as (first, *_):
-        return _bits(first.keyframe)
+        return _bits(first.keyframe) == 1 and _model(first.keyframe) != _PALETTE
 
 
-def header(data: bytes) -> tuple[int, int, int]:
+def header(data: bytes, upright: bool) -> tuple[int, int, int]:
     """Width, height and channels."""
     with _series(data) as (first, *_):
         sides = dict(zip(first.axes, first.shape, strict=True))
         samples = sides.get("S", 1) + 2 * (_model(first.keyframe) == _PALETTE)
-        return sides["X"], sides["Y"], sides.get("C", 1) * samples
+        size = orientation.size(sides["X"], sides["Y"], _orientation(first.keyframe, upright))
+        return *size, sides.get("C", 1) * samples
 
 
-def decode(data: bytes, limits: Limits, indexes: bool = False) -> np.ndarray:
+def decode(data: bytes, limits: Limits, *, indexes: bool, upright: bool) -> np.ndarray:
     """All pages, in the file's dtype. Axes that the file marks as channels come last."""
     with _series(data) as series:
         first = series[0]
@@ -97,13 +101,16 @@ def decode(data: bytes, limits: Limits, indexes: bool = False) -> np.ndarray:
                 "the TIFF's pages differ in shape or type, so they do not form one array",
                 "choose the pages in a function of your own: decode(codecs={'tif': function})",
             )
-        _check(first.keyframe, len(series) * math.prod(first.shape), limits)
-        arrays = [_values(one, one.keyframe, indexes) for one in series]
+        _check(first.keyframe, len(series) * math.prod(first.shape), data, limits)
+        arrays = [_values(one, one.keyframe, upright, indexes) for one in series]
         return np.stack(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
 
 
-def picture(data: bytes, limits: Limits, *, deep: bool = False) -> Image:
-    """The first page in 8 bits; with `deep`, a grey one in its own depth if Pillow has that."""
+def picture(data: bytes, limits: Limits, *, deep: bool, any_depth: bool, upright: bool) -> Image:
+    """The first page in 8 bits; with `deep`, a grey one in its own depth if Pillow has that.
+
+    With `any_depth`, it is cut to 8 bits even if little of it is left.
+    """
     from PIL import Image
 
     with _series(data) as series:
@@ -127,12 +134,15 @@ def picture(data: bytes, limits: Limits, *, deep: bool = False) -> Image:
             )
         if stacked:
             notice("Only the first page of a TIFF is used. decode(image='native') keeps them all")
-        _check(page, math.prod(page.shape), limits)
+        _check(page, math.prod(page.shape), data, limits)
         mode += "A" if has_alpha and mode in ("L", "RGB") else ""
-        values = np.atleast_3d(_values(page, page))[..., : 3 if mode == "LAB" else len(mode)]
+        values = np.atleast_3d(_values(page, page, upright))
+        values = values[..., : 3 if mode == "LAB" else len(mode)]
         if deep and mode == "L" and values.dtype in (np.uint16, np.int32, np.float32):
             return Image.fromarray(values[..., 0])
         depth = 8 if model == _PALETTE or _bits(page) == 1 else _bits(page)
+        if not any_depth and mode != "CMYK":
+            check_depth(values, depth)
         pixels, size = to_eight_bits(values, depth).tobytes(), values.shape[1::-1]
         if alpha == _PREMULTIPLIED and mode in ("LA", "RGBA"):
             return Image.frombytes(mode[:-1] + "a", size, pixels).convert(mode)
@@ -162,18 +172,26 @@ def _model(page: Any) -> int:
     return int(page.photometric)
 
 
-def _check(page: Any, count: int, limits: Limits) -> None:
+def _orientation(page: Any, upright: bool) -> int:
+    found = page.tags.valueof(orientation.TAG) if upright else 1
+    return int(found) if found in range(1, 9) else 1
+
+
+def _check(page: Any, count: int, data: bytes, limits: Limits) -> None:
     size = count * page.dtype.itemsize * (3 if _model(page) == _PALETTE else 1)
-    limits.check("pixels", count // page.samplesperpixel, "the image's pixel count")
-    limits.check("unpacked_bytes", size, "the image's size in bytes")
+    check_size(count // page.samplesperpixel, size, len(data), limits)
     if page.compression != 1 or _bits(page) not in (1, 8, 16, 32, 64):
         require("imagecodecs", "microscopy", "A compressed or bit-packed scientific TIFF")
 
 
-def _values(source: Any, page: Any, indexes: bool = False) -> np.ndarray:
+def _values(source: Any, page: Any, upright: bool, indexes: bool = False) -> np.ndarray:
     """The pixels of a series or a page, whose tags are those of `page`."""
     order = sorted(range(source.ndim), key=lambda axis: source.axes[axis] in "CS")
     values, model = source.asarray(maxworkers=1).transpose(order), _model(page)
+    if (turned := _orientation(page, upright)) > 1:
+        values = orientation.turn(
+            values, turned, *(order.index(source.axes.index(n)) for n in "YX")
+        )
     if model == _PALETTE:
         values = values.astype(np.uint8, copy=False)
         values = values if "S" in source.axes else values[..., None]
@@ -197,10 +215,8 @@ def _series(data: bytes) -> Iterator[list[Any]]:
     """The file's images without their thumbnails. A file that is cut short is an error."""
     tifffile = require("tifffile", "microscopy", _PURPOSE)
     try:
-        _check_chain(data)
-        with tifffile.TiffFile(io.BytesIO(data)) as file:
-            if any(_end(page) > len(data) for page in file.pages):
-                raise ValueError("it is cut short")
+        with tifffile.TiffFile(io.BytesIO(data), **_ome_options(data)) as file:
+            _check_planes(file, len(data))
             if not file.series or not all(math.prod(one.shape) for one in file.series):
                 raise ValueError("it has no pixels")
             yield [one for one in file.series if not one.keyframe.is_reduced] or file.series
@@ -210,25 +226,27 @@ def _series(data: bytes) -> Iterator[list[Any]]:
         raise damaged("TIFF image", error) from error
 
 
-def _end(page: Any) -> int:
-    """Where a page's pixels end. Writers get the count wrong where it follows from the shape."""
-    if page.keyframe.compression == 1 and len(page.dataoffsets) == 1:
-        return page.dataoffsets[0] + min(page.databytecounts[0], page.keyframe.nbytes)
-    return max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+def _ome_options(data: bytes) -> dict[str, bool]:
+    """One file of an OME set is read for its own pages. tifffile would add the others as zeros."""
+    if (start := data.find(b"<OME")) < 0:
+        return {}
+    xml = data[start : data.find(b"\0", start)]
+    if len(set(_OME_FILES.findall(xml))) > 1:
+        return {"is_ome": False}
+    for image in xml.split(b"DimensionOrder"):  # tifffile makes a list with a place for each plane.
+        if (planes := math.prod(map(int, _OME_PLANES.findall(image)[:3]))) > len(data):
+            raise ValueError(f"its description declares {planes:,} planes")
+    return {}
 
 
-def _check_chain(data: bytes) -> None:
-    """tifffile only logs a broken chain of pages, and can follow a circular one for ever."""
-
-    def number(at: int, size: int) -> int:
-        if at + size > len(data):
+def _check_planes(file: Any, file_bytes: int) -> None:
+    """Refuse a stack that lacks planes which its description declares."""
+    if any(page is None for one in file.series if one.kind == "ome" for page in one):
+        raise ValueError("it lacks planes that its description declares")
+    # A long stack may have a directory only for its first plane, which the others follow.
+    first = file.pages.first
+    if len(file.pages) == 1 and first.is_contiguous and first.offset < first.dataoffsets[0]:
+        planes = (file.imagej_metadata or {}).get("images", 1)
+        present = (file_bytes - first.dataoffsets[0]) / first.nbytes
+        if 1.1 < present < planes:  # A lone plane may have kept the description of its stack.
             raise ValueError("it is cut short")
-        return int.from_bytes(data[at : at + size], "little" if data[:2] == b"II" else "big")
-
-    link, count, tag = (8, 8, 20) if b"+" in data[2:4] else (4, 2, 12)
-    page, seen = number(link, link), set()
-    while page:
-        if page in seen:
-            raise ValueError("its pages form a loop")
-        seen.add(page)
-        page = number(page + count + tag * number(page, count), link)

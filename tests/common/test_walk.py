@@ -155,7 +155,7 @@ def test_values_that_pickle_oddly_or_not_at_all_count(make):
 def test_what_a_dataclass_has_cached_does_not_count():
     @dataclass
     class Step:
-        @functools.cached_property
+        @functools.cached_property  # noqa: TID251
         def table(self):
             return [1]
 

@@ -65,9 +65,13 @@ def test_a_part_depends_only_on_the_steps_of_its_own_source(source, combine):
             assert keys(samples, name) == keys(alone.split(SHARES)[part])
 
 
-def test_groups_of_sources_that_hash_differently_are_warned_of(source):
-    with pytest.warns(WdsrayWarning, match="a group that two of them share"):
-        mixed(a=whole(source("a", range(9))), b=source("b", range(9))).split(SHARES, by="json.x")
+def test_sources_that_hash_differently_never_tear_a_group_apart(source):
+    a, b, apart = whole(source("a", range(20))), source("b", range(20)), source("c", range(20, 40))
+    for torn in mixed(a=a, b=b).split(SHARES, by="json.x"), mixed(a=whole(b), b=b).split(SHARES):
+        with pytest.raises(WdsrayError, match="has their group in another part"):
+            len(torn["val"])
+    parts = mixed(a=a, c=apart).split(SHARES, by="json.x")
+    assert keys(parts["val"], "c") == keys(apart.split(SHARES, by="json.x")["val"])
 
 
 def cells(count=30):

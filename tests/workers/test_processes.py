@@ -1,13 +1,16 @@
 """With no Ray running, programs use this machine's cores, and leave no process behind."""
 
 import gc
+import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -16,6 +19,8 @@ import pytest
 import wdsray
 from tests.support.datasets import numbered, write_shards
 from tests.support.waiting import eventually
+from wdsray.common.caching import cached_property
+from wdsray.workers.processes import ProcessPool
 from wdsray.workers.ray_core.session import is_running
 
 # It has no `__main__` guard, and its function and class can be imported from nowhere, as in a
@@ -168,3 +173,44 @@ def test_shared_memory_is_reused_without_the_garbage_collectors_help(folder):
     finally:
         gc.enable()
     assert max(counts) - counts[0] <= 12
+
+
+def test_a_worker_is_not_stopped_by_a_property_that_another_thread_was_computing():
+    entered, done = threading.Event(), threading.Event()
+
+    class Slow:
+        @cached_property
+        def value(self):
+            if threading.current_thread() is not threading.main_thread():
+                entered.set()
+                done.wait()
+            return 7
+
+    thread = threading.Thread(target=lambda: Slow().value)
+    thread.start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(Slow().value))
+    child.start()
+    done.set()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 7
+
+
+def test_a_worker_does_not_collect_its_parents_garbage(tmp_path):
+    class Cycle:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    pool = ProcessPool(1, pickle.dumps(None), may_fork=True)
+    os.register_at_fork(after_in_child=lambda: [[] for _ in range(5000 * len(forking))])
+    forking = [Cycle()]
+    gc.collect()
+    garbage = Cycle()
+    garbage.itself = garbage
+    del garbage
+    with closing(pool):
+        pool.start()
+        pool.submit(str).result()
+    assert {path.name for path in tmp_path.iterdir()} <= {str(os.getpid())}
+    forking.clear()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 from wdsray.common import checks
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner

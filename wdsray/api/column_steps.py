@@ -19,7 +19,7 @@ from wdsray.columns.mixed_where import Answers, MixedWhereStep
 from wdsray.columns.read_rows import PARENT
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
-from wdsray.errors import examples, warn
+from wdsray.errors import examples
 from wdsray.plan.groups import Missing
 from wdsray.plan.split import SplitStep
 from wdsray.plan.step import PlanStep
@@ -254,15 +254,9 @@ class ColumnMethods(Chain):
         if not edges[-1]:
             raise ValueError("split(): give at least one part a share above 0")
         depths = tuple(len(branch.find(SplitStep)) for branch in branches)
-        if by is not None and len(set(depths)) > 1:
-            warn(
-                "split(by=): some sources of the mix have been split more often than others, so "
-                "they hash differently, and a group that two of them share may lie in two parts. "
-                "If they share groups, choose those sources' samples with where() instead"
-            )
         parts = {}
         for name, (low, high) in zip(shares, pairwise(e / edges[-1] for e in edges), strict=True):
-            step = SplitStep(columns, low, high, seed, name, depths)
+            step = SplitStep(columns, low, high, seed, name, depths, depths)
             parts[name] = self._then(step.within(slice(None)))
         return parts
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from wdsray.columns.read_rows import PARENT, Column, PieceRows, Rows, Side
 from wdsray.columns.segment_columns import SegmentColumns
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
+from wdsray.common.caching import cached_property
 from wdsray.common.field_names import PLACE, FieldName
 from wdsray.errors import DataError, WdsrayError, examples
 from wdsray.index.catalog import Catalog

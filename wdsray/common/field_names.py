@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
 from typing import Any
 
+from wdsray.common.caching import cached_property
 from wdsray.errors import SampleError, examples
 
 PLACE = ("__key__", "__url__", "__source__")  # The fields that say where a sample comes from.

@@ -6,11 +6,11 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
+from wdsray.common.caching import cached_property
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError, warn
 from wdsray.index.shardset import ShardSet

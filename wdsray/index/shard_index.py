@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.common import arrow
+from wdsray.common.caching import cached_property
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError
 from wdsray.index.tar.grouping import group

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from wdsray.common import checks
+from wdsray.common.caching import cached_property
 from wdsray.common.field_names import FieldName
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples, wrap_error

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import takewhile
 from typing import cast
 
 from wdsray.columns.indexed import Branch, ShardSource
+from wdsray.common.caching import cached_property
 from wdsray.errors import examples
 from wdsray.plan.mix import MixStep
 from wdsray.plan.order import Metadata, Order, Traits

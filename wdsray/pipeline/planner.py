@@ -5,19 +5,22 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from wdsray.columns import missing_columns, requests
 from wdsray.columns.indexed import IndexedSource, open_sources
 from wdsray.columns.lookup import IndexedMetadata
+from wdsray.columns.read_rows import PARENT
 from wdsray.common import seeds
 from wdsray.common.arrays import Ints
+from wdsray.common.caching import cached_property
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.order import Order
 from wdsray.plan.selection import Selection
+from wdsray.plan.split import refuse_torn_groups
 from wdsray.plan.step import BatchStep
 from wdsray.plan.tree import Plan
 from wdsray.reader.failures import Failures
@@ -63,6 +66,7 @@ class Planner:
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
         self.plan = Plan(pipeline.tree, self.metadata)
+        refuse_torn_groups(self.plan.order, ("__key__", PARENT))
         self.follow(self.plan.order)
 
     @property

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsray.common.arrays import Floats, Ints
+from wdsray.common.caching import cached_property
 from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.epochs import Restarted

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from functools import cached_property
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError
 from wdsray.plan.empty import why_empty
 from wdsray.plan.order import Cursor, DerivedOrder, Order

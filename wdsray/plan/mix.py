@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, by_label
+from wdsray.common.caching import cached_property
 from wdsray.common.rng import derive
 from wdsray.errors import WdsrayError, warn
 from wdsray.plan.empty import why_empty

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, Mask
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError
 from wdsray.plan.selection import NOTHING, ROW_BITS, Selection, concat
 

@@ -6,13 +6,13 @@ from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, inverse
 from wdsray.common.arrow import to_floats, to_python
+from wdsray.common.caching import cached_property
 from wdsray.common.rng import generator
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.carry import Carry

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
+from wdsray.common.caching import cached_property
 from wdsray.plan.order import ENDLESS, DerivedOrder, Order, Stored
 from wdsray.plan.selection import ROW_MASK, Selection
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,6 +30,7 @@ class SplitStep(FilterStep):
         depth: The number of splits before it. A part that is split again needs another hash, since
             it holds only one range of the first. Where the sources of a mix differ in this, there
             is a number for each read.
+        depths_in_mix: Those numbers, also when the step has been put into one of the sources.
     """
 
     columns: tuple[str, ...]
@@ -37,6 +39,7 @@ class SplitStep(FilterStep):
     seed: int
     name: str = field(compare=False)
     depth: int | tuple[int, ...] = field(compare=False)
+    depths_in_mix: tuple[int, ...] = field(default=(), compare=False)
 
     method = "split"
 
@@ -94,3 +97,31 @@ class SplitStep(FilterStep):
         text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
         salted = f"{'>' * depth}{self.seed}:{number}:{text}".encode(errors="surrogatepass")
         return int.from_bytes(hashlib.blake2b(salted, digest_size=8).digest())
+
+
+def refuse_torn_groups(order: Order, keys: Sequence[str]) -> None:
+    """Raise if sources that hash differently put a group that they share into two parts.
+
+    A split by one of `keys` shares only samples of the same shard, since keys recur elsewhere.
+    """
+    uses = defaultdict[tuple[SplitStep, tuple[int, ...]], list[Subset]](list)
+    pending = [order]
+    while pending:
+        pending += (one := pending.pop()).inputs
+        step = one.step
+        if isinstance(one, Subset) and isinstance(step, SplitStep):
+            uses[step, step.depths_in_mix].append(one)
+    for (step, depths), subsets in uses.items():
+        if len(set(depths)) < 2:
+            continue
+        ids = np.concatenate([subset.parent.whole(0).ids for subset in subsets])
+        kept = np.isin(ids, np.concatenate([subset.whole(0).ids for subset in subsets]))
+        columns = (*step.columns, "__url__") if step.columns[0] in keys else step.columns
+        groups = replace(step, columns=columns)._fractions(order.metadata, ids, 0)
+        if (torn := kept & np.isin(groups, groups[~kept])).any():
+            problem = (
+                f"would be in part {step.name!r} while another source of the mix has their group "
+                "in another part, because the sources have not been split equally often"
+            )
+            fix = "choose the sources' samples with where() in place of the earlier split()"
+            raise complain(order.metadata, ids, torn, problem, fix)

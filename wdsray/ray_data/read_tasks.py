@@ -7,7 +7,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +17,7 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from wdsray.columns.indexed import ShardSource
+from wdsray.common.caching import cached_property
 from wdsray.common.seeds import CHUNK
 from wdsray.errors import ShardError
 from wdsray.index.indexer import scan_shard, sidecar_index

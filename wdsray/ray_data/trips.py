@@ -14,12 +14,13 @@ import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import pyarrow as pa
 import ray
 import ray.data
 
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError
 from wdsray.loader.launcher import Ranks
 from wdsray.loader.loader import Loader

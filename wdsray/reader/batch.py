@@ -6,13 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from wdsray.common import arrow, seeds
+from wdsray.common.caching import cached_property
 from wdsray.common.generators import seed_all
 from wdsray.errors import DataError, ShardError, wrap_error
 from wdsray.reader import columnwise

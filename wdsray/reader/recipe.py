@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
+from wdsray.common.caching import cached_property
 from wdsray.common.field_names import PLACE, suggestion
 from wdsray.errors import SampleError
 from wdsray.media.crops.normalize import Layout, layout_by_name, telling

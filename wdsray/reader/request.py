@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints
+from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
 from wdsray.storage.access import Storage
 from wdsray.storage.store import Shard

@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from wdsray.common import generators, seeds
+from wdsray.common.caching import cached_property
 from wdsray.common.walk import generators_of, name_of
 from wdsray.errors import wrap_error
 from wdsray.reader.recipe import Recipe

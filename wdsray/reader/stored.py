@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
 from wdsray.reader.request import Attached
 from wdsray.reader.steps import Channels

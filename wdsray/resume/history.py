@@ -6,10 +6,11 @@ import base64
 import json
 import lzma
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from wdsray.common.arrays import Floats, Ints
+from wdsray.common.caching import cached_property
 from wdsray.plan.order import ENDLESS, DerivedOrder, Order
 from wdsray.plan.selection import Selection
 from wdsray.plan.tree import Plan, Start

@@ -10,10 +10,11 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, fields
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import IO, Any
 
 from wdsray.common import checks
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls as url_rules
 from wdsray.storage.cache import Cache

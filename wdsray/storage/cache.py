@@ -24,12 +24,12 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
+from wdsray.common.caching import cached_property
 from wdsray.errors import WdsrayError, warn
 from wdsray.storage.disk import AtomicFile, locked, pread
 

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import IO, NamedTuple
 
+from wdsray.common.caching import cached_property
 from wdsray.common.hashing import digest
 from wdsray.errors import ShardError
 from wdsray.storage import urls

@@ -78,6 +78,9 @@ class ProcessPool:
         on_main = threading.current_thread() is threading.main_thread()
         fork = self._may_fork and on_main and sys.platform == "linux"
         quiet = fork and no_fork.acquire(timeout=_FORK_SECONDS)
+        # A worker must not collect the parent's garbage: FFmpeg's objects would wait for threads.
+        collects = gc.isenabled()
+        gc.disable()
         try:
             context = multiprocessing.get_context("fork") if quiet else _fresh_context()
             executor = ProcessPoolExecutor(self._size, context, _set_up, (self._state, os.getpid()))
@@ -87,6 +90,8 @@ class ProcessPool:
             for _ in range(self._size):
                 executor.submit(int)  # It starts its workers only when it has work.
         finally:
+            if collects:
+                gc.enable()
             if quiet:
                 no_fork.release()
 
@@ -145,6 +150,7 @@ def _set_up(state: bytes, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.freeze()  # Or the collector would copy every page of the parent's objects.
+    gc.enable()
     os.nice(_NICENESS)
     keep_freed_memory()
     os.environ["OMP_NUM_THREADS"] = "1"  # As in Ray's workers.

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from wdsray.common.caching import cached_property
 from wdsray.errors import SampleError
 from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.audio_video.segments import TRACK_SLACK, Segment, past_the_end

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wdsray.common.caching import cached_property
 from wdsray.common.limits import Limits
 from wdsray.common.seeds import for_codecs
 from wdsray.media.crops.render import ANY_IMAGE, ImageField, render_views, size_of

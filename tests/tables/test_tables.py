@@ -120,6 +120,7 @@ def test_any_text_written_by_pandas_reads_back(values, separator, ending):
         (["7", "", "NA", "\u22122", "+3"], [7, None, None, -2, 3]),
         (["9007199254740993", ""], [9007199254740993, None]),
         (["1", "1.0", "2.5e-1", ".5", "-inf"], [1.0, 1.0, 0.25, 0.5, float("-inf")]),
+        (["\uff10\uff0e\uff15", "2"], [0.5, 2.0]),
         (["1.234", "2.500"], [1.234, 2.5]),
         (["TRUE", "false", ""], [True, False, None]),
     ],

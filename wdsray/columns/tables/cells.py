@@ -47,6 +47,10 @@ class Cells:
         encoded = cells.combine_chunks().dictionary_encode()
         self.texts, self.codes = encoded.dictionary, encoded.indices
         self.values = pc.if_else(pc.match_substring_regex(self.texts, _MISSING), None, self.texts)
+        if pc.match_substring_regex(
+            self.values, "[\uff10-\uff19]"
+        ).true_count:  # Full-width digits.
+            self.values = pc.utf8_normalize(self.values, "NFKC")
         self.marks = [mark for mark in _NUMBER if _all_match(self.values, _NUMBER[mark])]
 
     def typed(self, decimal: str | None, others: Iterable[Cells]) -> pa.Array:

@@ -41,6 +41,7 @@ fuzz: .venv/dev
 	$(SANITIZED) -m tests.support.fuzz_resize 40
 	$(BIN)/python -m tests.support.fuzz_tiff 60
 	$(BIN)/python -m tests.support.fuzz_audio 60
+	$(BIN)/python -m tests.support.fuzz_compression 40
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

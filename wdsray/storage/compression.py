@@ -17,17 +17,22 @@ else:
     from backports import zstd
 
 _PIECE = 1 << 20
+# A stream declares how much it must remember. zstd's own ceiling is 128 MiB, and `xz -9` needs 65.
+_XZ_MEMORY = 257 << 20
 Codec = Callable[[], Any]  # Makes a decompressor.
 _CODECS: dict[bytes, Codec] = {  # By the pattern of a stream's first bytes.
     rb"\x1f\x8b\x08": lambda: zlib.decompressobj(wbits=31),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
-    rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
+    rb"\xfd7zXZ\x00": lambda: lzma.LZMADecompressor(memlimit=_XZ_MEMORY),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.ZstdDecompressor,
 }
 
 
 class DamagedStream(Exception):
-    """The stream cannot be decompressed any further. The argument is "cut" or "corrupt"."""
+    """The stream cannot be decompressed any further.
+
+    The argument is "cut", "corrupt", or "wide" if its window would take too much memory.
+    """
 
 
 def codec(head: bytes) -> Codec | None:
@@ -53,8 +58,10 @@ def decompress(new_decoder: Codec, chunks: Iterator[bytes]) -> Iterator[bytes]:
             decoder = decoder or new_decoder()
             try:
                 output = decoder.decompress(data, _PIECE)
-            except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError):
-                raise DamagedStream("corrupt") from None
+            except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
+                raise DamagedStream(
+                    "wide" if "memory" in str(error).lower() else "corrupt"
+                ) from None
             yield output
             if decoder.eof:
                 data, decoder = decoder.unused_data, None

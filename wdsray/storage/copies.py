@@ -23,6 +23,7 @@ _DAMAGE = {
     "tar.whole": None,
     "tar.cut": "the compressed stream is cut short",
     "tar.corrupt": "the compressed stream is corrupt, so even its earlier samples may be wrong",
+    "tar.wide": "its compression window needs too much memory; use xz -9 or zstd --long=27 at most",
 }
 _MORE_ROOM = (
     "Raise cache_bytes or WDSRAY_CACHE_BYTES, point cache_dir or WDSRAY_CACHE_DIR at a larger "

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
 import ray.data
 from ray.data.block import Block, BlockAccessor
 
 from wdsray.errors import WdsrayError, examples
+from wdsray.ray_data.exact import plain, refuse_rounded
 from wdsray.ray_data.rows import BATCH
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
@@ -72,6 +74,11 @@ class Datasink(ray.data.Datasink):
                 f"{redact(output.folder)!r} already has {examples(old, 3)}.\nFix: write elsewhere, "
                 "or use wdsray.write(..., overwrite=True)"
             )
+        self._all_tasks.mark_unfinished()
+
+    @property
+    def _all_tasks(self) -> Output:
+        return replace(self._output, pattern=re.sub(r"%\d*d", r"\g<0>-%04d", self._output.pattern))
 
     def write(self, blocks: Iterable[Block], ctx: Any) -> list[str]:
         pattern = re.sub(r"%\d*d", lambda m: f"{m[0] % ctx.task_idx}-%04d", self._output.pattern)
@@ -83,15 +90,18 @@ class Datasink(ray.data.Datasink):
         return urls
 
     def on_write_complete(self, write_result: Any) -> None:
+        self._all_tasks.mark_finished()
         self.urls = sorted(url for urls in write_result.write_returns for url in urls)
 
 
 def encode_rows(block: Block) -> Iterator[Encoded]:
     whole = BlockAccessor.for_block(block)
+    if isinstance(block, pa.Table):
+        refuse_rounded(block)
     count = whole.num_rows()
     step = max(min(count * _BYTES // max(whole.size_bytes(), 1), _SAMPLES), 1)
     for start in range(0, count, step):
         part = BlockAccessor.for_block(whole.slice(start, min(start + step, count)))
         rows = part.iter_rows(public_row_format=True)
-        rows = ({name: cell for name, cell in row.items() if name != BATCH} for row in rows)
+        rows = ({name: plain(cell) for name, cell in row.items() if name != BATCH} for row in rows)
         yield Encoded.of(BatchResult([entry(row, 0, {}) for row in rows]))

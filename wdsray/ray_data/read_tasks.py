@@ -23,6 +23,7 @@ from wdsray.errors import ShardError
 from wdsray.index.indexer import scan_shard, sidecar_index
 from wdsray.index.shardset import ShardSet
 from wdsray.pipeline.planner import Planner
+from wdsray.ray_data.exact import mergeable
 from wdsray.ray_data.task_log import attempt, task_log
 from wdsray.reader.failures import FEWEST, Failures, Policy
 from wdsray.reader.request import ReadRequest
@@ -71,7 +72,8 @@ class RemoteReader:
             keep_freed_memory()
             with attempt(self.log, _MOST_ATTEMPTS, "in a read task") as number:
                 wanted = limit or math.inf
-                for block in blocks(self._read if number == 1 else self._read_carefully):
+                read = self._read if number == 1 else self._read_carefully
+                for block in mergeable(blocks(read)):
                     yield block
                     if (wanted := wanted - len(block)) <= 0:
                         return  # Ray would have one more block made before it stopped.

@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 from ray.data.block import BlockAccessor
-from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
+from ray.data.extensions import ArrowTensorArray
 
 from wdsray.common import arrow
 from wdsray.errors import WdsrayError, examples
+from wdsray.ray_data import exact
 from wdsray.reader.collate import stacked
 
 BATCH = "__batch__"  # The number of a row's batch in its epoch.
@@ -90,6 +91,8 @@ def of_batches(batches: Mapping[int, Any], rows: Rows) -> pa.Table:
 
 def to_batch(parts: Sequence[pa.Table], form: Form, rows: Rows) -> Any:
     """A batch from its rows, which may lie in several blocks."""
+    for part in parts:
+        exact.refuse_rounded(part)
     added = (name for part in parts for name in part.column_names if name != BATCH)
     present, batch = dict.fromkeys(added), {}
     own = (ITEM,) if form.fields is None else form.fields
@@ -156,9 +159,8 @@ def _joined(columns: Sequence[Any]) -> pa.Array:
 def _column(cells: list[Any]) -> pa.Array:
     kinds = set(map(type, cells))
     present = kinds - {type(None)}
-    if not present:
-        return pa.nulls(len(cells))
-    if len(present) == 1:
+    # Only text and bytes keep their gaps in NumPy.
+    if len(present) == 1 and (present == kinds or present <= {str, bytes}):
         kind = present.pop()
         try:
             if kind in _SCALARS or issubclass(kind, np.number | np.bool_):
@@ -168,7 +170,7 @@ def _column(cells: list[Any]) -> pa.Array:
     if all(map(_is_dense, cells)) and len({(cell.dtype, cell.ndim) for cell in cells}) == 1:
         alike = len({cell.shape for cell in cells}) == 1
         return ArrowTensorArray.from_numpy(np.stack(cells) if alike else cells)
-    return ArrowPythonObjectArray.from_objects(cells)
+    return exact.objects(cells)
 
 
 def _cells(part: pa.Table, name: str, lists_are_arrays: bool) -> Any:
@@ -182,7 +184,7 @@ def _cells(part: pa.Table, name: str, lists_are_arrays: bool) -> Any:
         return BlockAccessor.for_block(part).to_numpy(name)
     if lists_are_arrays and pa.types.is_nested(column.type):
         return arrow.to_python(column.combine_chunks())
-    return column.to_pylist()
+    return list(map(exact.plain, column.to_pylist()))
 
 
 def _as_list(cells: Any) -> list[Any]:

@@ -30,6 +30,7 @@ from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.ray_data.batch_source import ORIGIN, Origin, Output
+from wdsray.ray_data.exact import allow_objects
 from wdsray.ray_data.read_tasks import Read, RemoteReader
 from wdsray.ray_data.regroup_rows import results_in
 from wdsray.ray_data.unwrap import unwrap
@@ -146,6 +147,7 @@ class DatasetFeed:
             value_of(log.open.remote(name))
             context, tasks = self._iterator.get_context(), self._tasks(request, numbers, name)
             context.execution_options.preserve_order = True
+            allow_objects(context)
             context.set_config(ORIGIN, replace(self._origin, trip=ray.put(tasks)))
             blocks = iter(self._iterator.iter_batches(batch_size=None, batch_format="pyarrow"))
             try:

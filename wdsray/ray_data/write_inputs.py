@@ -15,7 +15,7 @@ import ray.data
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
-from wdsray.ray_data import datasource
+from wdsray.ray_data import datasource, exact
 from wdsray.ray_data.datasink import encode_rows
 from wdsray.ray_data.paths import paths_in
 from wdsray.ray_data.read_tasks import Read, RemoteReader
@@ -57,6 +57,7 @@ def of_dataset(data: ray.data.Dataset) -> WriteInput:
         _encode, batch_size=None, batch_format="pyarrow"
     )
     encoded.context.execution_options.preserve_order = True
+    exact.allow_objects(encoded.context)
     stretch, on_ray = lambda *_: _stream([encoded], Readers()), partial(_store, Readers())
     return WriteInput(stretch, None, "dataset", paths_in(data), on_ray, _most_waiting())
 

@@ -130,6 +130,7 @@ def test_a_rerun_changes_no_shard_whose_sidecar_has_format_1(tmp_path):
     )
 
     def rerun():
+        (out / ".wdsray-part-000000.tar.index").unlink(missing_ok=True)
         shutil.copy(STORED / "part-000.tar.idx", out / "part-000000.tar.idx")
         wdsray.write(samples, out, max_samples=2)
 
@@ -186,3 +187,9 @@ def test_a_write_of_format_1_is_left_alone_by_another_job(half_written, rows):
     with pytest.raises(wdsray.WdsrayError, match="overwrite=True"):
         write(rows)
     assert files_in(out) == files_in(STORED / "write-1")
+
+
+def test_a_finished_write_of_format_1_opens_with_its_visible_indexes(monkeypatch):
+    monkeypatch.setattr("wdsray.index.indexer.scan_shard", lambda *_: pytest.fail("It scans."))
+    catalog, problems = catalog_of(STORED / "write-1")
+    assert list(payloads(catalog)) == ["s0", "s1", "s2", "s3"] and not problems

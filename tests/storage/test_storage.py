@@ -124,7 +124,7 @@ def test_a_rewrite_on_an_http_server_is_seen(tmp_path, new, ignore_range):
 def test_s3_is_listed_in_bulk(s3):
     for n in range(30):
         s3.put(f"many/{n:02}.tar", b"x")
-    s3.put("many/07.tar.idx", b"x")
+    s3.put("many/.wdsray-07.tar.index", b"x")
     for pattern in ("many/{00..29}.tar", "many/*", "many/??.tar", "many/", "many"):
         s3.reset()
         shards = Storage().list(s3.url(pattern))
@@ -155,9 +155,9 @@ def test_a_pyarrow_filesystem_wrapped_for_fsspec_is_read_from_its_first_byte(s3)
 
 
 def test_a_sidecar_on_the_web_counts_only_if_it_is_no_older(tmp_path):
-    for name in ("a.tar", "b.tar", "a.tar.idx", "b.tar.idx"):
+    for name in ("a.tar", "b.tar", ".wdsray-a.tar.index", ".wdsray-b.tar.index"):
         (tmp_path / name).write_bytes(b"x")
-    os.utime(tmp_path / "b.tar.idx", (5, 5))
+    os.utime(tmp_path / ".wdsray-b.tar.index", (5, 5))
     with http_server(tmp_path) as server:
         shards = Storage().list(server.url("{a,b}.tar"))
         assert list(map(Storage().read_sidecar, shards)) == [b"x", None]
@@ -253,7 +253,9 @@ def test_a_server_that_ignores_range_is_not_downloaded_per_range(web, cache_byte
 def test_http_files(web):
     storage = Storage()
     assert storage.read_file(web.url("moved/1.tar")) == DATA[1]
-    assert storage.read_file(web.url("1.tar.idx")) is storage.stat(web.url("9.tar")) is None
+    assert (
+        storage.read_file(web.url(".wdsray-1.tar.index")) is storage.stat(web.url("9.tar")) is None
+    )
     assert isinstance(storage.stat(web.url("1.tar")), Shard)
     with pytest.raises(WdsrayError, match="read-only"):
         storage.write_file(web.url("new"), b"")

@@ -81,8 +81,8 @@ def test_ids_follow_the_file_and_not_its_signature():
 def test_derived_urls_keep_the_query():
     assert join("s3://k:s@b/out/?region=r", "a.tar") == "s3://k:s@b/out/a.tar?region=r"
     assert join("https://h/d?t=1", "a b#.tar") == "https://h/d/a%20b%23.tar?t=1"
-    assert sidecar_url("https://h/a.tar?t=1") == "https://h/a.tar.idx?t=1"
-    assert (join("/", "a"), sidecar_url("/a?b=c.tar")) == ("/a", "/a?b=c.tar.idx")
+    assert sidecar_url("https://h/a.tar?t=1") == "https://h/.wdsray-a.tar.index?t=1"
+    assert (join("/", "a"), sidecar_url("/a?b=c.tar")) == ("/a", "/.wdsray-a?b=c.tar.index")
 
 
 def test_patterns_expand_in_a_stable_order(tmp_path, monkeypatch):
@@ -151,6 +151,6 @@ def test_a_broken_link_in_a_folder_is_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["", "*.tar", "{a,b,c}.tar"])
 def test_only_a_fresh_sidecar_counts(tmp_path, pattern):
-    touch(tmp_path, "a.tar", "a.tar.idx", "b.tar", "b.tar.idx", "c.tar")
-    os.utime(tmp_path / "b.tar.idx", (5, 5))
+    touch(tmp_path, "a.tar", ".wdsray-a.tar.index", "b.tar", ".wdsray-b.tar.index", "c.tar")
+    os.utime(tmp_path / ".wdsray-b.tar.index", (5, 5))
     assert [shard.sidecar for shard in Storage().list(tmp_path / pattern)] == [True, False, False]

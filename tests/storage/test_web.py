@@ -65,7 +65,7 @@ def test_a_new_commit_is_not_read_in_place_of_the_listed_one(hub, form):
 def test_the_hub_is_listed_by_folder_name_revision_and_page(hub):
     (hub.folder / "a b").mkdir()
     (hub.folder / "a b/3.tar").write_bytes(b"three")
-    (hub.folder / "0.tar.idx").write_bytes(b"index")
+    (hub.folder / ".wdsray-0.tar.index").write_bytes(b"index")
     hub.page, storage = 2, uncached()
     shards = storage.list(f"hf://{REPO}")
     assert [shard.sidecar for shard in shards] == [True, False, False]

@@ -18,6 +18,7 @@ from tests.support.servers import SECRET, s3_server
 from wdsray.common.limits import Limits
 from wdsray.index.shard_index import ShardIndex, scan
 from wdsray.index.tar.keys import KeyRule
+from wdsray.storage.urls import sidecar_url
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -96,14 +97,17 @@ def test_the_index_equals_a_scan_and_spares_readers_one(tmp_path, monkeypatch):
     from wdsray.index import indexer as build
 
     [url] = wdsray.write(wdsray.read(write_shards(tmp_path / "in", ODD, 1)), tmp_path / "out")
-    data, index = Path(url).read_bytes(), ShardIndex.from_buffer(Path(f"{url}.idx").read_bytes())
+    data, index = (
+        Path(url).read_bytes(),
+        ShardIndex.from_buffer(Path(sidecar_url(url)).read_bytes()),
+    )
     found = scan(lambda at, n: data[at : at + n], len(data), rule=KeyRule(), limits=Limits())
     assert (index.rows, index.fields, index.digest) == (found.rows, found.fields, found.digest)
 
     monkeypatch.setattr("wdsray.workers.ray_core.session.is_running", lambda: False)
     monkeypatch.setattr(build, "scan_shard", lambda *_: 1 / 0)
     assert len(wdsray.read(url)) == 3
-    Path(f"{url}.idx").unlink()
+    Path(sidecar_url(url)).unlink()
     with pytest.raises(ZeroDivisionError):
         len(wdsray.read(url, index_dir=tmp_path / "other"))
 

@@ -13,6 +13,7 @@ import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from wdsray.storage.urls import sidecar_url
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -57,13 +58,18 @@ def test_a_killed_job_does_only_the_rest_and_gives_the_same_bytes(tmp_path, monk
     command = [sys.executable, tmp_path / "job.py", source]
     (tmp_path / "hold").touch()
     with subprocess.Popen([*command, tmp_path / "out", tmp_path]) as process:
-        while process.poll() is None and not (tmp_path / "out/part-000001.tar.idx").exists():
+        while (
+            process.poll() is None and not (tmp_path / "out/.wdsray-part-000001.tar.index").exists()
+        ):
             time.sleep(0.05)
         process.kill()
     (tmp_path / "hold").unlink()
     time.sleep(1)  # Until Ray has ended the dead driver's tasks.
-    done = [str(path.with_suffix("")) for path in (tmp_path / "out").glob("*.idx")]
-    finished, before = set(wdsray.read(done).metadata()["__key__"]), stamps(tmp_path / "out")
+    with pytest.raises(wdsray.WdsrayError, match="finish the write"):
+        len(wdsray.read(tmp_path / "out"))
+    before = stamps(tmp_path / "out")
+    done = [url for name in before if Path(sidecar_url(url := f"{tmp_path}/out/{name}")).exists()]
+    finished = {key for url in done for key in wdsray.read(url).metadata()["__key__"]}
     assert 0 < len(finished) <= 40
 
     def run(out):
@@ -73,7 +79,8 @@ def test_a_killed_job_does_only_the_rest_and_gives_the_same_bytes(tmp_path, monk
     (tmp_path / "read").unlink()
     run("out")
     keys = {sample["__key__"] for sample in numbered(80)}
-    assert set((tmp_path / "read").read_text().split()) == keys - finished
+    read = set((tmp_path / "read").read_text().split())
+    assert read - finished == keys - finished and 0 < len(read & finished) <= 5
     assert all(stamps(tmp_path / "out")[Path(u).name] == before[Path(u).name] for u in done)
 
     run("whole")
@@ -85,7 +92,7 @@ def test_only_missing_shards_and_indexes_are_written(tmp_path, shards, form):
     out = tmp_path / "out"
     wdsray.write(form(wdsray.read(shards)), out, max_samples=3)
     whole, before = contents(out), stamps(out)
-    for name in ("part-000001.tar", "part-000002.tar.idx"):
+    for name in ("part-000001.tar", ".wdsray-part-000002.tar.index"):
         (out / name).unlink()
     assert len(wdsray.write(form(wdsray.read(shards)), out, max_samples=3)) == 4
     assert contents(out) == whole
@@ -121,7 +128,7 @@ def test_another_job_is_refused_until_it_may_overwrite(tmp_path, shards):
     assert contents(out) == before
     wdsray.write(tagged("b"), out, overwrite=True)
     names = sorted(path.name for path in out.glob("[!.]*"))
-    assert names == ["notes.txt", "part-000000.tar", "part-000000.tar.idx"]
+    assert names == ["notes.txt", "part-000000.tar"]
 
 
 def test_a_dataset_with_other_or_fewer_rows_is_refused(tmp_path):

@@ -1,6 +1,6 @@
 """Builds one shard's index and columns, in any worker.
 
-The index comes from the shard's sidecar, the `.idx` file that `write` put beside it, or else from
+The index comes from the shard's sidecar, the hidden file that `write` put beside it, or else from
 a scan of the tar's headers.
 """
 

@@ -117,15 +117,17 @@ class Storage:
         return store.retry_or_none(store.read_file, url)
 
     def read_sidecar(self, shard: Shard) -> bytes | None:
-        """The bytes of the shard's `.idx`, unless that is absent, refused or older than it."""
-        url, store = url_rules.sidecar_url(shard.url), self.store(shard.url)
-        with suppress(AccessError):
-            if not store.lists:  # A listing would have compared their times.
-                index = store.retry_or_none(store.stat, url)
-                own = index and store.retry_or_none(store.stat, shard.url)
-                if not index or not own or index.mtime < own.mtime:
-                    return None
-            return store.retry_or_none(store.read_file, url)
+        """The bytes of the shard's sidecar, unless that is absent, refused or older than it."""
+        store = self.store(shard.url)
+        for url in url_rules.sidecar_urls(shard.url):
+            with suppress(AccessError):
+                if not store.lists:  # A listing would have compared their times.
+                    index = store.retry_or_none(store.stat, url)
+                    own = index and store.retry_or_none(store.stat, shard.url)
+                    if not index or not own or index.mtime < own.mtime:
+                        continue
+                if (data := store.retry_or_none(store.read_file, url)) is not None:
+                    return data
         return None
 
     def write_file(self, url: str, data: bytes) -> None:

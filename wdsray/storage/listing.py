@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -22,7 +22,7 @@ from braceexpand import braceexpand
 
 from wdsray.common.concurrency import concurrently
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.storage import urls
+from wdsray.storage import unfinished, urls
 from wdsray.storage.retry import AccessError
 from wdsray.storage.store import FileInfo, Shard, Store
 
@@ -87,8 +87,26 @@ class Lister:
                 f"Found no {noun} at {examples(map(urls.redact, missing))}{count}. Check the "
                 f"spelling and any range. {advice}"
             )
+        files = [shard for shards in found for shard in shards]
+        self._refuse_unfinished(files)
         time.sleep(max(self._waits))
-        return [shard for shards in found for shard in shards]
+        return files
+
+    def _refuse_unfinished(self, shards: list[Shard]) -> None:
+        """This lists no further remote folder, and lets one shard be read by its name."""
+        by_folder = defaultdict[str, list[str]](list)
+        for folder, name in (urls.parent(shard.url) for shard in shards):
+            by_folder[folder].append(name)
+        for folder, own in by_folder.items():
+            names: Iterable[str] = self._folders.get(folder, ())
+            if not names and len(own) > 1 and self._is_local(folder):
+                with suppress(OSError):
+                    names = os.listdir(folder)
+            unfinished.refuse(folder, names, own, self._read)
+
+    def _read(self, url: str) -> bytes | None:
+        store = self._store_for(url)
+        return store.retry_or_none(store.read_file, url)
 
     def _is_local(self, url: str) -> bool:
         return url.startswith("/") and not self._store_for(url).remote
@@ -196,7 +214,7 @@ class Lister:
         if not store.lists:  # Whether it has an index is found out when that is needed.
             return store.shard(url, info, sidecar=not url.startswith(urls.PIPE))
         with suppress(AccessError):
-            index = self._stat(urls.sidecar_url(url))
+            index = next(filter(None, map(self._stat, urls.sidecar_urls(url))), None)
         return store.shard(url, info, sidecar=index is not None and index.mtime >= info.mtime)
 
 

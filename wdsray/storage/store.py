@@ -26,7 +26,7 @@ class Shard:
         stamp: Changes when the file does. The digest of a write job depends on it, so the way
             that a store makes it must stay the same.
         compressed: It is compressed or piped, so offsets refer to the decompressed tar.
-        sidecar: `<url>.idx` may exist, and is not known to be older than the shard.
+        sidecar: An index may lie beside it, and is not known to be older than the shard.
     """
 
     url: str

@@ -150,9 +150,16 @@ def parent(url: str) -> tuple[str, str]:
 
 
 def sidecar_url(url: str) -> str:
-    """Where the index that comes with a shard lies."""
+    """Where the index that comes with a shard is written. Other tools pass over hidden files."""
+    return sidecar_urls(url)[0]
+
+
+def sidecar_urls(url: str) -> list[str]:
+    """That place, and the one where earlier releases wrote it."""
     parts = split(url)
-    return str(parts._replace(path=parts.path + ".idx"))
+    folder, slash, name = parts.path.rpartition("/")
+    paths = f"{folder}{slash}.wdsray-{name}.index", f"{parts.path}.idx"
+    return [str(parts._replace(path=path)) for path in paths]
 
 
 def redact(url: str) -> str:

@@ -71,6 +71,7 @@ def pack(
     from wdsray.columns.tables.table import Table
     from wdsray.common import checks
     from wdsray.index.tar.keys import KeyRule
+    from wdsray.storage.urls import sidecar_urls
     from wdsray.tools import class_labels, loose_files, table_rows
     from wdsray.writer.output import Output
     from wdsray.writer.tar import check_key
@@ -88,7 +89,7 @@ def pack(
     level = None if class_level is None else checks.whole("class_level", class_level, 0)
     rng, left_out = np.random.RandomState(checks.whole("seed", seed, 0)), loose_files.LeftOut()
     root, output = Path(folder).expanduser().absolute(), Output.parse(out)
-    own = [output.url(n) + end for n in output.numbers() for end in ("", ".idx")]
+    own = [file for url in map(output.url, output.numbers()) for file in (url, *sidecar_urls(url))]
     rule = KeyRule(channels=channels)
     saved = None if table is None else Table(table, [on] if on else [], None, separator, sheet)
     samples = loose_files.gather(root, [*own, *(saved.urls if saved else ())], rule, left_out)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from wdsray.common.arrays import Ints
 from wdsray.reader.failures import Failures, Policy
 from wdsray.reader.result import BatchResult
 from wdsray.writer.entries import Encoded, entry
@@ -24,6 +25,7 @@ class WriteInput:
             it waits for them.
         length: The number of positions. None if there are none, and all must be read each time.
         identity: All but the options that would change the shards, or a digest of that.
+        at: Gives the samples at some positions, if they may differ while `identity` does not.
         inputs: The files and folders that it may read.
         store: Writes shards, where the samples' bytes are.
         most_waiting: The bytes that may wait for `store`, so that it gets several shards at once.
@@ -39,6 +41,7 @@ class WriteInput:
     policies: Sequence[Policy] = ()
     failures: Failures = field(default_factory=Failures)
     withheld: int = 0
+    at: Callable[[Ints], Stretch] | None = None
 
 
 def of_iterable(samples: Iterable[Any]) -> WriteInput:

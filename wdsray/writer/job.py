@@ -8,11 +8,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from wdsray.common import recheck
 from wdsray.common.progress import progress
 from wdsray.common.walk import digest_of
 from wdsray.errors import WdsrayError, warn
 from wdsray.reader.result import BatchResult
 from wdsray.storage.urls import redact
+from wdsray.writer import reuse
 from wdsray.writer.entries import Encoded
 from wdsray.writer.inputs import WriteInput
 from wdsray.writer.lock import OutputLock
@@ -27,8 +29,9 @@ class WriteJob:
     """Raises, before anything is changed, if the output holds an input or another job's shards.
 
     Shards that are there already are either trusted or compared. They are trusted if the job file
-    has this job's digest and the input has positions, so that their samples can be skipped.
-    Otherwise the input runs from its start, and no shard is added until all have been compared.
+    has this job's digest and the input has positions, so that all but a few of their samples can
+    be skipped. Otherwise the input runs from its start, and no shard is added until all have been
+    compared.
     """
 
     def __init__(self, source: WriteInput, output: Output, bounds: Bounds, overwrite: bool) -> None:
@@ -49,14 +52,18 @@ class WriteJob:
             if not overwrite:
                 raise output.conflict(self._old, "not written from this input, code and options")
         self._found = output.finished(self._old) if self._resumed else {}
+        trusted = trusted and all("checks" in record for record in self._found.values())
         self._kept = self._found if trusted else {}
         self._counts = {number: record["samples"] for number, record in self._kept.items()}
+        self._marked = not self._resumed  # A new owner marks the write as unfinished.
         compared = self._resumed and not trusted
         self._uncompared = set(output.numbers(indexes=False) if compared else ())
         self._held_back: list[ShardPlan] = []  # New shards, until all old ones are compared.
 
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
+        if self._kept and self._source.at:
+            reuse.check(self._output, self._kept, self._source.at)
         source, pending, due = self._source, list[ShardPlan](), time.monotonic() + _FLUSH_SECONDS
         with self._lock, progress("Writing", source.length, "samples") as advance:
             advance(sum(self._counts.values()))
@@ -73,6 +80,7 @@ class WriteJob:
                     self._flush(pending)
                 raise
             advance(self._flush(pending))
+            self._expect_whole()
         return self._report()
 
     def _gaps(self) -> Iterator[tuple[int, int, int]]:
@@ -114,11 +122,19 @@ class WriteJob:
             self._uncompared -= {shard.number for shard in present}
         if self._held_back and not self._uncompared:
             new, self._held_back = self._held_back, []
+            self._mark_if_missing(new)
             self._source.store(self._output, new)
         return sum(shard.samples for shard in shards)
 
-    def _report(self) -> dict[str, Any]:
-        source, count, samples = self._source, len(self._counts), sum(self._counts.values())
+    def _mark_if_missing(self, shards: list[ShardPlan]) -> None:
+        """Readers are not kept from a finished write that is only being run again."""
+        output = self._output
+        if not self._marked and not all(output.storage.stat(output.url(s.number)) for s in shards):
+            output.mark_unfinished()
+            self._marked = True
+
+    def _expect_whole(self) -> None:
+        count = len(self._counts)
         if self._old and not count:
             raise WdsrayError(
                 f"There is no sample to write, so the shards in {redact(self._output.folder)!r} "
@@ -127,6 +143,12 @@ class WriteJob:
         present = {*self._counts, *(self._old if self._resumed else ())}
         if stale := sorted(number for number in present if number >= count):
             raise self._output.conflict(stale, f"but this job makes only {count:,} shards")
+
+    def _report(self) -> dict[str, Any]:
+        source, count, samples = self._source, len(self._counts), sum(self._counts.values())
+        if self._found:
+            folder = redact(self._output.folder)
+            recheck.tell(f"Reused {len(self._found):,} of {count:,} shards in {folder!r}.")
         # Count by positions, since samples that an earlier run skipped are not among `failures`.
         skipped = (source.length or samples) - samples + source.withheld - source.failures.filtered
         reasons = dict(source.failures.reasons.most_common())

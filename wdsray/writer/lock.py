@@ -22,6 +22,8 @@ _PAUSES = (0.05, 0.1, 0.25, 0.6, 1)  # Seconds to wait for another run to remove
 class OutputLock:
     """Acquired just before a run stores its first shard, and released when the block ends.
 
+    A block that ends without an error has finished the write.
+
     Args:
         job: The job's digest.
         repeatable: Whether equal digests mean equal shards. Several runs of such a job may
@@ -73,8 +75,9 @@ class OutputLock:
         if self._announced:
             with suppress(WdsrayError):  # The next run clears it away.
                 self.output.storage.delete(self._url(self._name))
-        if self._acquired and kind is None:
+        if kind is None and (self._acquired or self.resumed):
             self.output.expect_ownership()
+            self.output.mark_finished()
 
     def _wait_for_others(self) -> None:
         """When runs see each other, the one whose name sorts first waits, and the rest raise."""

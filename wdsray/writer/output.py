@@ -21,7 +21,7 @@ from wdsray.index.indexer import edge_ranges, sidecar_facts, sidecar_index
 from wdsray.index.shard_index import scan
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
-from wdsray.storage import urls
+from wdsray.storage import unfinished, urls
 from wdsray.storage.access import Storage
 from wdsray.storage.disk import pread
 
@@ -33,7 +33,7 @@ _STEP = 8 << 20
 
 @dataclass(frozen=True)
 class Output:
-    """The files in `folder` whose names are `pattern % number`, with or without `.idx`.
+    """The files in `folder` whose names are `pattern % number`, and their indexes.
 
     Attributes:
         job: The digest of the job, which an `OutputLock` fills in. Shards are then stored
@@ -73,7 +73,9 @@ class Output:
     def numbers(self, *, indexes: bool = True) -> list[int]:
         """The numbers of the shards that exist. With `indexes`, a lone index counts too."""
         before, after = map(re.escape, _PATTERN.findall(self.pattern)[0])
-        names = {n.removesuffix(".idx") if indexes else n for n in self.storage.names(self.folder)}
+        names = self.storage.names(self.folder)
+        if indexes:
+            names = {name.removeprefix(".wdsray-").removesuffix(".index") for name in names}
         found = filter(None, (re.fullmatch(f"{before}([0-9]+){after}", name) for name in names))
         return sorted(int(match[1]) for match in found if self.pattern % int(match[1]) == match[0])
 
@@ -121,13 +123,29 @@ class Output:
 
     def replace_owner(self, old: list[int]) -> None:
         """Delete the old shards, and write this job's job file."""
+        self.mark_unfinished()
         if old:  # The job file goes first, so that no job resumes a half-deleted set of shards.
             self.storage.delete(self._job_url)
         for url in map(self.url, old):
-            self.storage.delete(urls.sidecar_url(url))
-            self.storage.delete(url)
+            for file in (*urls.sidecar_urls(url), url):
+                self.storage.delete(file)
         stored = json.dumps({"format": FORMAT, "job": self.job, "outline": self.outline})
         self.storage.write_file(self._job_url, stored.encode())
+
+    def mark_unfinished(self) -> None:
+        """Make readers refuse these shards."""
+        self.storage.write_file(*unfinished.marker(self.folder, self.pattern))
+
+    def mark_finished(self) -> None:
+        url, _ = unfinished.marker(self.folder, self.pattern)
+        if self.storage.stat(url):
+            self.storage.delete(url)
+
+    def read(self, number: int, offset: int, size: int) -> bytes:
+        if not size or (shard := self.storage.stat(self.url(number))) is None:
+            return b""
+        with self.storage.reader(shard) as reader:
+            return reader.pread(offset, size)
 
     def expect_ownership(self) -> None:
         if self.job and self.owner() != self.job:

@@ -52,19 +52,21 @@ def of_pipeline(
     flat = Selection(order.whole(0).ids) if order.traits.batched else None
     length = order.length(0) if flat is None else len(flat.ids)
 
-    def selections(start: int, stop: int) -> Iterator[tuple[Ints, Selection]]:
-        for first in range(start, stop, _PLANNED_SAMPLES):
-            positions = np.arange(first, min(first + _PLANNED_SAMPLES, stop))
-            yield positions, order.at(0, positions) if flat is None else flat.take(positions)
+    def runs(start: int, stop: int) -> Iterator[Ints]:
+        firsts = range(start, stop, _PLANNED_SAMPLES)
+        return (np.arange(first, min(first + _PLANNED_SAMPLES, stop)) for first in firsts)
 
-    def requests(start: int, stop: int) -> Iterator[ReadRequest]:
-        for positions, chosen in selections(start, stop):
-            request = planner.request_for(chosen, seeds.of_samples(order.entropy, 0, positions))
-            request.joined[None, POSITION] = pa.array(positions)
-            yield request
+    def selection(positions: Ints) -> Selection:
+        return order.at(0, positions) if flat is None else flat.take(positions)
+
+    def request(positions: Ints) -> ReadRequest:
+        own_seeds = seeds.of_samples(order.entropy, 0, positions)
+        made = planner.request_for(selection(positions), own_seeds)
+        made.joined[None, POSITION] = pa.array(positions)
+        return made
 
     plan = hashlib.sha256()
-    for _, chosen in selections(0, length):
+    for chosen in map(selection, runs(0, length)):
         plan.update(chosen.ids.astype("<i8").tobytes())
     shards = [shard for leaf in planner.metadata.leaves for shard in leaf.catalog.shards]
     # The plan's steps count only by their effects: which samples come, and the seeds they get.
@@ -72,13 +74,14 @@ def of_pipeline(
     columns = [leaf.versions for leaf in planner.metadata.leaves]
     identity = [[shard.id for shard in shards], plan.digest(), order.entropy, contents, columns]
     return WriteInput(
-        lambda start, stop: encode(requests(start, stop)),
+        lambda start, stop: encode(map(request, runs(start, stop))),
         length,
         identity,
         [shard.url for shard in planner.shards],
         policies=planner.policies,
         failures=planner.failures,
         withheld=planner.failures.samples,
+        at=lambda positions: encode(iter([request(positions)])),
     )
 
 

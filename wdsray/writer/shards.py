@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsray.common import checks
+from wdsray.common import checks, recheck
 from wdsray.errors import WdsrayError, wrap_error
 from wdsray.storage.urls import redact
 from wdsray.writer.entries import Encoded
@@ -43,6 +43,7 @@ class ShardPlan:
         start: The position of its first sample in the input.
         stop: The position after its last.
         ranges: Its bytes, as [the `data` of some encoded samples, start, stop].
+        places: By position, each sample's offset and size in the shard.
         written: The checksum of the shard that is there already, if its index gives one.
     """
 
@@ -52,13 +53,25 @@ class ShardPlan:
     samples: int = 0
     nbytes: int = len(END)
     ranges: list[list[Any]] = field(default_factory=list)
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)
     written: str | None = None
 
     def add(self, position: int, data: Any, offset: int, size: int) -> None:
         if not self.ranges or self.ranges[-1][0] is not data:
             self.ranges.append([data, offset, offset])
         self.ranges[-1][2] += size
+        self.places[position] = self.nbytes - len(END), size
         self.stop, self.samples, self.nbytes = position + 1, self.samples + 1, self.nbytes + size
+
+    def record(self) -> dict[str, Any]:
+        """For the shard's index. `checks` holds a few positions, each with its offset and size.
+
+        A size of 0 means that the sample was left out.
+        """
+        present, spanned = list(self.places), range(self.start, self.stop)
+        chosen = {among[at] for among in (present, spanned) for at in recheck.some_of(len(among))}
+        checks = [[position, *self.places.get(position, (0, 0))] for position in sorted(chosen)]
+        return {"start": self.start, "stop": self.stop, "samples": self.samples, "checks": checks}
 
     def pieces(self) -> Iterator[Any]:
         yield from (data[start:stop] for data, start, stop in self.ranges)
@@ -97,8 +110,7 @@ def store(output: Output, shards: Iterable[ShardPlan]) -> None:
     try:
         for shard in shards:
             if shard.written is None:
-                record = {"start": shard.start, "stop": shard.stop, "samples": shard.samples}
-                output.put(shard.number, shard.pieces(), record)
+                output.put(shard.number, shard.pieces(), shard.record())
             elif shard.written != checksum(shard.pieces()):
                 raise output.conflict([shard.number], "with other contents")
     except OSError as error:

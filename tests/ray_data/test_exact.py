@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 OPERATORS = {
     "batches": lambda data: data.map_batches(lambda rows: rows),
     "small batches": lambda data: data.map_batches(lambda rows: {**rows}, batch_size=3),
-    "rows": lambda data: data.map(dict).filter(bool),
+    "rows": lambda data: data.map(lambda row: row).filter(lambda _: True),
 }
 
 
@@ -67,7 +67,7 @@ def test_integers_that_a_later_operator_has_rounded_are_an_error(tmp_path):
         wdsray.read(wdsray.write(map(odd, range(12)), tmp_path / "in")).decode().shuffle().to_ray()
     )
     with pytest.raises(wdsray.WdsrayError, match=r"'id\.json' has gaps"):
-        wdsray.write(OPERATORS["batches"](data.map(dict)), tmp_path / "out")
+        wdsray.write(OPERATORS["batches"](OPERATORS["rows"](data)), tmp_path / "out")
 
 
 def test_rays_own_reader_reads_our_folder(tmp_path):

@@ -29,32 +29,37 @@ class ExactDict(dict):
 
 
 class ExactList(list):
-    """The same for a list that holds dicts."""
+    """The same for a list that holds more than plain numbers or text."""
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.fromiter(self, object, len(self))
 
 
+class ExactTuple(tuple):
+    __array__ = ExactList.__array__
+
+
+_EXACT: dict[type, type] = {dict: ExactDict, list: ExactList, tuple: ExactTuple}
+_PLAIN = {exact: kind for kind, exact in _EXACT.items()}
+
+
 def objects(cells: Sequence[Any]) -> pa.Array:
     """A column of Python objects."""
-    kinds: dict[type, type] = {dict: ExactDict}
-    if any(type(cell) is list and _holds_dict(cell) for cell in cells):
-        kinds[list] = ExactList
-    exact = [kinds[type(cell)](cell) if type(cell) in kinds else cell for cell in cells]
-    return ArrowPythonObjectArray.from_objects(exact)
+    if not all(map(_suits_arrow, (cell for cell in cells if type(cell) in _EXACT))):
+        cells = [_EXACT[type(cell)](cell) if type(cell) in _EXACT else cell for cell in cells]
+    return ArrowPythonObjectArray.from_objects(cells)
 
 
-def _holds_dict(items: list[Any]) -> bool:
-    kinds = set(map(type, items))
-    inner = (item for item in items if type(item) is list) if list in kinds else ()
-    return dict in kinds or any(map(_holds_dict, inner))
+def _suits_arrow(value: Any) -> bool:
+    """Whether it is a list of plain values, or of such lists. Those stay fit for `np.array`."""
+    if type(value) not in (list, tuple):
+        return False
+    return set(map(type, value)) <= {int, float, bool, str, bytes} or all(map(_suits_arrow, value))
 
 
 def plain(cell: Any) -> Any:
     """A cell of such a column, with its own type again."""
-    if type(cell) is ExactDict:
-        return dict(cell)
-    return list(cell) if type(cell) is ExactList else cell
+    return _PLAIN[type(cell)](cell) if type(cell) in _PLAIN else cell
 
 
 def allow_objects(context: DataContext) -> None:

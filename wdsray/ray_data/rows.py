@@ -169,7 +169,7 @@ def _column(cells: list[Any]) -> pa.Array:
             pass
     if all(map(_is_dense, cells)) and len({(cell.dtype, cell.ndim) for cell in cells}) == 1:
         alike = len({cell.shape for cell in cells}) == 1
-        return ArrowTensorArray.from_numpy(np.stack(cells) if alike else cells)
+        return ArrowTensorArray.from_numpy(np.stack(cells) if alike else np.fromiter(cells, object))
     return exact.objects(cells)
 
 

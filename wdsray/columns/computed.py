@@ -20,7 +20,7 @@ from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.columns.read_rows import Column
 from wdsray.columns.requests import request_for
-from wdsray.common import arrow
+from wdsray.common import arrow, recheck
 from wdsray.common.arrays import Ints, Mask, by_label
 from wdsray.common.generators import preserved
 from wdsray.common.hashing import digest
@@ -43,6 +43,7 @@ _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.
 _FILTERED = "filter() has dropped it"
 _SKIPPED = "__skipped_{}__"  # A hidden column: whether earlier filters left a sample out.
+_seen: set[str] = set()  # The columns that this process has computed, or has said that it reuses.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Computed(ColumnProvider):
         identity = digest_of([self.recipe.steps, source.source, source.versions])
         places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
         places[wanted], arrays, done = np.arange(len(wanted)), [], 0
-        for shard, part in _Cache(source, self.recipe, wanted, identity).parts():
+        for shard, part in _Cache(source, self, wanted, identity).parts():
             left_out[[done + row for row in part.errors]] = True
             bad = [error for error in part.errors.values() if error.problem != _FILTERED]
             source.leave_out([error.at(shard=shard) for error in bad])
@@ -122,8 +123,11 @@ class AddComputed(AddColumns):
 class _Cache:
     """The parts of one column for the rows `wanted`, from the index folder or else computed."""
 
-    def __init__(self, source: IndexedSource, recipe: Recipe, wanted: Ints, identity: str) -> None:
-        self._source, self._recipe = source, source.readable(recipe)
+    def __init__(
+        self, source: IndexedSource, column: Computed, wanted: Ints, identity: str
+    ) -> None:
+        self._column = column.name
+        self._source, self._recipe = source, source.readable(column.recipe)
         self._folder, self._identity = IndexFolder(source.leaf.shards), identity
         starts = source.rows.shard_starts()
         self._rows: dict[int, Ints] = {}
@@ -138,12 +142,57 @@ class _Cache:
     def parts(self) -> list[tuple[str, ColumnPart]]:
         """Each shard's name and part, in order."""
         parts = self._load(list(self._rows))
-        if len(parts) < len(self._rows):
+        if len(parts) < len(self._rows) or self._are_stale(parts):
             with self._folder.lock(digest(self._identity)):
-                parts |= self._load([number for number in self._rows if number not in parts])
+                parts = self._load(list(self._rows))  # Another process may have renewed them.
+                if self._are_stale(parts):
+                    self._discard(parts)
+                self._tell_reuse(parts)
                 for wave in self._waves([number for number in self._rows if number not in parts]):
                     parts |= self._compute(wave)
+        else:
+            self._tell_reuse(parts)
         return [(self._source.catalog.shards[n].name, parts[n]) for n in self._rows]
+
+    def _are_stale(self, parts: dict[int, ColumnPart]) -> bool:
+        """Whether a few of their samples now get other values, as when a file has changed."""
+        if not parts:
+            return False
+        source, numbers = self._source, list(parts)
+        starts = np.cumsum([0, *(len(part.values) for part in parts.values())])
+        places = recheck.some_of(int(starts[-1]))
+        owners = np.searchsorted(starts, places, side="right") - 1
+        chosen = [(numbers[n], int(at - starts[n])) for n, at in zip(owners, places, strict=True)]
+        kept = [_value(parts[number], row) for number, row in chosen]
+        jobs = list(self._jobs(np.array([self._rows[number][row] for number, row in chosen])))
+        shards = [source.catalog.shards[number] for number in dict(chosen)]
+
+        def compute() -> list[Any]:
+            done = dict(source.run("Checking", source.leaf, shards, self._work(False), jobs))
+            fresh = _joined([done[place] for place in sorted(done)])
+            # A shard that cannot be read just now says nothing of the function.
+            unread = {row for row, error in fresh.errors.items() if type(error) is not SampleError}
+            return [old if row in unread else _value(fresh, row) for row, old in enumerate(kept)]
+
+        return recheck.first_change(kept, compute) is not None
+
+    def _discard(self, parts: dict[int, ColumnPart]) -> None:
+        """Empty their files first, so that an interrupted run leaves no mix of old and new."""
+        for number in parts:
+            self._folder.publish(self._names[number], b"")
+            self._folder.save(self._names[number], b"")
+        parts.clear()
+
+    def _tell_reuse(self, parts: dict[int, ColumnPart]) -> None:
+        if parts and self._identity not in _seen:
+            reused, total = (sum(len(self._rows[n]) for n in some) for some in (parts, self._rows))
+            recheck.tell(f"Reused {reused:,} of {total:,} values of the column {self._column!r}.")
+        _seen.add(self._identity)
+
+    def _work(self, strict: bool) -> Callable[[ReadRequest], ColumnPart]:
+        source = self._source
+        spec = SourceSpec(source.leaf.shards.storage, self._recipe, source.source)
+        return partial(_evaluate, spec, strict)
 
     def _load(self, numbers: list[int]) -> dict[int, ColumnPart]:
         parts = {}
@@ -162,8 +211,7 @@ class _Cache:
         """Each part is stored as soon as it is whole, so an interrupted run keeps it."""
         source = self._source
         jobs = [(number, job) for number in numbers for job in self._jobs(self._rows[number])]
-        spec = SourceSpec(source.leaf.shards.storage, self._recipe, source.source)
-        work = partial(_evaluate, spec, source.leaf.policy.on_error == "raise")
+        work = self._work(source.leaf.policy.on_error == "raise")
         shards = [source.catalog.shards[number] for number in numbers]
         counts, pending = Counter(n for n, _ in jobs), defaultdict[int, dict[int, ColumnPart]](dict)
         for place, part in source.run(
@@ -223,6 +271,12 @@ def _evaluate(source: SourceSpec, strict: bool, request: ReadRequest) -> ColumnP
             if not result.keys:
                 errors[row] = result.errors[0][1] if result.errors else SampleError(_FILTERED)
     return ColumnPart(arrow.from_python(values), errors)
+
+
+def _value(part: ColumnPart, row: int) -> Any:
+    return (
+        {"left out": True} if row in part.errors else arrow.to_python(part.values[row : row + 1])[0]
+    )
 
 
 def _joined(parts: Sequence[ColumnPart]) -> ColumnPart:

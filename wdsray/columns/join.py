@@ -161,7 +161,8 @@ class Join(ColumnProvider):
     def _match(self, source: IndexedSource, rows: Rows) -> Ints:
         ours = [rows.whole(source.stored_name(column)) for column in self.on]
         if self.reads == ("__key__",):
-            found = matching.find_keys(ours[0], self.keys[0], self.name, or_files=True)
+            urls = partial(rows.whole, "__url__")
+            found = matching.find_keys_or_files(ours[0], self.keys[0], self.name, urls)
             if (found >= 0).any():
                 rows.require_stable_keys("join", self.name)
             return found

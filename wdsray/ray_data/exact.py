@@ -54,7 +54,8 @@ def _suits_arrow(value: Any) -> bool:
     """Whether it is a list of plain values, or of such lists. Those stay fit for `np.array`."""
     if type(value) not in (list, tuple):
         return False
-    return set(map(type, value)) <= {int, float, bool, str, bytes} or all(map(_suits_arrow, value))
+    scalars = {int, float, bool, str, bytes, type(None)}
+    return set(map(type, value)) <= scalars or all(map(_suits_arrow, value))
 
 
 def plain(cell: Any) -> Any:

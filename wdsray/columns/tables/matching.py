@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from wdsray.columns.tables.file_names import rows_of_keys
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints
-from wdsray.errors import examples, warn
+from wdsray.errors import WdsrayError, examples, warn
 
 _TEXT = pa.large_string()
 
@@ -78,18 +78,42 @@ def _numbers(indices: pa.Array) -> Ints:
     return indices.cast(pa.int64()).fill_null(-1).to_numpy()
 
 
-def find_keys(ours: pa.Array, theirs: pa.Array, name: str, *, or_files: bool = False) -> Ints:
-    """`find_rows` for samples' keys. With `or_files`, the table may hold file names instead."""
+def find_keys(ours: pa.Array, theirs: pa.Array, name: str) -> Ints:
+    """`find_rows` for the keys of samples and of their side shards."""
     rows = _find(ours, theirs)
-    if or_files and len(ours) and (rows < 0).all():
-        rows = rows_of_keys(ours, theirs)
-    if len(shared := np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)):
+    if len(shared := _shared(rows)):
         warn(
             f"{len(shared):,} keys stand for more than one sample, such as "
             f"{examples(theirs.take(shared[:6]).to_pylist())}, and all of those get the same row "
-            f"of {name}. If they are different samples, join on '__url__' or another column too"
+            f"of {name}. If they are different samples, give them different keys"
         )
     return rows
+
+
+def find_keys_or_files(
+    ours: pa.Array, theirs: pa.Array, name: str, urls: Callable[[], pa.Array]
+) -> Ints:
+    """`find_rows` for samples' keys, which a table may hold as file names.
+
+    `urls` gives each sample's shard. One key in two shards is two samples, so its row is in doubt.
+    """
+    rows = _find(ours, theirs)
+    if len(ours) and (rows < 0).all():
+        rows = rows_of_keys(ours, theirs)
+    if len(_shared(rows)):  # It may also be that a shard is read twice.
+        _, distinct = np.unique(combination_codes([pa.array(rows), urls()]), return_index=True)
+        if len(shared := _shared(rows[distinct])):
+            raise WdsrayError(
+                f"join(): {len(shared):,} keys stand for samples in several shards, such as "
+                f"{examples(theirs.take(shared[:6]).to_pylist())}, and {name} cannot say which it "
+                "means.\nFix: join on '__url__' or another column too. If they do share a row, "
+                "pass key_pattern='(?P<name>.+)' to read(), and join on={'name': <its column>}"
+            )
+    return rows
+
+
+def _shared(rows: Ints) -> Ints:
+    return np.flatnonzero(np.bincount(rows[rows >= 0]) > 1)
 
 
 def twins(ours: Sequence[Any], theirs: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -16,6 +16,7 @@ from tests.support.tar_builder import make_tar
 from wdsray.index.folder import IndexFolder
 from wdsray.index.shard_index import ShardIndex
 from wdsray.storage.store import Shard
+from wdsray.tools.pack import pack
 
 STORED = Path(__file__).parent / "stored"
 
@@ -193,3 +194,19 @@ def test_a_finished_write_of_format_1_opens_with_its_visible_indexes(monkeypatch
     monkeypatch.setattr("wdsray.index.indexer.scan_shard", lambda *_: pytest.fail("It scans."))
     catalog, problems = catalog_of(STORED / "write-1")
     assert list(payloads(catalog)) == ["s0", "s1", "s2", "s3"] and not problems
+
+
+def test_an_unfinished_write_of_format_1_is_refused(tmp_path):
+    out = shutil.copytree(STORED / "write-1", tmp_path / "out")
+    shutil.copy(STORED / "unfinished-1.json", out / ".wdsray-unfinished-8246fa99.json")
+    with pytest.raises(wdsray.WdsrayError, match="unfinished"):
+        len(wdsray.read(out))
+    assert len(wdsray.write(texts(7), out, max_samples=2)) == 4 and len(wdsray.read(out)) == 7
+
+
+def test_classes_of_format_1_keep_their_numbers(tmp_path):
+    for folder in ("in/ant", "out"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "in/ant/a.txt").write_text("a")
+    shutil.copy(STORED / "classes-1.json", tmp_path / "out/.wdsray-classes-00000000.json")
+    assert pack(f"{tmp_path}/in", f"{tmp_path}/out")["classes"] == ["dog", "cat", "ant"]

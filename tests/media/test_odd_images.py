@@ -95,6 +95,12 @@ def test_a_microscopes_display_table_is_no_data(description):
     assert images.header(data) == (8, 6, 1)
 
 
+@pytest.mark.parametrize("layout", [{"tile": (2, 16, 16)}, {"rowsperstrip": 5}], ids=str)
+def test_a_volume_in_one_page_is_read_whole(layout):
+    volume = noise(5, 32, 32)
+    assert_same(decode("tif", tiff(volume, volumetric=True, **layout)), volume)
+
+
 def test_using_only_the_first_page_says_so():
     with pytest.warns(WdsrayWarning, match="first page"):
         decode("tif", tiff(GREY, pages=2), image="rgb")

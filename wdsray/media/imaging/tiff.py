@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.TiffImagePlugin import TiffImageFile
 
-_BITS, _PHOTOMETRIC, _DESCRIPTION, _XMP = 258, 262, 270, 700
+_BITS, _PHOTOMETRIC, _DESCRIPTION, _XMP, _DEPTH = 258, 262, 270, 700, 32997
 _SAMPLES, _PLANAR, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 277, 284, 338, 339
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # The kinds of alpha.
@@ -64,6 +64,7 @@ def plain(data: bytes) -> TiffImageFile | None:
             and (model, depth[0]) not in ((_WHITE_IS_ZERO, 16), (None, 8))
             and not (model == _PALETTE and _is_microscopy(tags, description))
             and not image.is_animated
+            and tags.get(_DEPTH, 1) in (1, (1,))
             and tags.get(_SAMPLES, 1) == bands
             and (bands == 1 or tags.get(_PLANAR, 1) == 1)
             and tags.get(_EXTRA_SAMPLES, ()) in ((), (_STRAIGHT,))

@@ -123,7 +123,7 @@ def _check_page(data: bytes, tags: Tags, starts: list[int], is_zeiss: bool) -> N
         if count > 1 and not (offset or size) and any(sizes):  # A sparse file omits empty parts.
             continue
         # Writers get a size wrong where it follows from the shape. Zeiss gives the unpacked one.
-        if (count == 1 and compression == _NONE) or is_zeiss:
+        if (count == 1 and compression == _NONE and not is_tiled) or is_zeiss:
             following = starts[min(bisect_right(starts, offset), len(starts) - 1)]
             size = max(min(size, len(data) - offset), following - offset)
         if not offset or size <= 0 or offset + size > len(data):

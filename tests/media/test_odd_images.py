@@ -101,6 +101,12 @@ def test_a_volume_in_one_page_is_read_whole(layout):
     assert_same(decode("tif", tiff(volume, volumetric=True, **layout)), volume)
 
 
+def test_a_tile_that_a_sparse_file_omits_is_zeros():
+    tile = noise(16, 16)
+    data = tiff(iter([tile, None]), shape=(16, 32), dtype="u1", tile=(16, 16))
+    assert_same(decode("tif", data), np.hstack([tile, tile * 0]))
+
+
 def test_using_only_the_first_page_says_so():
     with pytest.warns(WdsrayWarning, match="first page"):
         decode("tif", tiff(GREY, pages=2), image="rgb")

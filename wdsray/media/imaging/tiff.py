@@ -18,8 +18,8 @@ import numpy as np
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, WdsrayError, require
 from wdsray.media.imaging import orientation, tiff_structure
-from wdsray.media.imaging.pixels import check_depth, check_size, to_eight_bits
-from wdsray.media.imaging.tiff_structure import MAGICS
+from wdsray.media.imaging.pixels import PIXELS_PER_BYTE, check_depth, check_size, to_eight_bits
+from wdsray.media.imaging.tiff_structure import FAXES, MAGICS
 from wdsray.media.notices import notice
 from wdsray.media.values import damaged
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from PIL.TiffImagePlugin import TiffImageFile
 
 _BITS, _PHOTOMETRIC, _DESCRIPTION, _XMP, _DEPTH = 258, 262, 270, 700, 32997
+_OFFSETS = (273, 324)  # Of strips and of tiles. A sparse file gives 0 for one that it omits.
 _SAMPLES, _PLANAR, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 277, 284, 338, 339
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # The kinds of alpha.
@@ -64,6 +65,7 @@ def plain(data: bytes) -> TiffImageFile | None:
             and (model, depth[0]) not in ((_WHITE_IS_ZERO, 16), (None, 8))
             and not (model == _PALETTE and _is_microscopy(tags, description))
             and not image.is_animated
+            and not any(0 in tags.get(tag, ()) for tag in _OFFSETS)
             and tags.get(_DEPTH, 1) in (1, (1,))
             and tags.get(_SAMPLES, 1) == bands
             and (bands == 1 or tags.get(_PLANAR, 1) == 1)
@@ -180,7 +182,8 @@ def _orientation(page: Any, upright: bool) -> int:
 
 def _check(page: Any, count: int, data: bytes, limits: Limits) -> None:
     size = count * page.dtype.itemsize * (3 if _model(page) == _PALETTE else 1)
-    check_size(count // page.samplesperpixel, size, len(data), limits)
+    per_byte = PIXELS_PER_BYTE if page.compression in FAXES else PIXELS_PER_BYTE // 4
+    check_size(count // page.samplesperpixel, size, len(data), limits, per_byte)
     if page.compression != 1 or _bits(page) not in (1, 8, 16, 32, 64):
         require("imagecodecs", "microscopy", "A compressed or bit-packed scientific TIFF")
 

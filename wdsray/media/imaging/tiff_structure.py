@@ -28,8 +28,9 @@ _NUMBERS = {
 _TEXTS = (270, 347)  # The description may give the shape, and JPEG strips need their tables.
 _INTEGERS = {1: "B", 3: "H", 4: "I", 6: "B", 8: "H", 9: "I", 13: "I", 16: "Q", 17: "Q", 18: "Q"}
 _OTHER_SIZES = {2: 1, 5: 8, 7: 1, 10: 8, 11: 4, 12: 8}
-_NONE, _FAXES, _OLD_JPEG, _JPEG, _YCBCR = 1, (2, 3, 4), 6, 7, 6
-_BEST_RATIOS = {_NONE: 1, 5: 2731, 8: 1032, 32946: 1032, 32773: 64}  # LZW, Deflate and PackBits.
+_NONE, FAXES, _OLD_JPEG, _JPEG, _YCBCR = 1, (2, 3, 4), 6, 7, 6
+# How far each can compress: none, LZW, Deflate (twice), PackBits, LZMA and Zstandard.
+_BEST_RATIOS = {_NONE: 1, 5: 2731, 8: 1032, 32946: 1032, 32773: 64, 34925: 8192, 50000: 32768}
 _MOST_PADDING = 1 << 24  # In pixels, by which a tile may be larger than the whole image.
 
 Tags = dict[int, tuple[int, ...]]
@@ -130,7 +131,7 @@ def _check_page(data: bytes, tags: Tags, starts: list[int], is_zeiss: bool) -> N
             raise ValueError("it is cut short")
         if compression == _JPEG and (frame := jpeg.frame(data[offset : offset + size])):
             is_short = frame.height < rows or frame.width < across
-        elif compression in _FAXES:
+        elif compression in FAXES:
             is_short = 8 * size < rows or bits != 1
         else:
             is_short = size * _BEST_RATIOS.get(compression, math.inf) < rows * row_bytes

@@ -19,7 +19,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MappingView, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial, reduce
+from functools import (
+    cached_property,  # noqa: TID251
+    lru_cache,
+    partial,
+    reduce,
+)
 from itertools import chain
 from math import inf
 from types import (
@@ -36,7 +41,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from wdsray.common.caching import cached_property
 from wdsray.common.generators import generator_types, global_generators
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})

@@ -86,8 +86,10 @@ def test_deaths_that_no_sample_explains_are_an_error(folder):
 
 
 SLOW_MODULE = """
-import pathlib, time
+import pathlib, signal, time
 here = pathlib.Path(__file__).parent
+handler = signal.getsignal(signal.SIGINT)
+signal.signal(signal.SIGINT, lambda *a: ((here / "cancelled").touch(), handler(*a)))
 with open(here / "began", "a") as file:
     file.write(".")
 while not (here / "go").exists():
@@ -111,7 +113,7 @@ def test_cancelling_lets_a_workers_import_finish(folder, tmp_path, cluster):
     running = ray.remote(lambda: list(task())).remote()
     eventually((tmp_path / "began").exists)
     ray.cancel(running)
-    time.sleep(1)
+    eventually((tmp_path / "cancelled").exists)
     (tmp_path / "go").touch()
     with pytest.raises(ray.exceptions.TaskCancelledError):
         ray.get(running)

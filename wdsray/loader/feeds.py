@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol
@@ -113,6 +114,7 @@ class PoolFeed:
     def get(self, position: Position) -> Delivery:
         while True:
             if self._prefetcher and self._prefetcher.is_inherited:
+                self._planner.lock = threading.RLock()  # The parent's thread may have held it.
                 self.pause()
             if self._pool and not self._prefetcher and not self._pool.is_usable():
                 self._choose_pool()

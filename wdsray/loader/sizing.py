@@ -21,6 +21,7 @@ _BLOCK_BYTES = 64 << 20  # Well under what a worker keeps of its freed memory.
 # Ray gives a contested CPU to the ranks in a fixed order, so one is served only once those before
 # it have stopped prefetching. Where ranks outnumber CPUs, all their prefetching fits in this time.
 _ROUND_SECONDS = 4.0
+_BYTES_A_SECOND = 200e6  # Batches that are made faster count as this slow, or they would pile up.
 _FIRST_REQUESTS = 4  # Submitted before anyone knows how large a batch becomes.
 _PLANNED_SAMPLES = 1 << 17
 _LOOK_SECONDS = 20  # A thousand ranks must not all keep asking for the list of nodes.
@@ -83,7 +84,8 @@ class RequestSizer:
             share = max(stored[0] / self._budget, 1 / min(slots + 1, self._first))
             return TaskSize(np.array([share]), math.inf)
         scale = np.maximum(request.sizes[start:] / cost.samples, stored / cost.stored_bytes)
-        seconds, nbytes = scale * cost.seconds, scale * cost.nbytes
+        nbytes = scale * cost.nbytes
+        seconds = np.maximum(scale * cost.seconds, nbytes / _BYTES_A_SECOND)
         longest = min(
             _FIRST_SECONDS * (1 + submitted / slots),
             self._pool.task_seconds,

@@ -36,6 +36,7 @@ _FORK_SECONDS = 5
 
 # Our background threads hold this while they work, so that no fork copies a lock that they hold.
 no_fork = threading.RLock()
+_forking = threading.local()
 _pools = weakref.WeakSet["ProcessPool"]()
 _pickled_state = b""  # In a worker.
 
@@ -177,6 +178,16 @@ def _call(slot: Slot) -> Layout:
         os._exit(1)
 
 
+def _before_fork() -> None:
+    """The user's own forks, such as a DataLoader's, wait for our threads too."""
+    _forking.holds_lock = no_fork.acquire(timeout=_FORK_SECONDS)
+
+
+def _after_fork() -> None:
+    if _forking.holds_lock:
+        no_fork.release()
+
+
 def _close_all() -> None:
     for pool in list(_pools):
         pool.close()
@@ -184,4 +195,8 @@ def _close_all() -> None:
 
 # This runs before the executor's own hook, which would wait for every task, even one that hangs.
 threading._register_atexit(_close_all)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=no_fork._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=_after_fork,
+    after_in_child=no_fork._at_fork_reinit,  # type: ignore[attr-defined]
+)

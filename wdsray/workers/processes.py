@@ -38,6 +38,7 @@ _FORK_SECONDS = 5
 no_fork = threading.RLock()
 _forking = threading.local()
 _pools = weakref.WeakSet["ProcessPool"]()
+_ending = weakref.WeakSet[threading.Thread]()  # The threads of executors that were shut down.
 _pickled_state = b""  # In a worker.
 
 
@@ -135,6 +136,8 @@ def _kill(executor: ProcessPoolExecutor) -> None:
         if process.pid and process.exitcode is None:
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
+    if manager := executor._executor_manager_thread:
+        _ending.add(manager)
     executor.shutdown(wait=False)
 
 
@@ -191,6 +194,8 @@ def _after_fork() -> None:
 def _close_all() -> None:
     for pool in list(_pools):
         pool.close()
+    for thread in list(_ending):
+        thread.join(1)  # Or Python's own hook may write to a pipe that the thread is closing.
 
 
 # This runs before the executor's own hook, which would wait for every task, even one that hangs.

@@ -137,7 +137,7 @@ def _kill(executor: ProcessPoolExecutor) -> None:
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
     if manager := executor._executor_manager_thread:
-        _ending.add(manager)
+        _ending.add(manager)  # type: ignore[arg-type]
     executor.shutdown(wait=False)
 
 

@@ -14,7 +14,7 @@ COMPILE := $(BIN)/python -c 'import pandas, ray.data, ray.train.torch, wdsray'
 SANITIZED = LD_PRELOAD=$$(cc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	PYTHONMALLOC=malloc PYTHONPATH=build/fuzz/lib:. $(BIN)/python -P
 
-SOURCES := pyproject.toml constraints.txt setup.py $(wildcard wdsray/*/*.[ch])
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard wdsray/media/csrc/*)
 
 .PHONY: demo test lint bench fuzz
 

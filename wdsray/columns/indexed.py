@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -29,10 +29,7 @@ from wdsray.reader.recipe import Recipe
 from wdsray.reader.resources import Readers
 from wdsray.storage.store import Shard
 from wdsray.workers import jobs as workers
-
-Work = Callable[[Any], Any]
-Results = Iterator[tuple[int, Any]]  # Each job's number and result, in any order.
-
+from wdsray.workers.jobs import Results, Work
 
 S = TypeVar("S", bound=PlanStep)
 

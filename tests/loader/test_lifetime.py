@@ -17,7 +17,7 @@ import ray
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, running
 from wdsray.workers.ray_core import session
 
 
@@ -97,7 +97,7 @@ except KeyboardInterrupt:
 print("running" if ray.is_initialized() else "down")
 """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as process:
+    with running([sys.executable, "-c", program], **pipes) as process:
         assert process.stdout.readline() == "ready\n"
         if ending == "interrupt":
             os.kill(process.pid, signal.SIGINT)

@@ -18,7 +18,7 @@ import pytest
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, running
 from wdsray.common.caching import cached_property
 from wdsray.workers.processes import ProcessPool
 from wdsray.workers.ray_core.session import is_running
@@ -92,7 +92,7 @@ def test_workers_end_with_their_parent_even_in_a_sample_that_hangs(folder, endin
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     program = HANGING.replace('if sys.argv[2] != "exit"', 'input()\nif sys.argv[2] != "exit"')
     command = [sys.executable, "-c", program, folder, ending]
-    with subprocess.Popen(command, **pipes, text=True, start_new_session=True) as parent:
+    with running(command, **pipes, text=True, start_new_session=True) as parent:
         assert parent.stdout.readline() == "ready\n"
         workers = psutil.Process(parent.pid).children(recursive=True)
         print(file=parent.stdin, flush=True)

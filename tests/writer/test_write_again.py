@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import ray.data
 
 import wdsray
 from tests.support.datasets import numbered, write_shards
+from tests.support.waiting import eventually, running
 from wdsray.storage.urls import sidecar_url
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -20,8 +20,9 @@ pytestmark = pytest.mark.usefixtures("cluster")
 JOB = """
 import os, sys, time
 import numpy as np
-import wdsray
+import wdsray, wdsray.writer.job
 
+wdsray.writer.job._FLUSH_SECONDS = 0  # Or whole shards might still be waiting for the held sample.
 shards, out, notes = sys.argv[1:]
 
 class Noise:
@@ -57,12 +58,8 @@ def test_a_killed_job_does_only_the_rest_and_gives_the_same_bytes(tmp_path, monk
     (tmp_path / "job.py").write_text(JOB)
     command = [sys.executable, tmp_path / "job.py", source]
     (tmp_path / "hold").touch()
-    with subprocess.Popen([*command, tmp_path / "out", tmp_path]) as process:
-        while (
-            process.poll() is None and not (tmp_path / "out/.wdsray-part-000001.tar.index").exists()
-        ):
-            time.sleep(0.05)
-        process.kill()
+    with running([*command, tmp_path / "out", tmp_path]):
+        eventually((tmp_path / "out/.wdsray-part-000001.tar.index").exists)
     (tmp_path / "hold").unlink()
     time.sleep(1)  # Until Ray has ended the dead driver's tasks.
     with pytest.raises(wdsray.WdsrayError, match="finish the write"):
@@ -71,6 +68,8 @@ def test_a_killed_job_does_only_the_rest_and_gives_the_same_bytes(tmp_path, monk
     done = [url for name in before if Path(sidecar_url(url := f"{tmp_path}/out/{name}")).exists()]
     finished = {key for url in done for key in wdsray.read(url).metadata()["__key__"]}
     assert 0 < len(finished) <= 40
+
+    monkeypatch.setattr("wdsray.writer.job._FLUSH_SECONDS", 0)  # To undo the script's setting.
 
     def run(out):
         monkeypatch.setattr(sys, "argv", ["job.py", source, str(tmp_path / out), str(tmp_path)])

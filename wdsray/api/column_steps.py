@@ -1,29 +1,22 @@
-"""The methods of `Samples` that add columns, or choose samples by them."""
+"""The methods of `Samples` that add tables and side shards, or cut samples into pieces."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from typing import Any, Self
-
-import numpy as np
 
 from wdsray.api.chain import MISSING, Chain, Columns
 from wdsray.columns.attach import Attach, AttachStep
 from wdsray.columns.chunk import Chunk, Slice
-from wdsray.columns.computed import AddComputed, Computed, ComputedStep
 from wdsray.columns.indexed import Branch, ColumnProvider, ShardSource
 from wdsray.columns.join import Duplicates, Join, JoinStep
-from wdsray.columns.mixed_where import Answers, MixedWhereStep
 from wdsray.columns.read_rows import PARENT
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
 from wdsray.plan.groups import Missing
-from wdsray.plan.split import SplitStep
 from wdsray.plan.step import PlanStep
-from wdsray.plan.where import WhereStep
 from wdsray.reader.steps import AddColumns, Select, ToTuple
 
 
@@ -111,29 +104,6 @@ class ColumnMethods(Chain):
         attach = Attach(side)
         return self._add(lambda _: attach, AttachStep(attach, missing))
 
-    def with_column(self, name: str, fn: Callable[[Any], Any]) -> Self:
-        """Add a column, and a field, that a function computes from each sample.
-
-        It is computed once and cached, and again when the function, the steps before it or a
-        shard changes. Samples for which it fails follow `on_error`.
-
-        Example:
-            >>> measured = samples.decode().with_column("mean", lambda s: s["png"].mean())
-            >>> bright = measured.where("mean", lambda mean: mean > 100)
-
-        Args:
-            name: The column's name.
-            fn: Takes a sample, after the content steps so far, and returns a small value.
-
-        Returns:
-            New `Samples`.
-        """
-        [name], fn = checks.names("name", [name]), checks.function("fn", fn)
-        self._refuse_known("with_column", [name], "choose another name")
-        ends = (step for b in self._pipeline.branches() for step in b.leaf.recipe.steps[-1:])
-        field = None if any(isinstance(step, ToTuple) for step in ends) else AddComputed((name,))
-        return self._add(lambda branch: Computed.of(name, fn, branch), ComputedStep(name), field)
-
     def chunk(
         self, column: str, size: float, overlap: float = 0, *, fields: Columns | None = None
     ) -> Self:
@@ -184,81 +154,6 @@ class ColumnMethods(Chain):
             return replace(leaf, providers=(*leaf.providers, make(next(branches))), recipe=recipe)
 
         return type(self)(self._pipeline.each_leaf(extended).then(step))
-
-    def where(self, column: Columns, test: Any) -> Self:
-        """Keep samples by the values of columns. Batches stay full, and `len` true.
-
-        Example:
-            >>> ones = samples.where("cls", 1)
-            >>> wide = samples.where(["png.width", "png.height"], lambda w, h: w >= h)
-
-        Args:
-            column: One column, or for a function, several.
-            test: A value, a collection of values, or a function that gets each column as one
-                NumPy array and returns an array of booleans. After a mix, it gets the samples of
-                all sources together.
-
-        Returns:
-            New `Samples`.
-        """
-        columns = checks.names("column", column)
-        if not callable(test):
-            if len(columns) > 1:
-                raise TypeError("where(): with several columns, give a function of as many arrays")
-            many = isinstance(test, Collection) and not isinstance(test, str | bytes)
-            items = list(test) if many else [test]
-            test = frozenset(
-                item.item() if isinstance(item, np.generic) else item for item in items
-            )
-            if columns == ("__source__",):
-                self._require_sources(test)
-        step = WhereStep(columns, test)
-        if callable(test) and self._pipeline.precedes_mix(step):
-            added = max(len(branch.leaf.providers) for branch in self._pipeline.branches())
-            mixed = MixedWhereStep(columns, test, f"__where_{added}__")
-            filters = iter([tuple(self._pipeline.filters())])
-            return self._add(lambda _: Answers(mixed, next(filters, ())), mixed)
-        return self._then(step)
-
-    def _require_sources(self, names: Collection[Any]) -> None:
-        sources = [branch.source for branch in self._pipeline.branches()]
-        if any(sources) and (unknown := [name for name in names if name not in sources]):
-            raise ValueError(
-                f"where('__source__') names {examples(unknown)}, but the sources are "
-                f"{examples(sources, 20)}"
-            )
-
-    def split(
-        self, shares: Mapping[str, float], by: Columns | None = None, seed: int = 0
-    ) -> dict[str, Self]:
-        """Divide the samples by a stable hash, so that adding or moving shards moves none.
-
-        Example:
-            >>> parts = samples.split({"train": 9, "val": 1}, by="json.experiment")
-
-        Args:
-            shares: Each part's name and share. Shares are met on average.
-            by: Columns whose groups stay whole. By default, the key of the stored sample, so
-                that all of its pieces lie in one part.
-            seed: Another gives another division.
-
-        Returns:
-            `Samples` for each name.
-        """
-        shares, seed = checks.amounts("shares", shares), checks.whole("seed", seed, 0)
-        branches = self._pipeline.branches()
-        in_pieces = any(one.makes_pieces for b in branches for one in b.leaf.providers)
-        key = PARENT if in_pieces else "__key__"
-        columns = (key,) if by is None else checks.names("by", by)
-        edges = [0.0, *accumulate(shares.values())]
-        if not edges[-1]:
-            raise ValueError("split(): give at least one part a share above 0")
-        depths = tuple(len(branch.find(SplitStep)) for branch in branches)
-        parts = {}
-        for name, (low, high) in zip(shares, pairwise(e / edges[-1] for e in edges), strict=True):
-            step = SplitStep(columns, low, high, seed, name, depths, depths)
-            parts[name] = self._then(step.within(slice(None)))
-        return parts
 
 
 def _pairs(on: Any) -> dict[str, str]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from wdsray.api.batches import Batches
 from wdsray.api.batching import BatchMethods
-from wdsray.api.column_steps import ColumnMethods
+from wdsray.api.choosing import ChoosingMethods
 from wdsray.api.content import ContentMethods
 from wdsray.api.ordering import OrderMethods
 from wdsray.common import checks, seeds
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import ray.data
 
 
-class Samples(ColumnMethods, OrderMethods, ContentMethods, BatchMethods):
+class Samples(ChoosingMethods, OrderMethods, ContentMethods, BatchMethods):
     """Samples from `wdsray.read` or `wdsray.mix`. Each step returns a new object.
 
     A column is a small value of each sample: a field ("cls"), a path into a JSON field

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
-from wdsray.columns.read_rows import Column
+from wdsray.columns.read_rows import Column, Rows
 from wdsray.columns.requests import request_for
 from wdsray.common import arrow, recheck
 from wdsray.common.arrays import Ints, Mask, by_label
@@ -29,10 +29,10 @@ from wdsray.common.walk import digest_of
 from wdsray.errors import DataError, SampleError, WdsrayError
 from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
-from wdsray.plan.order import Metadata, Order, Stored
+from wdsray.plan.order import Metadata, Order
 from wdsray.plan.selection import Selection
 from wdsray.plan.step import FilterStep, PlanStep
-from wdsray.plan.subset import Subset
+from wdsray.plan.subset import Filters, Subset, kept_by
 from wdsray.reader.read import read
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import ReadRequest
@@ -57,48 +57,57 @@ class Computed(ColumnProvider):
 
     name: str
     recipe: Recipe
-    filters: tuple[PlanStep, ...]
+    filters: Filters
 
     @classmethod
-    def of(cls, name: str, function: Callable[[Any], Any], branch: Branch) -> Computed:
-        filters: list[PlanStep] = []
-        for place, step in enumerate(branch.steps):
-            takes_first = step.fixed_subset and place == len(filters) and not branch.source
-            filters += [step] if takes_first or isinstance(step, FilterStep) else []
-        return cls(name, Recipe((*branch.leaf.recipe.steps, _Evaluate(function))), tuple(filters))
+    def of(
+        cls, name: str, function: Callable[[Any], Any], branch: Branch, filters: Filters
+    ) -> Computed:
+        return cls(name, Recipe((*branch.leaf.recipe.steps, _Evaluate(function))), filters)
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name,)
 
     def apply(self, source: IndexedSource) -> str:
-        metadata, rows = IndexedMetadata([source], threaded=False), source.rows
-        order: Order = Stored(metadata, 0, 0)
-        for step in self.filters:
-            order = step.order(order, ())
-        wanted = order.whole(0).ids - rows.first
+        metadata = IndexedMetadata([source], threaded=False)
+        wanted = kept_by([self.filters], metadata) - source.rows.first
         identity = digest_of([self.recipe.steps, source.source, source.versions])
-        places, left_out = np.full(len(rows), -1), np.zeros(len(wanted), bool)
-        places[wanted], arrays, done = np.arange(len(wanted)), [], 0
+        left_out, arrays, done = np.zeros(len(wanted), bool), [], 0
         for shard, part in _Cache(source, self, wanted, identity).parts():
             left_out[[done + row for row in part.errors]] = True
             bad = [error for error in part.errors.values() if error.problem != _FILTERED]
             source.leave_out([error.at(shard=shard) for error in bad])
             arrays.append(part.values)
             done += len(part.values)
-        values = arrow.concat(arrays)
-        rows.columns[self.name] = Column(values.take, left_out.take).through(places)
-        rows.columns[_SKIPPED.format(self.name)] = Column(lambda some: pa.array(places[some] < 0))
+        add_column(source.rows, self.name, wanted, arrow.concat(arrays), left_out)
         return identity
+
+
+def add_column(rows: Rows, name: str, wanted: Ints, values: pa.Array, left_out: Mask) -> None:
+    """Add what `ComputedStep` looks at. `values` and `left_out` are for the rows `wanted`."""
+    places = np.full(len(rows), -1)
+    places[wanted] = np.arange(len(wanted))
+    rows.columns[name] = Column(values.take, left_out.take).through(places)
+    rows.columns[_SKIPPED.format(name)] = Column(lambda some: pa.array(places[some] < 0))
 
 
 @dataclass(frozen=True)
 class ComputedStep(FilterStep):
-    """Leaves out the samples that got no value, since they are bad or a `filter` drops them."""
+    """Leaves out the samples that got no value, since they are bad or a `filter` drops them.
+
+    Attributes:
+        columns: Those that the function gets, if it does not get samples.
+    """
 
     name: str
+    columns: tuple[str, ...] = ()
 
     method = "with_column"
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.columns
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
         return Subset(parent, self._keep)
@@ -241,15 +250,15 @@ class _Evaluate(Map):
     text = "with_column()"
 
     def __call__(self, sample: Any, context: Context) -> Any:
-        return SimpleNamespace(value=_plain(self._call(sample, context)))
+        return SimpleNamespace(value=plain(self._call(sample, context)))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """The value as JSON holds it, with numbers and lists in place of arrays and tensors."""
     if isinstance(value, dict):
-        return {_plain(name): _plain(inner) for name, inner in value.items()}
+        return {plain(name): plain(inner) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, int | float | str | list | None):
         raise WdsrayError(

@@ -34,10 +34,10 @@ def check_all(
             for column in planned.reads:
                 fatal[column] = fatal.get(column) or not planned.expects_gaps
     for column, is_fatal in fatal.items():
-        _check(leaves, column, fatal=is_fatal)
+        check(leaves, column, fatal=is_fatal)
 
 
-def _check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None:
+def check(leaves: Sequence[IndexedSource], column: str, *, fatal: bool) -> None:
     """Raise if no leaf knows the column. If it is known but empty, raise or else warn."""
     known = list(dict.fromkeys(name for leaf in leaves for name in leaf.names))
     knowing = [leaf for leaf in leaves if leaf.knows(column)]

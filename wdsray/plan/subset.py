@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints, Mask, ranges
-from wdsray.plan.order import ENDLESS, UNMIXED, DerivedOrder, Metadata, MixSource, Order
+from wdsray.plan.order import ENDLESS, UNMIXED, DerivedOrder, Metadata, MixSource, Order, Stored
 from wdsray.plan.selection import ROW_MASK, Selection
+from wdsray.plan.step import PlanStep
+
+Filters = tuple[PlanStep, ...]  # The steps that decide which samples of a read any pass can give.
+
+
+def kept_by(filters: Sequence[Filters], metadata: Metadata, first_leaf: int = 0) -> Ints:
+    """The ids that some consecutive reads keep, each by its own filters, in rising order."""
+    parts = []
+    for leaf, steps in enumerate(filters, first_leaf):
+        order: Order = Stored(metadata, leaf, 0)
+        for step in steps:
+            order = step.order(order, ())
+        parts.append(order.whole(0).ids)
+    return np.concatenate(parts)
 
 
 class Subset(DerivedOrder):

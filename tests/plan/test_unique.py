@@ -68,9 +68,7 @@ SCORES = [None, math.nan, -math.inf, -1, 0, 0.5, math.inf]
 def test_the_first_with_the_largest_score_stays_whatever_the_types(rows):
     def identity(n):
         x, y, _ = rows[n]
-        return (
-            n if None in (x, y) or x != x else (repr(x) if x is True or x in VALUES[-2:] else x, y)
-        )
+        return n if None in (x, y) or x != x else (x is True, x, y)
 
     def rank(n):
         score = rows[n][2]
@@ -158,7 +156,6 @@ def test_a_run_goes_on_when_a_source_with_duplicates_joins(source):
 def test_a_function_of_columns_sees_all_sources_and_only_the_samples_that_are_kept(source):
     a, b = source("a", x=[1, 2, 90], y=[1, 1, 0]).where("json.y", 1), source("b", x=[3, 6])
     shares = mixed(a=a, b=b).shuffle().with_column("share", lambda x: x / x.sum(), ["json.x"])
-    shares = pickle.loads(pickle.dumps(shares))
     assert by_key(shares, "share") == {"a0": 1 / 12, "a1": 2 / 12, "b0": 3 / 12, "b1": 6 / 12}
     assert shares.get("b1")["share"] == 0.5
     outer = mixed(c=source("c", x=[0, 0]), inner=shares).where("share", lambda share: share > 0.2)

@@ -48,9 +48,7 @@ class ChoosingMethods(ColumnMethods):
         given = () if columns is None else checks.names("columns", columns)
         self._refuse_known("with_column", [name], "choose another name")
         if name in given:
-            raise ValueError(
-                f"with_column(): {name!r} is among its own columns; choose another name"
-            )
+            raise ValueError(f"with_column(): {name!r} is one of its columns; choose another name")
         ends = (step for b in self._pipeline.branches() for step in b.leaf.recipe.steps[-1:])
         field = None if any(isinstance(step, ToTuple) for step in ends) else AddComputed((name,))
         step, filters = ComputedStep(name, given), iter(self._pipeline.filters())

@@ -72,7 +72,7 @@ class Derived(ColumnProvider):
             seed_all(derive(0, "with_column", self.name), generators)  # So that all ranks agree.
             result = call_on_columns(self.function, arrays, advice)
         is_array = isinstance(result, list | tuple | range | pa.Array | pa.ChunkedArray)
-        if not (is_array or getattr(result, "ndim", 0)):
+        if not (is_array or getattr(result, "ndim", 0) > 0):
             raise WdsrayError(f"{advice}, but it returned {result!r:.80}")
         if len(result) != count:
             raise WdsrayError(f"{advice}, but it returned {len(result):,}")
@@ -101,7 +101,8 @@ def _to_column(result: Any) -> pa.Array:
         if result.dtype.kind == "U" and result.ndim == 1:
             return pa.array(result, pa.large_string())
     objects = np.fromiter(result, object, len(result))
-    return arrow.from_python(list(map(plain, np.where(pd.isna(objects), None, objects))))
+    objects[pd.isna(objects)] = None
+    return arrow.from_python(list(map(plain, objects)))
 
 
 def _numbers(array: np.ndarray) -> pa.Array:

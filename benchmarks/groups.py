@@ -132,6 +132,13 @@ GROUPS = {
             **{f"pairs: {count:,}": ("packing.pairs", count) for count in (200_000, 800_000)},
         },
     ),
+    "buckets": Group(
+        [],
+        {
+            "buckets: shuffled": ("packing.buckets", 10, None),
+            "buckets: window": ("packing.buckets", 10, 8192),
+        },
+    ),
     "billion": Group(
         [],
         {

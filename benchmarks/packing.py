@@ -1,14 +1,17 @@
-"""Planning at scale, for packed batches and for groups that never fill a piece."""
+"""Planning at scale, for packed batches, for buckets and for groups that never fill a piece."""
 
 from __future__ import annotations
 
+import io
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 import wdsray
 from benchmarks import data
@@ -30,63 +33,97 @@ def _lengths() -> Ints:
     return drawn.round().clip(1, LENGTH).astype(np.int64)
 
 
-def _documents(shards: int) -> wdsray.Samples:
-    """Links to a few shards, whose samples hold only their length, in `cls`."""
-
-    def samples() -> Iterator[dict[str, bytes]]:
-        return ({"cls": b"%d" % length} for length in _lengths())
-
-    distinct = sorted(data._made("lengths", samples, PER_SHARD).glob("*.tar"))
-    folder = data.linked(f"lengths-{shards}", distinct * (shards // DISTINCT_SHARDS))
-    return wdsray.read(folder, index_dir=_index(shards))
+def _documents() -> Iterator[dict[str, bytes]]:
+    return ({"cls": b"%d" % length} for length in _lengths())
 
 
-def _index(shards: int) -> Path:
-    return data.ROOT / f"lengths-{shards}-index"
+def _pictures() -> Iterator[dict[str, bytes]]:
+    """Blank images whose aspect ratios are log-normal around 1.15."""
+
+    @cache
+    def blank(width: int) -> bytes:
+        Image.new("1", (width, 100)).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    widths = np.random.default_rng(0).lognormal(np.log(115), 0.35, DISTINCT_SHARDS * PER_SHARD)
+    return ({"png": blank(round(width))} for width in widths)
 
 
-def generate(shards: int) -> Figures:
+# The samples of a few distinct shards, and the columns that are indexed.
+_DATA = {"lengths": (_documents, ("cls",)), "pictures": (_pictures, ("png.height", "png.width"))}
+
+
+def _read(name: str, shards: int) -> wdsray.Samples:
+    """Links to the distinct shards."""
+    distinct = sorted(data._made(name, _DATA[name][0], PER_SHARD).glob("*.tar"))
+    folder = data.linked(f"{name}-{shards}", distinct * (shards // DISTINCT_SHARDS))
+    return wdsray.read(folder, index_dir=_index(name, shards))
+
+
+def _index(name: str, shards: int) -> Path:
+    return data.ROOT / f"{name}-{shards}-index"
+
+
+def generate(name: str, shards: int) -> Figures:
     """Index the distinct shards, and link the others' index files to theirs."""
-    pipeline, index = _documents(shards)._pipeline, _index(shards)
+    pipeline, index, columns = _read(name, shards)._pipeline, _index(name, shards), _DATA[name][1]
     shardset = pipeline.root.shards
     folder, listed = IndexFolder(shardset), shardset.storage.list(shardset.urls)
     for number, shard in enumerate(listed):
         if (twin := listed[number % DISTINCT_SHARDS]) is shard:
-            for file, content in build(shardset, IndexJob(shard, ("cls",))).items():
+            for file, content in build(shardset, IndexJob(shard, columns)).items():
                 folder.save(file, content)
-        else:
-            (index / folder.index_name(shard)).symlink_to(folder.index_name(twin))
-            (index / folder.column_name(shard, "cls")).symlink_to(folder.column_name(twin, "cls"))
-    Planner(pipeline, ["cls"], local=True)
+            continue
+        (index / folder.index_name(shard)).symlink_to(folder.index_name(twin))
+        for column in columns:
+            (index / folder.column_name(shard, column)).symlink_to(folder.column_name(twin, column))
+    Planner(pipeline, columns, local=True)
     (index / "done").touch()
     return {}
 
 
-def planning(millions: int, split: bool, window: int | None) -> Figures:
-    """Listing the shards, opening the index and laying out every row of an epoch."""
+def _planned(
+    name: str, millions: int, window: int | None, batch: Callable[[wdsray.Samples], wdsray.Batches]
+) -> tuple[Selection, Figures]:
+    """Listing the shards, opening the index and laying out every batch of an epoch."""
     shards = millions * 1_000_000 // PER_SHARD
     for count in (DISTINCT_SHARDS, shards):
-        if not (_index(count) / "done").exists():
-            measure("packing.generate", count)
+        if not (_index(name, count) / "done").exists():
+            measure("packing.generate", name, count)
 
     def plan(count: int) -> Selection:
-        samples = _documents(count).window(window) if window else _documents(count)
-        batches = samples.shuffle().batch_packed("cls", LENGTH, split=split)
-        return Planner(batches._pipeline, local=True).order.whole(0)
+        samples = _read(name, count).window(window) if window else _read(name, count)
+        return Planner(batch(samples.shuffle())._pipeline, local=True).order.whole(0)
 
     plan(DISTINCT_SHARDS)  # Imports are not planning.
     before, began = _forget_peak(), time.perf_counter()
     picks = plan(shards)
     seconds, peak = time.perf_counter() - began, _memory("VmHWM") - before
-    figures = _quality(picks, np.resize(_lengths(), shards * PER_SHARD), split)
-    del picks
     permutations = []
     for _ in range(3):
         began = time.perf_counter()
         np.random.default_rng(0).permutation(shards * PER_SHARD)
         permutations.append(time.perf_counter() - began)
     timing = {"seconds": seconds, "numpy": float(np.median(permutations))}
-    return timing | figures | {"bytes": peak / (shards * PER_SHARD)}
+    return picks, timing | {"bytes": peak / (shards * PER_SHARD)}
+
+
+def planning(millions: int, split: bool, window: int | None) -> Figures:
+    """Rows of documents."""
+    picks, figures = _planned(
+        "lengths", millions, window, lambda s: s.batch_packed("cls", LENGTH, split=split)
+    )
+    return figures | _quality(picks, np.resize(_lengths(), millions * 1_000_000), split)
+
+
+def buckets(millions: int, window: int | None) -> Figures:
+    """Batches of 32 images, in the buckets of a megapixel."""
+    picks, figures = _planned(
+        "pictures", millions, window, lambda s: s.batch_by_shape("png", 32, 1024 * 1024)
+    )
+    if not np.array_equal(np.sort(picks.ids), np.arange(millions * 1_000_000)):
+        raise AssertionError("samples are lost or repeated")
+    return figures
 
 
 def _quality(picks: Selection, lengths: Ints, split: bool) -> Figures:

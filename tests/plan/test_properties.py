@@ -51,6 +51,7 @@ GROUPING = {
     "even": st.booleans(),
     "together": st.booleans(),
 }
+SHAPES = st.sampled_from([256 * 256, 1024 * 1024, [(32, 32), (24, 48)]])
 BATCHING = st.one_of(
     step("batch", small),
     step("batch_by", st.just("group"), st.none() | small),
@@ -58,12 +59,14 @@ BATCHING = st.one_of(
     step("batch_by", st.just("group"), small, **GROUPING),
     step("batch_by", st.just("group"), small, groups=small),
     step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),
+    step("batch_by_shape", st.just("jpg"), small, SHAPES),
     step("batch_packed", st.just("tokens"), st.integers(12, 40), st.integers(1, 3)),
     step("batch_packed", st.just("tokens"), st.integers(6, 40), small, split=st.just(True)),
     step("batch_with", st.just(ragged)),
 )
 DROPPING = step("batch", small, st.just(True))
 DROPPING |= step("batch_by", st.just("group"), small, st.just(True), groups=st.none() | small)
+DROPPING |= step("batch_by_shape", st.just("jpg"), small, SHAPES, drop_last=st.just(True))
 
 
 def extend(chain, steps):

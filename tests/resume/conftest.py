@@ -15,6 +15,7 @@ def shards(tmp_path_factory):
         for number, size in enumerate(SIZES):
             keys = [f"{source}{number}-{n}" for n in range(size)]
             facts = [{"n": n, "tokens": 1 + (5 * n + number) % 9} for n in range(size)]
+            facts = [{**f, "height": 1 + f["n"] % 7, "width": f["tokens"]} for f in facts]
             files = [
                 (f"{k}.json", json.dumps(f).encode()) for k, f in zip(keys, facts, strict=True)
             ]

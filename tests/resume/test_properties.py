@@ -17,6 +17,7 @@ BATCHINGS = [
     lambda samples: samples.batch(4),
     lambda samples: samples.batch_by("json.tokens", 2),
     lambda samples: samples.batch_by_length("json.tokens", 20),
+    lambda samples: samples.batch_by_shape("json", 3, [(8, 8), (4, 16), (16, 4)]),
     lambda samples: samples.batch_packed("json.tokens", 12, 2),
 ]
 # These need an end, so `regrouped` cannot use them.

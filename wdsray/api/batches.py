@@ -51,7 +51,8 @@ class Batches(Chain):
         Returns:
             A frame with a row for each place in a batch. After `batch_packed`, items `start` to
             `stop` of the sample lie in `row` of the batch, after those listed before it. Where
-            `batch_by` may reuse samples, `reused` marks their extra turns.
+            `batch_by` may reuse samples, `reused` marks their extra turns. After
+            `batch_by_shape`, `height` and `width` are the batch's shape.
         """
         columns = checks.names("columns", columns, empty=True)
         planner = self._open("plan()", epoch, columns)
@@ -59,7 +60,8 @@ class Batches(Chain):
         sizes = picks.ids if picks.sizes is None else picks.sizes
         frame = planner.metadata.frame(columns, picks.ids)
         own: dict[str, np.ndarray] = {"batch": np.repeat(np.arange(len(sizes)), sizes)}
-        own |= {name: picks.marks[name] for name in ("row", "start", "stop") if name in picks.marks}
+        shown = ("row", "start", "stop", "height", "width")
+        own |= {name: picks.marks[name].astype(np.int64) for name in shown if name in picks.marks}
         if "reused" in picks.marks:
             own["reused"] = picks.marks["reused"] > 0
         frame = frame.rename(columns={name: f"{name}_" for name in own}).assign(**own)

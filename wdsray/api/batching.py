@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,8 +17,10 @@ from wdsray.api.chain import MISSING, Chain, Columns
 from wdsray.columns.indexed import ShardSource
 from wdsray.common import checks
 from wdsray.errors import examples
+from wdsray.media.values import kind_of
 from wdsray.plan.batch_by import BatchByStep
 from wdsray.plan.batch_by_length import BatchByLengthStep
+from wdsray.plan.batch_by_shape import SIDE_STEP, BatchByShapeStep, Shape
 from wdsray.plan.batch_fixed import FixedBatchStep
 from wdsray.plan.batch_packed import BatchPackedStep
 from wdsray.plan.batch_with import BatchWithStep
@@ -27,7 +30,7 @@ from wdsray.plan.step import BatchStep
 from wdsray.reader.collate import Padding, adapted
 from wdsray.reader.collate import collate as default_collate
 from wdsray.reader.packing import PackedCollate
-from wdsray.reader.recipe import Collate
+from wdsray.reader.recipe import Collate, Recipe
 
 
 class BatchMethods(Chain):
@@ -138,6 +141,42 @@ class BatchMethods(Chain):
         max_size = checks.whole_or_none("max_size", max_size)
         return self._batched(BatchByLengthStep(column, budget, max_size), collate)
 
+    def batch_by_shape(
+        self,
+        field: str,
+        size: int,
+        shapes: Iterable[Shape] | int,
+        *,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+    ) -> Batches:
+        """Batch images of about one aspect ratio, so that little of each is cropped away.
+
+        Each sample goes to the shape whose ratio is nearest to that in its image's header. A crop
+        without a size takes the batch's shape, which is also `loader.info.group`. A sample whose
+        image has no size follows `on_error`.
+
+        Example:
+            >>> batches = samples.shuffle().batch_by_shape("png", 16, [(64, 64), (48, 80)])
+
+        Args:
+            field: The image, such as "jpg;png". Its sizes are the columns `<field>.height` and
+                `<field>.width`, so "json" takes them from that field instead.
+            size: The most samples in a batch.
+            shapes: Each bucket's (height, width). Or a pixel count, such as `1024 * 1024`, for the
+                largest shapes within it whose sides are multiples of 64, from 1:4 to 4:1.
+            drop_last: Whether to leave out each bucket's short batch.
+            collate: A function from a list of samples to a batch; by default `wdsray.collate`.
+
+        Returns:
+            New `Batches`, whose `plan()` has the columns `height` and `width`.
+        """
+        [field], size = checks.names("field", [field]), checks.whole("size", size)
+        step = BatchByShapeStep(field, size, _shapes(shapes), bool(drop_last))
+        for branch in self._pipeline.branches():
+            _refuse_unturned(step, branch.leaf.recipe)
+        return self._batched(step, collate)
+
     def batch_packed(
         self, column: str, length: int, rows: int = 1, *, split: bool = False, value: Padding = 0
     ) -> Batches:
@@ -235,6 +274,42 @@ def _quota(
     if sum(numbers) >= size:
         raise ValueError(f"quota: {sum(numbers)} of size={size} leaves no room for other samples")
     return column, tuple(zip(values, numbers, strict=True))
+
+
+def _shapes(given: Any) -> tuple[Shape, ...] | int:
+    """A pixel count, or heights and widths of which no two have one ratio."""
+    fix = f"shapes={given!r:.80}: give a list of (height, width), or a pixel count as 512 * 512"
+    if isinstance(given, Integral):
+        if int(given) < SIDE_STEP**2:
+            raise ValueError(fix)
+        return int(given)
+    try:
+        pairs = [(height, width) for height, width in given]
+    except (TypeError, ValueError):
+        raise TypeError(fix) from None
+    if not pairs:
+        raise ValueError(fix)
+    by_ratio: dict[Fraction, Shape] = {}
+    for height, width in pairs:
+        shape = checks.whole("shapes: height", height), checks.whole("shapes: width", width)
+        if (first := by_ratio.setdefault(Fraction(*shape), shape)) != shape:
+            raise ValueError(
+                f"shapes: {first} and {shape} have one aspect ratio, so one would get no sample. "
+                "For several resolutions, mix() batches that each have their own shapes"
+            )
+    return tuple(by_ratio.values())
+
+
+def _refuse_unturned(step: BatchByShapeStep, recipe: Recipe) -> None:
+    """Headers give the upright size, which an image that is decoded as stored may not have."""
+    columns = recipe.stored_name(step.reads[0]).split(";")
+    kinds = {kind_of(column.removesuffix(".height")) for column in columns}
+    if kinds & {"image", "video"} and not all(decoder.upright for decoder in recipe.decoders):
+        raise ValueError(
+            f"batch_by_shape({step.field!r}) goes by the upright size of each image, but "
+            "decode(upright=False) does not turn them. Drop that option, or name a field that "
+            "holds the stored height and width, such as 'json'"
+        )
 
 
 def _keys(given: Any) -> pa.Array:

@@ -11,13 +11,14 @@ import numpy as np
 from wdsray.common.arrays import Ints, by_label
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.batch_by import BatchByStep
+from wdsray.plan.batch_by_shape import BatchByShapeStep
 from wdsray.plan.groups import group_names
 from wdsray.plan.selection import ROW_BITS
 
 
 @dataclass(frozen=True)
 class BatchLabel:
-    """The `group` of a batch from `batch_by`, and how many of its samples are `reused`."""
+    """A batch's `group` or its bucket's shape, and how many of its samples are `reused`."""
 
     group: Any = None
     reused: int = 0
@@ -25,13 +26,16 @@ class BatchLabel:
 
 def batch_labels(planner: Planner, epoch: int, numbers: Ints) -> list[BatchLabel]:
     """A label for each of these batches of an epoch."""
-    steps = [branch.find(BatchByStep) for branch in planner.pipeline.branches()]
-    labels = [BatchLabel()] * len(numbers)
-    if not any(steps) or not len(numbers):
-        return labels
+    branches = planner.pipeline.branches()
+    steps = [branch.find(BatchByStep) for branch in branches]
+    bucketed = any(branch.find(BatchByShapeStep) for branch in branches)
+    if not (any(steps) or bucketed) or not len(numbers):
+        return [BatchLabel()] * len(numbers)
     selection = planner.order.at(epoch, numbers)
     assert selection.sizes is not None
     starts = np.cumsum(selection.sizes) - selection.sizes
+    heights, widths = (selection.mark(side)[starts].tolist() for side in ("height", "width"))
+    labels = [BatchLabel((h, w) if h else None) for h, w in zip(heights, widths, strict=True)]
     reused = np.add.reduceat(selection.mark("reused"), starts).tolist()
     for leaf, chosen in by_label(selection.ids[starts] >> ROW_BITS):
         for step in steps[leaf]:

@@ -104,8 +104,12 @@ class BatchBy(Regroup):
         return GroupCarry(hashes, self._step.size or 1)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
+        codes = group_codes(self.metadata, self._step.columns, pool.samples.ids, self._step.missing)
+        return self.cut_groups(codes, pool, rng)
+
+    def cut_groups(self, codes: Ints, pool: Pool, rng: np.random.RandomState) -> Partition:
+        """Cut a pool whose samples are in the groups `codes`, or in none where that is -1."""
         step, samples = self._step, pool.samples
-        codes = group_codes(self.metadata, step.columns, samples.ids, step.missing)
         groups = Groups(*members(codes))
         if self._windows:
             groups = self._windows.shuffled(groups, rng)

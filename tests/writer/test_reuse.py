@@ -36,6 +36,7 @@ def test_shards_are_refused_once_a_file_that_the_function_reads_has_changed(
     assert write(overwrite=True) == 100
 
 
+@pytest.mark.filterwarnings("error:write.. skipped")
 @pytest.mark.parametrize(("before", "after"), [("1", "3"), ("3", "1")])
 def test_so_they_are_if_a_filter_keeps_other_samples(tmp_path, samples, before, after):
     (step := tmp_path / "step").write_text(before)
@@ -44,6 +45,30 @@ def test_so_they_are_if_a_filter_keeps_other_samples(tmp_path, samples, before, 
     step.write_text(after)
     with pytest.raises(wdsray.WdsrayError, match="comes out otherwise"):
         wdsray.write(kept, tmp_path / "out")
+
+
+@pytest.mark.parametrize("form", [lambda s: s, lambda s: s.batch(4)], ids=["samples", "batches"])
+@pytest.mark.parametrize("bounds", [{"max_samples": 7}, {"max_bytes": 16_000}])
+def test_every_run_counts_the_bad_samples_and_not_the_filtered_ones(tmp_path, form, bounds):
+    def spoil(sample):
+        if sample["cls"] in (0, 13, 20, 21, 22, 23, 59):  # One batch is all bad.
+            raise ValueError("bad")
+        return {"cls": "many"} if sample["cls"] == 38 else sample
+
+    def write():
+        with pytest.warns(match="skipped 8 samples"):
+            return wdsray.write(form(kept), out, **bounds)
+
+    shards, out = write_shards(tmp_path / "in", numbered(60), 2), tmp_path / "out"
+    spoilt = wdsray.read(shards, on_error="skip", failure_budget=1).decode().map(spoil)
+    kept = spoilt.filter(lambda sample: sample["cls"] not in (12, 14, *range(40, 48), 58))
+    urls, whole = write(), {path: path.read_bytes() for path in out.iterdir()}
+    assert len(wdsray.read(out)) == 60 - 8 - 11
+    for lost in ([], urls[::2], urls[1::2]):
+        for url in lost:
+            os.remove(url)
+        write()
+        assert {path: path.read_bytes() for path in out.iterdir()} == whole
 
 
 def interrupted(count):

@@ -171,7 +171,6 @@ def test_bad_samples_follow_on_error(tmp_path):
         (lambda s: s.to_tuple("cls"), "needs dicts"),
         (lambda s: s.repeat(2), "would have the key"),
         (lambda s: s.repeat(), "needs an end"),
-        (lambda s: s.batch(2), "not Batches"),
         (lambda s: s.map(lambda _: {"__key__": "a.b", "cls": 1}), "has a dot"),
         (lambda _: ray.data.from_items([{"cls": 1}]), "has no __key__"),
         (lambda s: s.to_ray().map(lambda _: 1 / 0), "Dataset raised ZeroDivisionError"),

@@ -13,6 +13,7 @@ from wdsray.api.samples import Samples
 from wdsray.common import checks
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.workers.choice import uses_ray
+from wdsray.writer.batch_input import of_batches
 from wdsray.writer.inputs import WriteInput, of_iterable
 from wdsray.writer.job import WriteJob
 from wdsray.writer.output import Output
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def write(
-    data: Samples | ray.data.Dataset | Iterable[Mapping[str, Any]],
+    data: Samples | Batches | ray.data.Dataset | Iterable[Mapping[str, Any]],
     out: str | os.PathLike[str],
     *,
     max_samples: int | None = None,
@@ -42,14 +43,15 @@ def write(
         >>> urls = wdsray.write([{"__key__": "a", "txt": "hello"}], "out/part-%03d.tar")
 
     Args:
-        data: `Samples`, of which the first epoch is written; a Ray Dataset with a `__key__`; or any
-            iterable of dicts, in which a missing key is the dict's number.
+        data: `Samples`, of which the first epoch is written; `Batches`, which give a sample for
+            each `__key__` after `map_batches`; a Ray Dataset with a `__key__`; or any iterable of
+            dicts, in which a missing key is the dict's number.
         out: A pattern such as "s3://lab/out/part-%06d.tar", or a folder.
         max_samples: The most samples in a shard.
         max_bytes: The largest size of a shard, unless one sample is larger. With neither bound,
             256 MiB.
         overwrite: Start afresh, and delete every shard that fits the pattern. The inputs of
-            `Samples` or of a Dataset never are.
+            a pipeline or of a Dataset never are.
         filesystem: A pyarrow or fsspec file system for `out`.
 
     Returns:
@@ -62,15 +64,18 @@ def _opener(data: Any) -> Callable[[], WriteInput]:
     if isinstance(data, Samples):
         data._pipeline.require_end("write()")
         return partial(input_of, data._pipeline)
+    if isinstance(data, Batches):
+        data._pipeline.require_end("write()")
+        return partial(of_batches, data._pipeline)
     if isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
         from wdsray.ray_data.write_inputs import of_dataset
 
         return partial(of_dataset, data)
     if isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         raise TypeError("write() takes a DataFrame's rows as dicts: give frame.to_dict('records')")
-    if isinstance(data, Batches | Mapping | str | bytes) or not _is_iterable(data):
+    if isinstance(data, Mapping | str | bytes) or not _is_iterable(data):
         raise TypeError(
-            "write() takes Samples, a Ray Dataset or an iterable of dicts, "
+            "write() takes Samples, Batches, a Ray Dataset or an iterable of dicts, "
             f"not {type(data).__name__}"
         )
     return partial(of_iterable, data)

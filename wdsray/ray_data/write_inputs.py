@@ -80,7 +80,7 @@ class _Tasks(ray.data.Datasource):
 
 
 def _read(request: ReadRequest, read: Read) -> Iterator[pa.Table]:
-    return (_row(Encoded.of(result)) for result in read(request))
+    return (_row(pipeline_input.encoded(request, result)) for result in read(request))
 
 
 def _encode(table: pa.Table) -> Iterator[pa.Table]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -66,6 +68,7 @@ class Encoded(NamedTuple):
 
     Attributes:
         account: The errors, and as its batch each sample's key, position and size in bytes.
+            A bad sample is listed with a size of 0.
         data: The entries, joined: bytes, or something that gives them when it is sliced.
     """
 
@@ -73,9 +76,10 @@ class Encoded(NamedTuple):
     data: Any
 
     @classmethod
-    def of(cls, result: BatchResult) -> Encoded:
-        """From a batch of `Entry`s."""
-        entries = result.batch or []
+    def of(cls, result: BatchResult, skipped: Iterable[int] = ()) -> Encoded:
+        """From a batch of `Entry`s, and the positions of the bad samples."""
+        bad = (Entry("", position, b"") for position in skipped)
+        entries = sorted([*bad, *(result.batch or ())], key=attrgetter("position"))
         sizes = [(key, position, len(data)) for key, position, data in entries]
         return cls(replace(result, batch=sizes), b"".join(one.data for one in entries))
 
@@ -134,9 +138,27 @@ def _files(
             yield key, field, value
         else:
             try:
-                yield key, field, encode(field, value, rate=sample.get(f"{name}.rate"))
+                yield (
+                    key,
+                    field,
+                    encode(field, _widened(field, value), rate=sample.get(f"{name}.rate")),
+                )
             except DataError as error:
                 raise error.at(field=str(name)) from None
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _widened(field: str, value: Any) -> Any:
+    """A bfloat16 or float8 tensor as float32, which holds it exactly, if the format needs that."""
+    if kind_of(field) in ("pth", "safetensors", "pickle"):
+        return value
+    if kind_of(field) == "npz" and isinstance(value, Mapping):
+        return {name: _widened(field, inner) for name, inner in value.items()}
+    is_narrow = is_tensor(value) and str(value.dtype).startswith(("torch.bfloat", "torch.float8"))
+    return value.float() if is_narrow else value
 
 
 def _has_type(field: str) -> bool:

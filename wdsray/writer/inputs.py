@@ -30,6 +30,8 @@ class WriteInput:
         store: Writes shards, where the samples' bytes are.
         most_waiting: The bytes that may wait for `store`, so that it gets several shards at once.
         withheld: Bad samples that were skipped before they got a position.
+        planned: The number of samples in the plan, if positions are not one for each of them.
+        close: Ends its workers.
     """
 
     stretch: Callable[[int, int], Stretch]
@@ -42,6 +44,8 @@ class WriteInput:
     failures: Failures = field(default_factory=Failures)
     withheld: int = 0
     at: Callable[[Ints], Stretch] | None = None
+    planned: int | None = None
+    close: Callable[[], None] = lambda: None
 
 
 def of_iterable(samples: Iterable[Any]) -> WriteInput:

@@ -55,6 +55,7 @@ class WriteJob:
         trusted = trusted and all("checks" in record for record in self._found.values())
         self._kept = self._found if trusted else {}
         self._counts = {number: record["samples"] for number, record in self._kept.items()}
+        self._skipped = sum(record.get("skipped", 0) for record in self._kept.values())
         self._marked = not self._resumed  # A new owner marks the write as unfinished.
         compared = self._resumed and not trusted
         self._uncompared = set(output.numbers(indexes=False) if compared else ())
@@ -62,10 +63,15 @@ class WriteJob:
 
     def run(self) -> dict[str, Any]:
         """Write what is missing, and report on all of the job."""
-        if self._kept and self._source.at:
-            reuse.check(self._output, self._kept, self._source.at)
+        with closing(self._source):
+            if self._kept and self._source.at:
+                reuse.check(self._output, self._kept, self._source.at)
+            self._write_missing()
+        return self._report()
+
+    def _write_missing(self) -> None:
         source, pending, due = self._source, list[ShardPlan](), time.monotonic() + _FLUSH_SECONDS
-        with self._lock, progress("Writing", source.length, "samples") as advance:
+        with self._lock, progress("Writing", source.planned or source.length, "samples") as advance:
             advance(sum(self._counts.values()))
             try:
                 with closing(self._shards()) as shards:
@@ -81,7 +87,6 @@ class WriteJob:
                 raise
             advance(self._flush(pending))
             self._expect_whole()
-        return self._report()
 
     def _gaps(self) -> Iterator[tuple[int, int, int]]:
         """For each run of missing shards: the first number, and the positions that it spans."""
@@ -95,9 +100,12 @@ class WriteJob:
 
     def _shards(self) -> Generator[ShardPlan | None, None, None]:
         """Each missing shard once it is complete, and None while the input is waiting."""
+        source, output, dense = self._source, self._output, self._source.planned is None
         for number, start, stop in self._gaps():
-            with closing(self._source.stretch(start, stop)) as stream:
-                yield from cut(self._checked(stream), self._output, number, self._bounds)
+            with closing(source.stretch(start, stop)) as stream:
+                after = yield from cut(self._checked(stream), output, number, self._bounds, dense)
+            if stop == source.length:  # Otherwise the kept shard that follows has counted them.
+                self._skipped += after
 
     def _checked(self, stream: Iterator[Encoded | None]) -> Iterator[Encoded | None]:
         """The same stream, with `on_error` applied to its bad samples."""
@@ -116,6 +124,7 @@ class WriteJob:
         for shard in shards:
             shard.written = self._found.get(shard.number, {}).get("sha256")
             self._counts[shard.number] = shard.samples
+            self._skipped += shard.skipped
         self._held_back += [shard for shard in shards if shard.number not in self._uncompared]
         if present := [shard for shard in shards if shard.number in self._uncompared]:
             self._source.store(self._output, present)
@@ -149,8 +158,7 @@ class WriteJob:
         if self._found:
             folder = redact(self._output.folder)
             recheck.tell(f"Reused {len(self._found):,} of {count:,} shards in {folder!r}.")
-        # Count by positions, since samples that an earlier run skipped are not among `failures`.
-        skipped = (source.length or samples) - samples + source.withheld - source.failures.filtered
+        skipped = self._skipped + source.withheld  # `failures` lacks those of earlier runs.
         reasons = dict(source.failures.reasons.most_common())
         if skipped or source.failures.shards:
             why = "; ".join(f"{text} ({n:,})" for text, n in list(reasons.items())[:3])

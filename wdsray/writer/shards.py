@@ -7,7 +7,7 @@ needs only keys and sizes, and the bytes can stay where they were encoded.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,8 @@ class ShardPlan:
     Attributes:
         start: The position of its first sample in the input.
         stop: The position after its last.
+        skipped: The bad samples since the last sample of the shard before it.
+        dense: Whether each position that it lacks is that of a sample that was left out.
         ranges: Its bytes, as [the `data` of some encoded samples, start, stop].
         places: By position, each sample's offset and size in the shard.
         written: The checksum of the shard that is there already, if its index gives one.
@@ -51,6 +53,8 @@ class ShardPlan:
     start: int
     stop: int = 0
     samples: int = 0
+    skipped: int = 0
+    dense: bool = True
     nbytes: int = len(END)
     ranges: list[list[Any]] = field(default_factory=list)
     places: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -68,10 +72,12 @@ class ShardPlan:
 
         A size of 0 means that the sample was left out.
         """
-        present, spanned = list(self.places), range(self.start, self.stop)
+        present = list(self.places)
+        spanned = range(self.start, self.stop) if self.dense else present
         chosen = {among[at] for among in (present, spanned) for at in recheck.some_of(len(among))}
         checks = [[position, *self.places.get(position, (0, 0))] for position in sorted(chosen)]
-        return {"start": self.start, "stop": self.stop, "samples": self.samples, "checks": checks}
+        record = {"start": self.start, "stop": self.stop, "samples": self.samples, "checks": checks}
+        return record | ({"skipped": self.skipped} if self.skipped else {})
 
     def pieces(self) -> Iterator[Any]:
         yield from (data[start:stop] for data, start, stop in self.ranges)
@@ -79,30 +85,41 @@ class ShardPlan:
 
 
 def cut(
-    stream: Iterable[Encoded | None], output: Output, number: int, bounds: Bounds
-) -> Iterator[ShardPlan | None]:
-    """Each shard once it is complete, numbered from `number`. The stream's Nones pass through."""
-    shard, keys = None, set[str]()
+    stream: Iterable[Encoded | None],
+    output: Output,
+    number: int,
+    bounds: Bounds,
+    dense: bool = True,
+) -> Generator[ShardPlan | None, None, int]:
+    """Each shard once it is complete, numbered from `number`. The stream's Nones pass through.
+
+    It returns the number of bad samples after the last shard.
+    """
+    shard, keys, skipped = None, set[str](), 0
     for encoded in stream:
         if encoded is None:
             yield None
             continue
         offset = 0
         for key, position, size in encoded.account.batch:
+            if not size:
+                skipped += 1
+                continue
             if shard and shard.nbytes + size > bounds.nbytes:
                 yield shard
                 shard = None
             if shard is None:
-                shard, keys, number = ShardPlan(number, position), set(), number + 1
+                shard, keys, number = ShardPlan(number, position, dense=dense), set(), number + 1
             if key in keys:
                 raise _repeated(key, output.url(shard.number))
             keys.add(key)
             shard.add(position, encoded.data, offset, size)
-            offset += size
+            offset, shard.skipped, skipped = offset + size, shard.skipped + skipped, 0
             if shard.samples >= bounds.samples:
                 yield shard
                 shard = None
     yield shard
+    return skipped
 
 
 def store(output: Output, shards: Iterable[ShardPlan]) -> None:
@@ -120,6 +137,8 @@ def store(output: Output, shards: Iterable[ShardPlan]) -> None:
 def _repeated(key: str, url: str) -> WdsrayError:
     return WdsrayError(
         f"Two samples of {redact(url)!r} would have the key {key!r}, and readers could not tell "
-        "them apart.\nFix: make '__key__' unique in map(), such as by putting the name of the "
-        "sample's shard, from '__url__', before it. Or write each input to a pattern of its own"
+        "them apart.\nFix: make '__key__' unique in map() or map_batches(). If two inputs share "
+        "keys, put the name of the shard, from '__url__', before each, or write each input to a "
+        "pattern of its own. If a step repeats or splits samples, add something that tells their "
+        "turns apart"
     )

@@ -7,11 +7,10 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import data, report
-from benchmarks.groups import GROUPS, S3_URL, Call
+from benchmarks import report
+from benchmarks.groups import GROUPS, Call
 from benchmarks.measure import Absent, measure, wait_for_no_ray
 
 
@@ -44,17 +43,6 @@ def _turns(args: argparse.Namespace) -> Iterator[tuple[str, Call]]:
         yield from chosen * args.runs
 
 
-def _measure(call: Call) -> dict[str, float]:
-    wait_for_no_ray()
-    with ExitStack() as stack:
-        if S3_URL in call:
-            from tests.support.servers import http_server
-
-            server = stack.enter_context(http_server(data.image_copies(), latency=0.02))
-            call = tuple(server.s3_url("*.tar") if part is S3_URL else part for part in call)
-        return measure(*call)
-
-
 def _run(args: argparse.Namespace) -> tuple[report.Results, dict[str, Exception]]:
     """The figures, and why some measurements have none."""
     results: report.Results = {}
@@ -64,7 +52,8 @@ def _run(args: argparse.Namespace) -> tuple[report.Results, dict[str, Exception]
             continue
         began = time.monotonic()
         try:
-            figures = _measure(call)
+            wait_for_no_ray()
+            figures = measure(*call)
         except (Absent, RuntimeError) as error:
             left_out[name] = error
             results.pop(name, None)
@@ -93,7 +82,7 @@ def main() -> None:
     failed = [name for name, error in left_out.items() if not isinstance(error, Absent)]
     for name, error in left_out.items():
         if name not in failed:
-            print(f"{name} is left out: {error}. It needs the `peers` extra.")
+            print(f"{name} is left out: {error}.")
     if failed:
         sys.exit(f"These failed: {'; '.join(failed)}")
 

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import data
+from benchmarks import data, object_storage
 
 Call = tuple[Any, ...]  # A function, as "module.name" within this package, and its arguments.
-
-S3_URL = "the server's URL"
 
 
 class Group(NamedTuple):
@@ -50,6 +48,7 @@ _TEXT = {
 _SITES = {"wdsray": ("sites.wdsray_sites",), "webdataset": ("sites.webdataset_sites",)}
 _TOKENS = {"wdsray": ("tokens.wdsray_tokens",), "webdataset": ("tokens.webdataset_tokens",)}
 _VIEWS = {"wdsray": ("media.wdsray_views",), "webdataset": ("media.webdataset_views",)}
+_STORAGE = {"local": ("local",), "S3, 0 ms": ("s3", 0), "S3, 30 ms": ("s3", 0.03)}
 
 GROUPS = {
     "images": Group(
@@ -79,10 +78,11 @@ GROUPS = {
         },
     ),
     "s3": Group(
-        [data.image_copies],
+        [data.image_copies, object_storage.indexed_copies, object_storage.bucket],
         {
-            "window: local": ("throughput.windowed", str(data.ROOT / "image-copies")),
-            "window: S3": ("throughput.windowed", S3_URL),
+            f"{job}: {side}": (f"object_storage.{function}", indexed, *latency)
+            for job, indexed in (("with indexes", True), ("no index", False))
+            for side, (function, *latency) in _STORAGE.items()
         },
     ),
     "placement": Group(

@@ -22,7 +22,7 @@ _PEERS = ("nvidia", "spdl")  # The top-level modules of the `peers` extra.
 
 
 class Absent(Exception):
-    """A side needs a package that is not installed."""
+    """A side needs a package or a program that is not installed."""
 
 
 def measure(function: str, *args: Any) -> Figures:
@@ -81,10 +81,14 @@ def _call(function: str, args: list[Any]) -> dict[str, Any]:
     module, _, name = function.partition(".")
     try:
         return getattr(import_module(f"benchmarks.{module}"), name)(*args)
+    except FileNotFoundError as error:
+        if error.filename != "minio":
+            raise
+        return {"absent": "It needs a `minio` on PATH"}
     except ModuleNotFoundError as error:
         if str(error.name).partition(".")[0] not in _PEERS:
             raise
-        return {"absent": str(error)}
+        return {"absent": f"{error}. It needs the `peers` extra"}
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def _within(names: Iterable[str], above: str, below: str) -> dict[str, Ratio]:
 
 
 _PEERS = ("webdataset", "DALI", "SPDL")
+_S3_JOBS = ("with indexes", "no index")
 RATIOS = {
     **_against(FUSED, *_PEERS, "webdataset, our transform", "bare transform"),
     f"{FUSED} / bare transform in batches, rate": ((FUSED, "rate"), (BARE, "batched rate")),
@@ -48,7 +49,11 @@ RATIOS = {
     **_against("views: wdsray", "webdataset"),
     **_against("groups: wdsray", "map_groups"),
     **_against("groups: map_groups", "wdsray", figure="first batch"),
-    **_against("window: S3", "local"),
+    **{
+        name: ratio
+        for job, latency, figure in product(_S3_JOBS, (0, 30), ("rate", "steady rate"))
+        for name, ratio in _against(f"{job}: S3, {latency} ms", "local", figure=figure).items()
+    },
     **_within(["indexing: images", "indexing: text"], "wdsray", "tarfile"),
     **_within(["resume"], "resumed", "fresh"),
     **_within(["shuffled: 10 million", "grouped: 10 million"], "seconds", "numpy"),

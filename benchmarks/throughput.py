@@ -9,7 +9,6 @@ import tarfile
 import time
 from collections.abc import Iterable
 from itertools import chain, islice, repeat
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,19 +58,6 @@ def start_ray() -> None:
     import ray
 
     ray.init(include_dashboard=False)
-
-
-def windowed(urls: str) -> Figures:
-    """One pass with the index present, timed from its first sixth on."""
-    index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
-    samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
-    loader, delivered, times = samples.batch(sides.IMAGE_BATCH).loader(), [], []
-    for labels in sides.labels_of(loader):
-        delivered.append(labels.tolist())
-        times.append(time.perf_counter())
-    check(delivered, data.IMAGES, data.COPIES)
-    skipped = len(times) // 6
-    return {"rate": sum(map(len, delivered[skipped + 1 :])) / (times[-1] - times[skipped])}
 
 
 def _image_batches() -> wdsray.Batches:

@@ -2,18 +2,21 @@
 
 import multiprocessing
 import os
+from dataclasses import replace
 
 import fsspec
+import obstore.store
 import psutil
 import pyarrow.fs as pafs
 import pytest
 
 from tests.support.mocks import REPO, Azure, Gcs, Hub
-from tests.support.servers import KEY, REGION, SECRET, http_server, serving
+from tests.support.servers import KEY, REGION, SECRET, http_server, s3_server, serving
 from tests.support.storage_cases import DATA, expected, get, scattered
 from wdsray.common.hashing import digest
-from wdsray.errors import WdsrayError
+from wdsray.errors import ShardError, WdsrayError, WdsrayWarning
 from wdsray.storage.access import Storage, _connect
+from wdsray.storage.cloud import _configured
 
 FAR_APART = [(n % 3, n // 3 * 40_000, 100) for n in range(21)]
 
@@ -28,6 +31,12 @@ def new_clients(monkeypatch):
 @pytest.fixture
 def s3(shards):
     with http_server(shards) as server:
+        yield server
+
+
+@pytest.fixture
+def moto(own_cache):
+    with s3_server() as server:
         yield server
 
 
@@ -136,12 +145,26 @@ def aws_files(s3, tmp_path, monkeypatch):
     )
 
 
+@pytest.fixture
+def only_loopback(monkeypatch):
+    """Fails the test before any client could be pointed at AWS."""
+    real = obstore.store.S3Store
+
+    def checked(*arguments, endpoint="", **settings):
+        assert endpoint.startswith("http://127.0.0.1:")
+        return real(*arguments, endpoint=endpoint, **settings)
+
+    monkeypatch.setattr(obstore.store, "S3Store", checked)
+    for name in ("resolve_s3_region", "S3FileSystem"):
+        monkeypatch.setattr(pafs, name, lambda *_, **__: pytest.fail("it would ask AWS"))
+
+
 def signer(server):
     key, _, region, *_ = server.received[-1]["authorization"].split("Credential=")[1].split("/")
     return key, region
 
 
-def test_keys_come_from_profiles(s3, aws_files, monkeypatch):
+def test_keys_come_from_profiles(s3, aws_files, only_loopback, monkeypatch):
     aws_files("1")
     Storage().list(f"s3://bucket/*.tar?endpoint_override={s3.endpoint}")
     assert signer(s3) == ("default1", "us-east-1")
@@ -154,7 +177,7 @@ def test_keys_come_from_profiles(s3, aws_files, monkeypatch):
         Storage().list("s3://bucket/*.tar?profile=nonesuch")
 
 
-def test_renewed_keys_are_taken_up(s3, aws_files, monkeypatch):
+def test_renewed_keys_are_taken_up(s3, aws_files, only_loopback, monkeypatch):
     aws_files("1")
     shards, answer = Storage().list("s3://bucket/*.tar?profile=lab"), s3.answer
 
@@ -188,6 +211,107 @@ def test_a_node_without_keys_waits_for_them_instead_of_skipping_shards(s3, aws_f
 
     monkeypatch.setattr(s3, "answer", private)
     assert get(Storage(), shards, [(0, 0, 5)]) == [DATA[0][:5]]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "endpoint_url = {0}",
+        "services = own\n[services own]\ns3 =\n  endpoint_url = {0}",
+        "endpoint_url = {0}/other\nservices = own\n[services own]\ns3 =\n  endpoint_url = {0}",
+    ],
+)
+def test_the_endpoint_comes_from_the_aws_files(s3, aws_files, only_loopback, tmp_path, config):
+    aws_files("1")
+    (tmp_path / "config").write_text(f"[default]\nregion = eu-west-3\n{config.format(s3.endpoint)}")
+    stamps = [shard.stamp for shard in Storage().list("s3://bucket/*.tar")]
+    assert signer(s3) == ("default1", "eu-west-3")
+    assert stamps == [shard.stamp for shard in Storage().list(s3.s3_url("*.tar"))]
+
+
+def test_without_an_endpoint_in_the_aws_files_none_is_made_up(aws_files):
+    assert _configured({"connect_timeout": 1, "request_timeout": 1}) == ""
+
+
+@pytest.mark.filterwarnings("ignore:Storage is failing")
+@pytest.mark.parametrize("kind", ["sts", "process"])
+def test_a_failing_provider_of_aws_keys_is_an_outage(s3, aws_files, tmp_path, monkeypatch, kind):
+    aws_files("1")
+    url = f"s3://bucket/0.tar?profile=role&endpoint_override={s3.endpoint}"
+    shard = replace(Storage().stat(s3.s3_url("0.tar")), url=url)
+    with http_server(tmp_path, status=403, error_body=b"<Error/>") as sts:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", sts.endpoint)
+        provider = {
+            "sts": "role_arn = arn:aws:iam::123456789012:role/reader\nsource_profile = default",
+            "process": "credential_process = echo the session has ended",
+        }[kind]
+        (tmp_path / "config").write_text(f"[profile role]\n{provider}")
+        storage = Storage(retries=0, outage_timeout=0)
+        with pytest.raises(WdsrayError, match=r"(?s)no valid credentials.*outage_timeout"):
+            get(storage, [shard], [(0, 0, 5)])
+    with open(tmp_path / "credentials", "a") as file:
+        file.write("[role]\naws_access_key_id = role\naws_secret_access_key = dummy\n")
+    (tmp_path / "config").write_text("")
+    assert get(storage, [shard], [(0, 0, 5)]) == [DATA[0][:5]]
+
+
+@pytest.mark.filterwarnings("ignore:Storage is failing")
+def test_a_refused_azure_token_is_an_outage(azure, tmp_path, monkeypatch):
+    shards = Storage().list(azure.url("0.tar"))
+    with http_server(tmp_path, status=400, error_body=b'{"error": "invalid_grant"}') as login:
+        monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
+        monkeypatch.setenv("AZURE_STORAGE_AUTHORITY_HOST", login.endpoint)
+        monkeypatch.setenv("IDENTITY_ENDPOINT", login.endpoint)  # In place of the metadata service.
+        for name in ("CLIENT_ID", "CLIENT_SECRET", "TENANT_ID"):
+            monkeypatch.setenv(f"AZURE_STORAGE_{name}", "dummy")
+        with pytest.raises(WdsrayError, match=r"(?s)no valid credentials.*outage_timeout"):
+            get(Storage(retries=0, outage_timeout=0), shards, [(0, 0, 5)])
+        assert login.requests
+
+
+def test_pyarrow_blames_a_shard_only_if_the_rest_is_not_refused(moto, monkeypatch):
+    moto.put("data/0.tar", DATA[0])
+    storage, answer = Storage(moto.filesystem(), retries=0, outage_timeout=0), moto.answer
+    shards = storage.list(f"{moto.bucket}/data")
+
+    def deny_one(method, path, headers, body):
+        return (403, {}, b"") if "0.tar" in path else answer(method, path, headers, body)
+
+    monkeypatch.setattr(moto, "answer", deny_one)
+    assert isinstance(get(storage, shards, [(0, 0, 5)])[0], ShardError)
+    moto.status = 403
+    with pytest.raises(WdsrayError, match="outage_timeout"):
+        get(storage, shards, [(0, 0, 5)])
+
+
+def test_a_folder_is_found_behind_an_empty_blob_of_its_name(azure):
+    for n, folder in enumerate(["a", "a/deep", "b"]):
+        (azure.folder / folder).mkdir()
+        (azure.folder / f"{n}.tar").rename(azure.folder / folder / f"{n}.tar")
+    for pattern, found in [("**/*.tar", "012"), ("*/*.tar", "02"), ("*/", "02"), ("a", "0")]:
+        assert "".join(shard.url[-5] for shard in Storage().list(azure.url(pattern))) == found
+
+
+@pytest.mark.parametrize("own_client", [False, True])
+def test_no_key_hides_the_shards_of_a_folder(moto, own_client):
+    keys = {"a": b"", "a/0.tar": b"0", "b": b"file", "b/1.tar": b"1", "b//2.tar": b"2", "/3": b"3"}
+    for key, data in keys.items():
+        moto.put(key, data)
+    storage = Storage(moto.filesystem() if own_client else None)
+    url = f"{moto.bucket}/{{}}".format if own_client else moto.url
+    with pytest.warns(WdsrayWarning, match="hold '//'"):
+        shards = storage.list(url("**/*.tar"))
+    assert get(storage, shards, [(n, 0, 1) for n in range(len(shards))]) == [b"0", b"1"]
+    assert storage.list(url("a")) == shards[:1]
+    assert storage.stat(shards[1].url) == shards[1]
+
+
+@pytest.mark.parametrize(("status", "code"), [(400, "RequestTimeout"), (409, "OperationAborted")])
+def test_a_write_is_sent_again_when_s3_asks_for_that(moto, monkeypatch, status, code):
+    answer, refusals = moto.answer, [(status, {}, f"<Error><Code>{code}</Code></Error>".encode())]
+    monkeypatch.setattr(moto, "answer", lambda *a: refusals.pop() if refusals else answer(*a))
+    Storage().write_file(moto.url("0.tar"), DATA[0])
+    assert not refusals and Storage().read_file(moto.url("0.tar")) == DATA[0]
 
 
 def in_forked_child(action):

@@ -2,10 +2,14 @@
 
 import os
 import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from huggingface_hub import constants
 
 from tests.support.mocks import REPO, Cdn, Hub
 from tests.support.servers import SECRET, FileServer, http_server, serving
@@ -16,13 +20,17 @@ from wdsray.storage.urls import bind_headers
 
 
 @pytest.fixture
-def hub(shards, monkeypatch):
+def hub(shards, monkeypatch, tmp_path):
     with (
         serving(Cdn(folder=shards)) as cdn,
         serving(Hub(folder=shards, cdn=cdn, token=SECRET)) as server,
     ):
         monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
         monkeypatch.setenv("HF_TOKEN", SECRET)
+        # huggingface_hub reads its variables once, when it is imported.
+        monkeypatch.setattr(constants, "ENDPOINT", server.endpoint)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+        monkeypatch.setattr(constants, "HF_STORED_TOKENS_PATH", str(tmp_path / "stored_tokens"))
         yield server
 
 
@@ -74,16 +82,60 @@ def test_the_hub_is_listed_by_folder_name_revision_and_page(hub):
     for revision, sent in [("v1", "v1"), ("refs/pr/3", "refs%2Fpr%2F3"), ("a%2Fb", "a%2Fb")]:
         *_, deep = storage.list(f"hf://{REPO}@{revision}/**/*.tar")
         assert get(storage, [deep], [(0, 0, 5)]) == [b"three"]
-        assert hub.log[-1] == ("GET", f"/{REPO}/resolve/{sent}/a%20b/3.tar")
+        assert hub.log[-1] == ("HEAD", f"/{REPO}/resolve/{sent}/a%20b/3.tar")
     with pytest.raises(WdsrayError, match="Found no shard"):
         storage.list(f"hf://{REPO}/none/*.tar")
     with pytest.raises(WdsrayError, match="owner/name"):
         storage.list("hf://datasets/screen")
 
 
+@pytest.mark.parametrize("form", [0, 1], ids=["hf", "resolve"])
+def test_the_clients_of_a_node_share_one_link_for_each_shard(hub, form, tmp_path):
+    shards, clients = uncached().list(both_forms(hub)[form]), [uncached() for _ in range(4)]
+
+    def resolves(clients):
+        hub.reset()
+        with ThreadPoolExecutor() as pool:
+            found = pool.map(lambda storage: get(storage, shards, scattered(12)), clients)
+            assert list(found) == [expected(scattered(12))] * len(clients)
+        assert not any("range" in request for request in hub.received)
+        return hub.requests
+
+    assert resolves(clients) == 3
+    for some in (clients[:2], clients[2:]):  # The last two find that the shared link is old too.
+        hub.cdn.signature += 1
+        assert resolves(some) == 3
+    links = list((tmp_path / "cache/data").glob(".*.link"))
+    assert [link.stat().st_mode & 0o777 for link in links] == [0o600] * 3
+    links[0].write_bytes(links[0].read_bytes()[:-9])
+    assert resolves([uncached()]) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Storage is failing")
+@pytest.mark.parametrize("status", [403, 503])
+def test_a_failing_link_is_an_outage_and_a_busy_one_costs_no_quota(hub, status):
+    storage = uncached(retries=2, outage_timeout=0)
+    shards, hub.cdn.status = storage.list(f"hf://{REPO}/0.tar"), status
+    with pytest.raises(WdsrayError, match="outage_timeout"):
+        get(storage, shards, [(0, 0, 5)])
+    assert hub.calls("/resolve/") == (3 if status == 403 else 1)
+
+
+def test_a_browser_logins_token_is_renewed(hub, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "token").write_text("old")
+    login = f"[lab]\nhf_token = old\nrefresh_token = dummy\nexpires_at = {time.time():.0f}\n"
+    (tmp_path / "stored_tokens").write_text(login)
+    assert get(uncached(), uncached().list(f"hf://{REPO}/0.tar"), [(0, 0, 5)]) == [DATA[0][:5]]
+    assert hub.calls("/oauth/token") == 1
+
+
+@pytest.mark.parametrize("installed", [True, False])
 def test_a_token_comes_from_the_login_file_or_headers_and_its_lack_is_named(
-    hub, monkeypatch, tmp_path
+    hub, monkeypatch, tmp_path, installed
 ):
+    if not installed:
+        monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     url = f"hf://{REPO}/0.tar"
     shards = uncached().list(url)
     monkeypatch.delenv("HF_TOKEN")
@@ -94,6 +146,7 @@ def test_a_token_comes_from_the_login_file_or_headers_and_its_lack_is_named(
     headers = bind_headers({"authorization": f"Bearer {SECRET}"}, url)
     assert get(uncached(headers=headers), shards, [(0, 0, 5)]) == [DATA[0][:5]]
     (tmp_path / "token").write_text(SECRET + "\n")
+    hub.cdn.signature += 1
     assert get(uncached(), shards, [(0, 0, 5)]) == [DATA[0][:5]]
     assert SECRET not in str(hub.cdn.received)
 

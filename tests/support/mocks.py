@@ -7,11 +7,16 @@ import json
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from urllib.parse import parse_qsl, quote, unquote
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from tests.support.servers import FileServer, Reply
 
 REPO = "datasets/lab/screen"
+_EMPTY_BLOB = {
+    "ETag": '"0"',
+    "Last-Modified": "Tue, 14 Nov 2023 22:13:20 GMT",
+    "Content-Length": "0",
+}
 
 
 def _json(value, **headers) -> Reply:
@@ -20,12 +25,14 @@ def _json(value, **headers) -> Reply:
 
 @dataclass
 class Cdn(FileServer):
-    """Serves only links that carry the current signature."""
+    """Serves only links that carry the current signature, and the range if one was signed."""
 
     signature: int = 0
 
     def answer(self, method, path, headers, body):
-        if not path.endswith(f"?Signature={self.signature}"):
+        signed = dict(parse_qsl(path.partition("?")[2]))
+        other_range = "Range" in signed and signed["Range"] != headers.get("range")
+        if signed.get("Signature") != str(self.signature) or other_range:
             return 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
         return super().answer(method, path, headers, body)
 
@@ -54,6 +61,8 @@ class Hub(FileServer):
         return item | {"oid": hashlib.sha1(b"blob %d\0%b" % (len(blob), blob)).hexdigest()}
 
     def answer(self, method, path, headers, body):
+        if path == "/oauth/token":
+            return _json({"access_token": self.token, "expires_in": 30 * 86_400})
         if self.token and headers.get("authorization") != f"Bearer {self.token}":
             return 401, {"X-Error-Code": "GatedRepo"}, b"Access to this dataset is restricted."
         path, _, query = path.partition("?")
@@ -78,7 +87,8 @@ class Hub(FileServer):
             return _json(items, **(more if files[stop:] else {}))
         item = self._describe(name)
         if "lfs" in item:
-            link = self.cdn.url(f"{quote(name)}?Signature={self.cdn.signature}")
+            signed = {"Signature": self.cdn.signature, "Range": headers.get("range", "")}
+            link = self.cdn.url(f"{quote(name)}?{urlencode(signed)}")
             return 302, {"Location": link, "X-Linked-Etag": f'"{item["lfs"]["oid"]}"'}, b""
         status, reply, data = super().answer(method, "/" + quote(name), headers, body)
         return status, reply | {"ETag": f'"{item["oid"]}"'}, data
@@ -120,7 +130,7 @@ class Gcs(FileServer):
 
 @dataclass
 class Azure(FileServer):
-    """The container "bucket"."""
+    """The container "bucket". Each folder also has an empty blob of its name, as from blobfuse."""
 
     @property
     def env(self):
@@ -132,12 +142,17 @@ class Azure(FileServer):
 
     def answer(self, method, path, headers, body):
         if "comp=list" not in path:
+            if (self.folder / unquote(path).removeprefix("/bucket/")).is_dir():
+                return 200, _EMPTY_BLOB, b""
             return super().answer(method, path, headers, body)
         prefix, blobs = dict(parse_qsl(path.partition("?")[2])).get("prefix", ""), ""
         for file in sorted((self.folder / prefix).glob("*")):
-            _, facts, _ = super().answer("HEAD", f"/{prefix}{file.name}", {}, b"")
-            facts |= {"Etag": facts.pop("ETag").strip('"'), "Content-Type": "application/x-tar"}
+            _, facts, _ = self.answer("HEAD", f"/bucket/{prefix}{file.name}", {}, b"")
+            facts = facts | {"Content-Type": "application/x-tar"}
+            facts["Etag"] = facts.pop("ETag").strip('"')
             properties = "".join(f"<{name}>{value}</{name}>" for name, value in facts.items())
             name = f"<Name>{prefix}{file.name}</Name>"
             blobs += f"<Blob>{name}<Properties>{properties}</Properties></Blob>"
+            if file.is_dir():
+                blobs += f"<BlobPrefix><Name>{prefix}{file.name}/</Name></BlobPrefix>"
         return 200, {}, f"<EnumerationResults><Blobs>{blobs}</Blobs></EnumerationResults>".encode()

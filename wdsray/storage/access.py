@@ -175,7 +175,8 @@ class Storage:
             root = Parts(root.scheme, "", root.path, "")
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
         on_hub = root.scheme == "hf" and root.path != "buckets" and not writing
-        return _connect(root, endpoint, self._policy, self.headers, on_hub, os.getpid())
+        folder = None if self.cache_dir is None else os.fspath(self.cache_dir)
+        return _connect(root, endpoint, self._policy, self.headers, folder, on_hub, os.getpid())
 
     @cached_property
     def _policy(self) -> RetryPolicy:
@@ -193,14 +194,20 @@ class Storage:
 
 @lru_cache(256)
 def _connect(
-    root: Parts, endpoint: str, policy: RetryPolicy, headers: Headers, on_hub: bool, pid: int
+    root: Parts,
+    endpoint: str,
+    policy: RetryPolicy,
+    headers: Headers,
+    cache_dir: str | None,
+    on_hub: bool,
+    pid: int,
 ) -> Store:
     """The store for a bucket or host. `pid` keeps a forked child from using its parent's."""
     # These imports are slow, and local reading needs none of them.
     if root.scheme in WEB or on_hub:
         from wdsray.storage.web import HubStore, WebStore
 
-        return (HubStore if on_hub else WebStore)(policy, headers)
+        return (HubStore if on_hub else WebStore)(policy, headers, cache_dir)
     from wdsray.storage.cloud import connect
 
     opening = partial(connect, root, endpoint, policy, "obstore" in _forked_with)

@@ -3,6 +3,7 @@
     data/<shard id>/<start>-<stop>   an extent: those bytes of the shard
     data/<shard id>/extents          their bounds, which are quicker to load than a listing
     data/<shard id>/tar.<ending>     a compressed shard, decompressed
+    data/.<shard id>.link            the signed URL that the Hub gave for the shard
     data/.used                       the bytes held; its lock guards every addition and removal
 
 Files appear whole and never change, so readers take no lock, and a file that is evicted while open
@@ -22,7 +23,7 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -38,7 +39,7 @@ _BLOCK = 16384  # Bytes under one checksum. A file's last block is shorter, and 
 _SUM = 8  # Bytes of one checksum.
 _SHARD_ID = re.compile(r"[0-9a-f]{32}")
 _PAYLOAD = re.compile(r"(\d+)-(\d+)|tar(\.\w+)?")
-_LEFTOVER = re.compile(r"\.[0-9a-f]{32}(\.tmp|-[\w-]+\.lock)")
+_LEFTOVER = re.compile(r"\.[0-9a-f]{32}(\.tmp|\.link|-[\w-]+\.lock)")
 
 
 def cache_root() -> Path:
@@ -136,6 +137,22 @@ class Cache:
                 stack.callback(_remove, path)
             yield
 
+    def link(self, shard: str, resolve: Callable[[], str], stale: str | None) -> str:
+        """The shard's signed URL. One process calls `resolve` if there is none, or a stale one."""
+        with ExitStack() as stack:
+            try:
+                self._make_folder()
+                fd = stack.enter_context(locked(f"{self.folder}/.{shard}.link", mode=0o600))
+                stored = os.pread(fd, 1 << 16, 0)
+            except OSError:
+                return resolve()
+            checksum, url = stored[:_SUM], stored[_SUM:]
+            if checksum != xxh3_64_digest(url) or url.decode() == stale:
+                url = resolve().encode()
+                with suppress(OSError):
+                    os.ftruncate(fd, os.pwrite(fd, xxh3_64_digest(url) + url, 0))
+            return url.decode()
+
     def _make_folder(self) -> None:
         if not os.path.isdir(self.folder):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)  # The data may be private.
@@ -151,8 +168,8 @@ class Cache:
     def _scan(self) -> list[tuple[int, int, str, str]]:
         """Each cached file's last use, size on disk, folder and name.
 
-        This also removes what killed processes left over an hour ago. Files that are not the
-        cache's own are neither listed nor removed.
+        This also removes links, and what killed processes left, after an hour. Files that are not
+        the cache's own are neither listed nor removed.
         """
         files = []
         for entry in list(os.scandir(self.folder)):

@@ -19,25 +19,29 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import IO, Any
 from urllib.parse import parse_qsl, unquote
 
 import obstore.store
 import pyarrow.fs as pafs
-from obstore.exceptions import BaseError, GenericError
+from obstore.exceptions import BaseError, GenericError, InvalidPathError
 
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
 from wdsray.storage.filesystems import ArrowStore, from_url, origin
-from wdsray.storage.retry import EXPIRED, HttpError, PermanentError, RetryPolicy
-from wdsray.storage.store import FileInfo, Shard, Store, changed, check_version
+from wdsray.storage.retry import EXPIRED, CredentialsError, HttpError, PermanentError, RetryPolicy
+from wdsray.storage.store import Entries, FileInfo, Shard, Store, by_name, changed, check_version
 from wdsray.storage.urls import Parts
 
 _KEYS = ("access_key", "secret_key", "session_token")
 _IN_BOTH = {"anonymous", "scheme", "endpoint_override", "request_timeout", "connect_timeout"}
 _NOT_IN_ARROW = {"profile", "requester_pays"}
+_PROVIDER = re.compile(r"credential provider|token (request|response)|'az account|federated token")
 _SPAWN = "In a torch DataLoader, pass multiprocessing_context='spawn'."
+
+Listing = tuple[list[str], list[dict[str, Any]]]  # A folder's prefixes, and its objects.
 
 
 class CloudStore(Store):
@@ -47,7 +51,9 @@ class CloudStore(Store):
         # The client makes the quick retries, except when a listing is cut short.
         super().__init__(policy._replace(retries=policy.retries // 4))
         self._connect, self._connecting, self.origin = connect, threading.Lock(), origin
-        self._connected = connect()
+        self._connected = None
+        with suppress(CredentialsError):  # The first request reports that, or waits it out.
+            self._connected = connect()
 
     def info(self, meta: dict[str, Any]) -> FileInfo:
         seconds = int(meta["last_modified"].timestamp())  # Only a listing has milliseconds.
@@ -57,13 +63,18 @@ class CloudStore(Store):
         with self._client() as client:
             return self.info(client.head(_key(url))) if _key(url) else None
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
+    def entries(self, folder: str) -> Entries:
+        key = _key(folder)
         with self._client() as client:
-            listing = client.list_with_delimiter(_key(folder) or None)
-        found = {meta["path"]: self.info(meta) for meta in listing["objects"]}
-        found.pop(_key(folder), None)  # Some tools make an empty object for each folder.
-        both = dict.fromkeys(listing["common_prefixes"]) | found
-        return {path.rpartition("/")[2]: info for path, info in both.items()}
+            prefixes, objects = self.list_keys(client, key)
+        listed = [(path, None) for path in prefixes]
+        # Some tools make an empty object for each folder.
+        files = [(meta["path"], self.info(meta)) for meta in objects if meta["path"] != key]
+        return by_name(folder, ((path.rpartition("/")[2], info) for path, info in listed + files))
+
+    def list_keys(self, client: Any, key: str) -> Listing:
+        listing = client.list_with_delimiter(key or None)
+        return listing["common_prefixes"], listing["objects"]
 
     def read(self, shard: Shard, start: int, stop: int) -> memoryview:
         info, data = self.download(shard, start, stop)
@@ -81,7 +92,7 @@ class CloudStore(Store):
         except HttpError as error:
             if error.status == 403 and client.config.get("skip_signature"):
                 self._connected = None  # This node found no keys, which is no fault of the shard's.
-                raise HttpError(403, "UNAUTHENTICATED") from None
+                raise CredentialsError(error) from None
             raise (changed(shard) if error.status == 416 else error) from None
 
     def read_file(self, url: str) -> bytes:
@@ -105,6 +116,9 @@ class CloudStore(Store):
             yield client
         except BaseError as error:
             text = str(error).partition("\n\nDebug source")[0]
+            if _PROVIDER.search(text):  # Its status, if any, is not about the file.
+                self._connected = None
+                raise CredentialsError(text.partition("\n")[0]) from None
             if not (status := re.search(r"status code: (\d{3})(.*)", text, re.DOTALL)):
                 transient = isinstance(error, GenericError) and "without LOCATION" not in text
                 reason = re.sub(r" in [\d.]+.?s.* - ", ": ", text)
@@ -113,6 +127,50 @@ class CloudStore(Store):
             if EXPIRED.search(str(fault)):
                 self._connected = None
             raise fault from None
+
+
+class S3Store(CloudStore):
+    """obstore refuses to list a folder in which any key holds `//`, so botocore lists those."""
+
+    def __init__(self, bucket: str, options: dict[str, Any], policy: RetryPolicy) -> None:
+        self._bucket, self._options = bucket, options
+        # The origin is the one that ArrowStore gives for this endpoint.
+        server = origin(["s3", None, options["endpoint_override"], None, None, None])
+        super().__init__(partial(self._new_client, _settings(options, policy)), server, policy)
+
+    def _new_client(self, settings: dict[str, Any]) -> Any:
+        options = self._options
+        settings = settings | {"region": options["region"]}
+        if url := _endpoint(options):
+            settings |= {"endpoint": url, "aws_endpoint_url_s3": url}
+        if options.get("requester_pays"):
+            settings["request_payer"] = True
+        provider = None if options.get("anonymous") else _s3_credentials(options)
+        settings |= {"credential_provider": provider} if provider else {"skip_signature": True}
+        return obstore.store.S3Store(self._bucket, **settings, disable_bulk_delete=True)
+
+    def list_keys(self, client: Any, key: str) -> Listing:
+        with suppress(InvalidPathError):
+            return super().list_keys(client, key)
+        options, provider = self._options, client.credential_provider
+        keys = provider() if provider else {}
+        lenient = _botocore_client(
+            options,
+            region_name=options["region"],
+            endpoint_url=_endpoint(options) or None,
+            aws_access_key_id=keys.get("access_key_id"),
+            aws_secret_access_key=keys.get("secret_access_key"),
+            aws_session_token=keys.get("token"),
+        )
+        payer = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+        pages = lenient.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=key and f"{key}/", Delimiter="/", **payer
+        )
+        found = pages.build_full_result()
+        return [item["Prefix"][:-1] for item in found.get("CommonPrefixes", ())], [
+            {"path": o["Key"].rstrip("/"), "size": o["Size"], "last_modified": o["LastModified"]}
+            for o in found.get("Contents", ())
+        ]
 
 
 class GcsStore(ArrowStore):
@@ -164,16 +222,11 @@ def connect(root: Parts, endpoint: str, policy: RetryPolicy, forked: bool) -> St
 
 
 def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool) -> Store:
-    config = {}
-    if profile := options.get("profile") or os.environ.get("AWS_PROFILE"):
-        config = _aws_session(None).full_config["profiles"].get(profile, {})
-        if not config and "profile" in options:
-            raise WdsrayError(f"There is no profile {profile!r} in this node's AWS configuration.")
-    endpoint = options["endpoint_override"] or config.get("endpoint_url", "")
-    options["endpoint_override"] = endpoint
+    endpoint = options["endpoint_override"] = options["endpoint_override"] or _configured(options)
     if "region" not in options and endpoint:
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        options["region"] = region or config.get("region", "us-east-1")
+        region = region or _aws_session(options).get_config_variable("region")
+        options["region"] = region or "us-east-1"
     elif "region" not in options:
         options["region"] = pafs.resolve_s3_region(bucket)
     if forked or options.keys() - {*_KEYS, *_IN_BOTH, *_NOT_IN_ARROW, "region"}:
@@ -182,19 +235,15 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
         options["request_timeout"] = max(options["request_timeout"], 1)  # It counts whole seconds.
         once = pafs.AwsDefaultS3RetryStrategy(max_attempts=0)
         return ArrowStore(pafs.S3FileSystem(**options, retry_strategy=once), policy)
+    return S3Store(bucket, options, policy)
 
-    def client() -> Any:
-        settings = _settings(options, policy) | {"region": options["region"]}
-        if url := _endpoint(options):
-            settings |= {"endpoint": url, "aws_endpoint_url_s3": url}
-        if options.get("requester_pays"):
-            settings["request_payer"] = True
-        provider = None if options.get("anonymous") else _s3_credentials(options)
-        settings |= {"credential_provider": provider} if provider else {"skip_signature": True}
-        return obstore.store.S3Store(bucket, **settings, disable_bulk_delete=True)
 
-    # The origin is the one that ArrowStore gives for this endpoint.
-    return CloudStore(client, origin(["s3", None, endpoint, None, None, None]), policy)
+def _configured(options: dict[str, Any]) -> str:
+    """The endpoint that the AWS files name for S3, or "". This sends no request."""
+    configured, default = (
+        _botocore_client(options, ignore_files=ignore).meta.endpoint_url for ignore in (False, True)
+    )
+    return "" if configured == default else configured
 
 
 def _s3_credentials(options: dict[str, Any]) -> Any:
@@ -203,7 +252,12 @@ def _s3_credentials(options: dict[str, Any]) -> Any:
     if not keys[0] and "profile" not in options:  # This saves importing botocore.
         names = ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
         keys = [os.environ.get(f"AWS_{name}") or None for name in names]
-    found = None if keys[0] else _aws_session(options.get("profile")).get_credentials()
+    try:
+        found = None if keys[0] else _aws_session(options).get_credentials()
+    except WdsrayError:
+        raise
+    except Exception as error:  # A provider may be any program or service.
+        raise CredentialsError(error) from None
 
     def provide() -> dict[str, Any]:
         names = ("access_key_id", "secret_access_key", "token")
@@ -214,10 +268,27 @@ def _s3_credentials(options: dict[str, Any]) -> Any:
     return provide if keys[0] or found else None
 
 
-def _aws_session(profile: str | None) -> Any:
+def _aws_session(options: dict[str, Any]) -> Any:
     import botocore.session
 
-    return botocore.session.Session(profile=profile)
+    session = botocore.session.Session(profile=options.get("profile"))
+    if session.profile and session.profile not in session.available_profiles:
+        raise WdsrayError(f"There is no profile {session.profile!r} in this node's AWS files.")
+    return session
+
+
+def _botocore_client(options: dict[str, Any], ignore_files: bool = False, **arguments: Any) -> Any:
+    """A client that looks for no keys. With `ignore_files`, it looks for no endpoint either."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    config = Config(
+        signature_version="s3v4" if arguments.get("aws_access_key_id") else UNSIGNED,
+        ignore_configured_endpoint_urls=ignore_files or None,
+        connect_timeout=options["connect_timeout"],
+        read_timeout=options["request_timeout"],
+    )
+    return _aws_session(options).create_client("s3", config=config, **arguments)
 
 
 def _gcs(root: Parts, options: dict[str, Any], policy: RetryPolicy, forked: bool) -> Store:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from wdsray.storage.store import FileInfo, Shard, Store
+from wdsray.storage.store import Entries, FileInfo, Shard, Store
 from wdsray.storage.urls import local_path
 
 
@@ -23,8 +23,8 @@ class LocalStore(Store):
         status = os.stat(local_path(url))
         return None if stat.S_ISDIR(status.st_mode) else file_info(status)
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
-        found: dict[str, FileInfo | None] = {}
+    def entries(self, folder: str) -> Entries:
+        found: Entries = {}
         with os.scandir(local_path(folder)) as scan:
             for entry in scan:
                 try:
@@ -101,12 +101,12 @@ class AtomicFile:
 
 
 @contextmanager
-def locked(path: str | os.PathLike[str]) -> Iterator[int]:
+def locked(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[int]:
     """Lock a file against other threads and processes, and give its descriptor.
 
     The lock ends with its holder. It is not reentrant: taking it twice waits for ever.
     """
-    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, mode)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield fd

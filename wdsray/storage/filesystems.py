@@ -25,8 +25,8 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.retry import RetryPolicy
-from wdsray.storage.store import FileInfo, Shard, Store
+from wdsray.storage.retry import CredentialsError, RetryPolicy
+from wdsray.storage.store import Entries, FileInfo, Shard, Store, by_name
 
 _OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}  # An upload there is atomic.
 _SECRET = re.compile("key|secret|token|password|credential|session", re.IGNORECASE)
@@ -61,9 +61,25 @@ class ArrowStore(Store):
     def stat(self, url: str) -> FileInfo | None:
         return self._info(self.fs.get_file_info(self.path(url)))
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
-        listed = self.fs.get_file_info(pafs.FileSelector(self.path(folder), allow_not_found=True))
-        return {found.base_name: self._info(found) for found in listed}
+    def check_once(self, shard: Shard) -> None:
+        try:
+            super().check_once(shard)
+        except OSError as error:
+            # When its provider of credentials fails, pyarrow sends S3 unsigned requests. So a
+            # refusal is about the file only if its folder is still open to us.
+            if self.kind == "s3" and "ACCESS_DENIED" in str(error):
+                try:
+                    self.stat(urls.parent(shard.url)[0])
+                except OSError:
+                    raise CredentialsError(error) from None
+            raise
+
+    def entries(self, folder: str) -> Entries:
+        path = self.path(folder)
+        listed = self.fs.get_file_info(pafs.FileSelector(path, allow_not_found=True))
+        # Keys that go on with a second slash show as the folder itself.
+        names = ("" if f.path.rstrip("/") == path.rstrip("/") else f.base_name for f in listed)
+        return by_name(folder, zip(names, map(self._info, listed), strict=True))
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         path = self.path(shard.url)
@@ -125,11 +141,12 @@ class FsspecStore(Store):
         self.fs.invalidate_cache()
         return self._info(self.fs.info(url))
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
+    def entries(self, folder: str) -> Entries:
         self.fs.invalidate_cache()
         own = self.fs._strip_protocol(folder).strip("/")
-        listed = {found["name"].strip("/"): found for found in self.fs.ls(folder, detail=True)}
-        return {os.path.basename(p): self._info(f) for p, f in listed.items() if p != own}
+        listed = ((found["name"].strip("/"), found) for found in self.fs.ls(folder, detail=True))
+        inside = ((os.path.basename(path), self._info(f)) for path, f in listed if path != own)
+        return by_name(folder, inside)
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes:
         data = self.fs.cat_file(shard.url, start=start, end=stop)

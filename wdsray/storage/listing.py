@@ -24,7 +24,7 @@ from wdsray.common.concurrency import concurrently
 from wdsray.errors import WdsrayError, examples, warn
 from wdsray.storage import unfinished, urls
 from wdsray.storage.retry import AccessError
-from wdsray.storage.store import FileInfo, Shard, Store
+from wdsray.storage.store import Entries, FileInfo, Shard, Store
 
 _MOST_NAMES = 10_000_000
 _WORTH_LISTING = 3  # Fewer names in a folder are asked for singly, as the folder may be huge.
@@ -63,7 +63,7 @@ class Lister:
 
     def __init__(self, store_for: Callable[[str], Store], kind: FileKind) -> None:
         self._store_for, self._kind = store_for, kind
-        self._folders: dict[str, dict[str, FileInfo | None]] = {}
+        self._folders: dict[str, Entries] = {}
         self._waits = [0.0]
 
     def find(self, patterns: Iterable[str]) -> list[Shard]:
@@ -186,12 +186,13 @@ class Lister:
             rest = steps  # In each folder below, it all applies again.
         # A name such as "run[1]" means itself if it exists.
         for name in [step] if step in entries else (n for n in names if fnmatchcase(n, step)):
+            info = entries[name]
             if not rest:
-                yield folder, name, entries[name]
-            elif entries[name] is None:
+                yield folder, name, info
+            elif info is None or info.also_folder:
                 yield from self._walk(urls.join(folder, name), rest)
 
-    def _entries(self, folder: str) -> dict[str, FileInfo | None]:
+    def _entries(self, folder: str) -> Entries:
         key = urls.parent(urls.join(folder, "_"))[0]  # The same with or without a last slash.
         if key not in self._folders:
             store = self._store_for(key)
@@ -202,7 +203,11 @@ class Lister:
         store, (folder, name) = self._store_for(url), urls.parent(url)
         if folder in self._folders:
             return self._folders[folder].get(name)
-        return store.retry_or_none(store.stat, url) if name or not store.lists else None
+        info = store.retry_or_none(store.stat, url) if name or not store.lists else None
+        if info and not info.size and store.remote and store.lists:
+            with suppress(AccessError):  # An empty object may only mark a folder.
+                return None if self._entries(url) else info
+        return info
 
     def _shard(self, url: str, info: FileInfo) -> Shard:
         # A rewrite within one tick of the file's clock would keep the stamp. Waiting out the tick

@@ -21,16 +21,28 @@ _QUIET_SECONDS = 5
 _JITTER = random.SystemRandom()  # The global generator belongs to the user's augmentations.
 
 # Arrow reports every fault as a plain OSError, so its text is all that tells them apart.
-_BUSY = re.compile(r"HTTP status (408|425|429|5(?!01)..)|SLOW_DOWN|UNAVAILABLE|_EXHAUSTED")
+_BUSY = re.compile(
+    r"HTTP status (408|425|429|5(?!01)..)|SLOW_DOWN|UNAVAILABLE|_EXHAUSTED"
+    # S3 gives these as a 400 or a 409.
+    r"|RequestTimeout|REQUEST_TIMEOUT|IncompleteBody|OperationAborted|Throttling|THROTTLING"
+)
 _REFUSED = re.compile(r"HTTP status|ACCESS_DENIED|NO_SUCH_|_NOT_FOUND|SIGNATURE_DOES|PERMISSION_")
 EXPIRED = re.compile(
     r"HTTP status 401|(Expired|Invalid)Token|TokenRefreshRequired|has expired|UNAUTHENTICATED"
-    r"|InvalidAccessKeyId|INVALID_ACCESS_KEY|not valid in the specified time"
+    r"|InvalidAccessKeyId|INVALID_ACCESS_KEY|not valid in the specified time|TimeTooSkewed"
+    r"|TIME_TOO_SKEWED|create a OAuth2 access token|no valid credentials"
 )
 
 
 class PermanentError(Exception):
     """A fault that trying again will not mend."""
+
+
+class CredentialsError(Exception):
+    """This node cannot prove who it is, which says nothing about the file."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(f"no valid credentials: {cause}")
 
 
 class AccessError(WdsrayError):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 from wdsray.common.caching import cached_property
 from wdsray.common.hashing import digest
-from wdsray.errors import ShardError
+from wdsray.errors import ShardError, warn
 from wdsray.storage import urls
 from wdsray.storage.retry import PermanentError, RangeIgnored, RetryPolicy, T
 
@@ -55,11 +56,18 @@ class Shard:
 
 
 class FileInfo(NamedTuple):
-    """What a listing or a stat says of a file. `mtime` is 0 if unknown."""
+    """What a listing or a stat says of a file.
+
+    `mtime` is 0 if unknown. With `also_folder`, a folder has the same name, as buckets allow.
+    """
 
     size: int
     version: str
     mtime: float
+    also_folder: bool = False
+
+
+Entries = dict[str, FileInfo | None]  # Files by name, and None for each folder.
 
 
 class Store(ABC):
@@ -84,9 +92,12 @@ class Store(ABC):
     def stat(self, url: str) -> FileInfo | None:
         """None for a folder."""
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
-        """Files by name, and None for each folder."""
+    def entries(self, folder: str) -> Entries:
         raise PermanentError("this kind of URL cannot be listed")
+
+    def has_quota(self, url: str) -> bool:
+        """Whether each node that opens this file draws on a quota, as on the Hub."""
+        return False
 
     def read(self, shard: Shard, start: int, stop: int) -> bytes | memoryview:
         """Exactly this range, of exactly this version."""
@@ -145,6 +156,26 @@ class Store(ABC):
         if len(data) != size:
             raise OSError(f"got {len(data):,} bytes instead of {size:,}")
         return data
+
+
+def by_name(folder: str, listed: Iterable[tuple[str, FileInfo | None]]) -> Entries:
+    """A bucket's listing as `Store.entries`. Each item is a name, with None for a folder."""
+    files, folders = {}, set()
+    for name, info in listed:
+        if name in ("", ".", "..") or re.search(r"[\0-\x1f\x7f]", name):
+            warn(
+                f"Passing over keys in {urls.redact(folder)!r} that hold '//', '/./', '/../' or a "
+                "control character. To read them, copy them to plain names."
+            )
+        elif info:
+            files[name] = info
+        else:
+            folders.add(name)
+    for name in folders & files.keys():
+        # An empty file only marks the folder, as those of blobfuse and Hadoop do.
+        if (info := files.pop(name)).size:
+            files[name] = info._replace(also_folder=True)
+    return {**dict.fromkeys(sorted(folders)), **files}
 
 
 def _unless_absent(method: Callable[[str], T], url: str) -> T | None:

@@ -13,9 +13,10 @@ import os
 import re
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
@@ -28,9 +29,15 @@ from wdsray.common.concurrency import THREADS
 from wdsray.common.hashing import digest
 from wdsray.errors import WdsrayError
 from wdsray.storage import urls
-from wdsray.storage.cache import cache_home
-from wdsray.storage.retry import HttpError, PermanentError, RangeIgnored, RetryPolicy
-from wdsray.storage.store import FileInfo, Shard, Store, check_version
+from wdsray.storage.cache import Cache, cache_home
+from wdsray.storage.retry import (
+    CredentialsError,
+    HttpError,
+    PermanentError,
+    RangeIgnored,
+    RetryPolicy,
+)
+from wdsray.storage.store import Entries, FileInfo, Shard, Store, check_version
 
 _DENIED = 400, 401, 403
 _HUB_URL = re.compile(
@@ -49,11 +56,12 @@ class WebStore(Store):
 
     lists = False
 
-    def __init__(self, policy: RetryPolicy, headers: urls.Headers) -> None:
+    def __init__(self, policy: RetryPolicy, headers: urls.Headers, cache_dir: str | None) -> None:
         super().__init__(policy)
-        self._headers = headers
+        self._headers, self._cache_dir = headers, cache_dir
         self._pool = lru_cache(64)(self._new_pool)
         self._targets: dict[str, str] = {}  # Where each shard's redirects last led.
+        self._stale: dict[str, str] = {}  # Each shard's last link from the Hub that failed.
         self._rangeless: set[str] = set()  # The shards whose server ignores Range.
         self._resolving = [threading.Lock() for _ in range(256)]  # By a shard id's first byte.
 
@@ -61,12 +69,18 @@ class WebStore(Store):
         """Where to ask for a file."""
         return url
 
+    def has_quota(self, url: str) -> bool:
+        return on_hub(self.address(url))
+
     def confirm(self, shard: Shard, reply: Reply) -> None:
         """Raise ShardError unless the reply is from this version."""
         info = _info(reply, shard.size)
         if info.version == digest("", 8) != shard.version:  # A 206 may omit Last-Modified.
             return self.check_once(shard)
         check_version(shard, info)
+
+    def confirm_link(self, shard: Shard, reply: Reply) -> None:
+        """Check the Hub's redirect, if the replies to its link will not name the version."""
 
     def stat(self, url: str) -> FileInfo | None:
         if not urls.split(url).query:  # A URL signed for GET refuses HEAD, also after a redirect.
@@ -112,9 +126,43 @@ class WebStore(Store):
                 raise FileNotFoundError
             return reply.read()
 
+    def _download(self, shard: Shard, span: str) -> AbstractContextManager[Reply]:
+        """A reply with this Range."""
+        return (self._from_link if self.has_quota(shard.url) else self._from_target)(shard, span)
+
     @contextmanager
-    def _download(self, shard: Shard, span: str) -> Iterator[Reply]:
-        """A reply with this Range. It asks where the shard's redirects last led, if that works."""
+    def _from_link(self, shard: Shard, span: str) -> Iterator[Reply]:
+        """The Hub counts each request for a signed link, so a node's processes share the link."""
+        with self._resolving[int(shard.id[:2], 16)]:
+            if not (link := self._targets.get(shard.id)):
+                resolve, stale = partial(self._resolve, shard), self._stale.get(shard.id)
+                link = Cache(self._cache_dir, 0).link(shard.id, resolve, stale)
+                self._targets[shard.id] = link
+        with ExitStack() as stack:
+            try:
+                reply = stack.enter_context(self.request("GET", link, span, allow=(416,)))
+            except Exception as error:
+                gone = isinstance(error, FileNotFoundError)
+                status = 404 if gone else getattr(error, "status", 0)
+                # A busy server is no reason to ask for another link.
+                if status < 429 and self._targets.get(shard.id) == link:
+                    self._stale[shard.id] = link
+                    self._targets.pop(shard.id, None)
+                if status in (*_DENIED, 404) and link != self.address(shard.url):
+                    raise CredentialsError(f"the Hub's link gave {error}") from None
+                raise
+            self.confirm(shard, reply)
+            yield reply
+
+    def _resolve(self, shard: Shard) -> str:
+        """A link that is good for any range. Asked with a Range, the Hub may sign only that one."""
+        with self.request("HEAD", self.address(shard.url), as_far_as_link=True) as reply:
+            self.confirm_link(shard, reply)
+            return reply.url or ""
+
+    @contextmanager
+    def _from_target(self, shard: Shard, span: str) -> Iterator[Reply]:
+        """Ask where the shard's redirects last led, if that works."""
         with ExitStack() as stack:
             # One request goes first. It spares the others the redirects and, on a server without
             # ranges, a download each.
@@ -137,28 +185,38 @@ class WebStore(Store):
                     expired = gone or getattr(error, "status", 0) in _DENIED
                     if not expired or target == self.address(shard.url):
                         raise
-                    reply = stack.enter_context(self._download(shard, span))
+                    reply = stack.enter_context(self._from_target(shard, span))
                 self.confirm(shard, reply)
             yield reply
 
     @contextmanager
     def request(
-        self, method: str, url: str, span: str = "", allow: tuple[int, ...] = (), json: Any = None
+        self,
+        method: str,
+        url: str,
+        span: str = "",
+        allow: tuple[int, ...] = (),
+        json: Any = None,
+        as_far_as_link: bool = False,
     ) -> Iterator[Reply]:
-        """The reply at the end of any redirects. Its `url` says where that is."""
+        """The reply at the end of any redirects. Its `url` says where that is.
+
+        With `as_far_as_link`, it is the redirect to the Hub's signed link, which is not followed.
+        """
         linked: dict[str, str] = {}  # The Hub names a file's version in the redirect.
         for _ in range(10):
             reply = self._send(method, url, span, json)
             try:
-                if not (target := reply.get_redirect_location()):
-                    if reply.status not in (200, 206, *allow):
-                        raise _fault(reply, url)
+                if target := reply.get_redirect_location():
+                    url = urljoin(url, target)  # Only a relative one keeps the user and password.
+                elif reply.status not in (200, 206, *allow):
+                    raise _fault(reply, url)
+                if not target or (as_far_as_link and not on_hub(url) and "/resolve/" not in url):
                     reply.url = url
                     reply.headers.update(linked)
                     yield reply
                     return
                 linked |= {k: v for k, v in reply.headers.items() if k.lower() == "x-linked-etag"}
-                url = urljoin(url, target)  # Only a relative target keeps the user and password.
             finally:
                 if reply.length_remaining is not None and reply.length_remaining <= 4096:
                     reply.drain_conn()
@@ -214,7 +272,14 @@ def on_hub(url: str) -> bool:
 
 
 def _hub_token() -> str:
-    """From the environment, or from where `hf auth login` keeps it."""
+    """From huggingface_hub, which renews tokens. Without it, from the variable or the file."""
+    if find_spec("huggingface_hub"):
+        from huggingface_hub import get_token
+
+        try:
+            return get_token() or ""
+        except Exception as error:
+            raise CredentialsError(error) from None
     home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
     file = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
     return (os.environ.get("HF_TOKEN") or (file.read_text() if file.is_file() else "")).strip()
@@ -271,13 +336,15 @@ class HubStore(WebStore):
             if shard.version not in (digest(tag, 8), digest(blob, 8)):
                 self.check_once(shard)
 
+    confirm_link = confirm
+
     def stat(self, url: str) -> FileInfo | None:
         kind, name, revision, path = _parse_hub_url(url)
         api = f"{hub_endpoint()}/api/{kind}/{name}/paths-info/{revision}"
         found = self._call("POST", api, {"paths": [path]}) if path else []
         return _hub_info(found[0]) if found else None
 
-    def entries(self, folder: str) -> dict[str, FileInfo | None]:
+    def entries(self, folder: str) -> Entries:
         kind, name, revision, path = _parse_hub_url(folder)
         api = f"{hub_endpoint()}/api/{kind}/{name}/tree/{revision}/{quote(path)}".rstrip("/")
         return {item["path"].rpartition("/")[2]: _hub_info(item) for item in self._call("GET", api)}

@@ -57,13 +57,18 @@ def homes(shards: Sequence[str], offsets: np.ndarray, nodes: Sequence[str]) -> n
     return scores.argmax(axis=1)[repeats]
 
 
+def _has_one_home(storage: Storage, shard: Shard) -> bool:
+    """Each node that opened such a shard would unpack it again, or draw on the Hub's quota."""
+    return shard.compressed or storage.store(shard.url).has_quota(shard.url)
+
+
 def _hashes(texts: Sequence[str]) -> np.ndarray:
     return np.array([xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
 
 
 @dataclass(frozen=True)
 class PeerFetch:
-    """`storage.fetch.fetch` for a read task, by way of the other nodes that `readers` allows."""
+    """`storage.ranges.fetch` for a read task, by way of the other nodes that `readers` allows."""
 
     readers: Readers
 
@@ -77,9 +82,9 @@ class PeerFetch:
         ahead: np.ndarray | None = None,
     ) -> Members:
         # Other members are fetched by themselves, and so once per pass wherever that happens.
-        compressed = np.array([shard.compressed for shard in shards], bool)[which]
+        one_home = np.array([_has_one_home(storage, shard) for shard in shards], bool)[which]
         in_run = ahead[:, 1] > ahead[:, 0] if ahead is not None else False
-        shared = compressed | (in_run & storage.cache().keeps_ranges)
+        shared = one_home | (in_run & storage.cache().keeps_ranges)
         if shared.any():
             shared &= np.array([not storage.is_local(shard.url) for shard in shards])[which]
         if not shared.any() or len(nodes := self._nodes()) < 2:
@@ -90,7 +95,7 @@ class PeerFetch:
             around = None if ahead is None else ahead[places]
             return [shards[n] for n in used], numbers, offsets[places], sizes[places], around
 
-        starts = np.where(compressed, 0, offsets if ahead is None else ahead[:, 0])
+        starts = np.where(one_home, 0, offsets if ahead is None else ahead[:, 0])
         home = homes([shards[n].id for n in which.tolist()], starts, nodes)
         here, pickled = ray.get_runtime_context().get_node_id(), ray.cloudpickle.dumps(storage)
         direct, asked = ~shared, []

@@ -43,6 +43,9 @@ class Imagined:
     def count(self, leaf):
         return self.counts[leaf]
 
+    def shard_counts(self, leaf):
+        return None
+
     def values(self, column, ids):
         self.asked += len(ids)
         return pa.array(COLUMNS[column](ids & ROW_MASK))

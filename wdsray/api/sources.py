@@ -11,6 +11,7 @@ from wdsray.columns.indexed import ShardSource
 from wdsray.columns.key_pattern import KeyPattern
 from wdsray.common import checks
 from wdsray.common.limits import Limits
+from wdsray.index.counts import checked_counts
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.keys import KeyRule
 from wdsray.pipeline.pipeline import Pipeline
@@ -23,6 +24,7 @@ from wdsray.storage.access import Storage
 def read(
     urls: url_rules.Urls,
     *,
+    counts: int | Mapping[str, int] | str | os.PathLike[str] | None = None,
     on_error: OnError = "raise",
     failure_budget: float = 0.8,
     index_dir: str | os.PathLike[str] | None = None,
@@ -48,6 +50,9 @@ def read(
 
     Args:
         urls: A path, folder, glob, brace pattern, "a::b", or a list of them.
+        counts: The samples in each shard, so that a shard is indexed only when its turn comes: one
+            number for all, a dict by file name or URL, or a file. A bare name, such as
+            "sizes.json", "_info.json" or "*_stats.json", is looked for beside the shards.
         on_error: For a bad shard or sample: "raise", "warn", "skip", or a function that is given
             the `DataError`, and raises or returns False to stop.
         failure_budget: Stop if more than this share of recent samples, or of shards, is skipped.
@@ -88,6 +93,7 @@ def read(
         KeyRule(key, channels, select_channels),
         limits or Limits(),
         None if index_dir is None else url_rules.absolute(index_dir)[0],
+        checked_counts(counts, on_disk=filesystem is None),
     )
     providers = () if key_pattern is None else (KeyPattern(key_pattern),)
     policy = Policy(on_error, failure_budget)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
@@ -17,9 +18,10 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.caching import cached_property
 from wdsray.common.field_names import PLACE, FieldName
-from wdsray.errors import DataError, WdsrayError, examples
+from wdsray.errors import DataError, WdsrayError, examples, warn
 from wdsray.index.catalog import Catalog
 from wdsray.index.column_parts import readings
+from wdsray.index.counted import CountedCatalog
 from wdsray.index.indexer import IndexJob
 from wdsray.index.shardset import ShardSet
 from wdsray.plan.step import PlanStep
@@ -30,6 +32,7 @@ from wdsray.reader.resources import Readers
 from wdsray.storage.store import Shard
 from wdsray.workers import jobs as workers
 from wdsray.workers.jobs import Results, Work
+from wdsray.workers.scanning import ShardScanner
 
 S = TypeVar("S", bound=PlanStep)
 
@@ -123,7 +126,7 @@ class IndexedSource:
     """
 
     def __init__(
-        self, branch: Branch, columns: Sequence[str], failures: Failures, local: bool
+        self, branch: Branch, columns: Sequence[str], failures: Failures, local: bool, ahead: bool
     ) -> None:
         self.leaf, self.source = branch.leaf, branch.source
         self._failures, self._local, self._left_out = failures, local, 0
@@ -132,18 +135,20 @@ class IndexedSource:
         self._added = dict.fromkeys(name for one in providers for name in one.names)
         self._aliases = {name: to for one in providers for name, to in one.aliases.items()}
         self._selectable = {*self._added, *self._aliases} - {*self.leaf.recipe.joined}
-        named = [*(name for step in branch.steps for name in step.reads), *columns]
+        named = [name for step in branch.steps for name in step.reads]
         picked = selected.candidates(self.leaf.recipe, self._selectable)
         self._segments = SegmentColumns(
             self.leaf.recipe, branch.steps, [*columns, *picked], self.stored_name
         )
         named += [*picked, *self.leaf.recipe.segment_columns]
         named += [name for one in providers for name in one.needs(self.leaf.recipe)]
+        counted = self.leaf.shards.counts is not None and _can_index_late(branch, named)
+        named += columns
         not_stored = {*PLACE, PARENT, *self._added, *self._aliases}
         spellings = dict.fromkeys([*named, *map(self.leaf.recipe.stored_name, named)])
         self._extracted = [name for name in spellings if name not in not_stored]
 
-        self.catalog = self.open(self.leaf)
+        self.catalog = self._counted(ahead, columns) if counted else self.open(self.leaf)
         self.catalogs, self.fields = [self.catalog], dict(self.catalog.summary.fields)
         self.stored_rows = self.rows = Rows(self.catalog)
         label = partial(pa.scalar, self.source, pa.string())
@@ -174,6 +179,20 @@ class IndexedSource:
         counts = catalog.summary.counts
         lost = min(failures.shards - damaged, counts.count(0))
         failures.judge(leaf.policy, lost, len(counts), "shards")
+        return catalog
+
+    def _counted(self, ahead: bool, columns: Sequence[str]) -> Catalog:
+        """Looking at `columns` indexes all shards, but leaves the plan as a loader has it."""
+        leaf, failures = self.leaf, self._failures
+        catalog = CountedCatalog(
+            leaf.shards,
+            ShardScanner(leaf.shards, leaf.readers, local=self._local, ahead=ahead),
+            partial(failures.report, leaf.policy),
+            partial(failures.judge, leaf.policy, what="shards"),
+            partial(self.open, leaf),
+        )
+        if columns:
+            catalog.summary.fields = catalog.indexed.summary.fields
         return catalog
 
     def _index(self, leaf: ShardSource, build: Work, jobs: Sequence[IndexJob]) -> Results:
@@ -293,15 +312,32 @@ class IndexedSource:
         return found.unreadable(local)
 
 
+def _can_index_late(branch: Branch, columns: Sequence[str]) -> bool:
+    """Whether the pipeline can do with `counts=`. If it cannot, this tells the user why."""
+    leaf, unwindowed = branch.leaf, takewhile(lambda s: not isinstance(s, WindowStep), branch.steps)
+    if columns:
+        reason = f"a step needs the column {columns[0]!r}"
+    elif leaf.providers:
+        reason = "a step or key_pattern= adds columns to the samples"
+    elif leaf.shards.rule.channels:
+        reason = "channels= compares the channels of all shards"
+    elif step := next((step for step in unwindowed if step.draw_seed is not None), None):
+        reason = f"{step.method}() draws from all of them, with no window() before it"
+    else:
+        return True
+    warn(f"Despite counts=, all shards are indexed before the first batch, because {reason}.")
+    return False
+
+
 def open_sources(
-    branches: Sequence[Branch], columns: Sequence[str], failures: Failures, local: bool
+    branches: Sequence[Branch], columns: Sequence[str], failures: Failures, local: bool, ahead: bool
 ) -> list[IndexedSource]:
-    """Index each read, and add its columns.
+    """Index each read, and add its columns. With `ahead`, counted shards are scanned in advance.
 
     What was added after a mix ends the providers of all its reads. So they are applied in rounds
     that count down to the end, and one that compares reads finds them all equally far.
     """
-    sources = [IndexedSource(branch, columns, failures, local) for branch in branches]
+    sources = [IndexedSource(branch, columns, failures, local, ahead) for branch in branches]
     for left in range(max(len(source.leaf.providers) for source in sources), 0, -1):
         for number, source in enumerate(sources):
             if left <= len(providers := source.leaf.providers):

@@ -47,6 +47,10 @@ class IndexedMetadata:
     def count(self, leaf: int) -> int:
         return len(self.leaves[leaf].catalog)
 
+    def shard_counts(self, leaf: int) -> Ints | None:
+        catalog = self.leaves[leaf].catalog
+        return np.diff(catalog.starts) if catalog.counted else None
+
     def values(self, column: str, ids: Ints) -> pa.Array:
         return self.gather(ids, lambda leaf, rows: leaf.values(column, rows))
 

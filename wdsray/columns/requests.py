@@ -18,7 +18,7 @@ from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds
 from wdsray.plan.selection import ROW_BITS, ROW_MASK, Selection
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.request import Attached, ReadRequest
+from wdsray.reader.request import Attached, Lost, ReadRequest
 from wdsray.storage.store import Shard
 
 
@@ -37,8 +37,11 @@ def request_for(
             else leaf.stored(selection.neighbours[places] & ROW_MASK)
         )
         part = _renumbered(
-            leaf.catalog.locate(leaf.stored(rows), neighbours), leaf.catalog.shards, shards
+            leaf.catalog.locate(leaf.stored(rows), neighbours), leaf.catalog.named, shards
         )
+        if leaf.catalog.counted:
+            upcoming = selection.mark("upcoming")[places]
+            leaf.catalog.expect(rows, (upcoming[upcoming > 0] - 1) & ROW_MASK)
         if leaf.rows is not leaf.stored_rows:
             part = _with(part, "key", leaf.values("__key__", rows).cast(part["key"].type))
         parts.append(part)
@@ -48,7 +51,9 @@ def request_for(
     samples = samples.append_column("leaf", arrow.from_numbers(selection.ids >> ROW_BITS))
     samples = samples.append_column("seed", arrow.from_numbers(seeds))
     joined: dict[tuple[int | None, str], pa.Array] = {
-        (None, f"__{name}__"): arrow.from_numbers(mark) for name, mark in selection.marks.items()
+        (None, f"__{name}__"): arrow.from_numbers(mark)
+        for name, mark in selection.marks.items()
+        if name != "upcoming"
     }
     for leaf, _, _ in groups:
         number = metadata.leaves.index(leaf)
@@ -56,7 +61,7 @@ def request_for(
             joined[number, name] = metadata.gather(selection.ids, partial(_joined, leaf, name))
     request = ReadRequest(shards, samples, joined, sizes)
     sides = (s for leaf, _, at in groups for s in _attached(leaf, request, selection, at))
-    return replace(request, attached=tuple(sides))
+    return replace(request, attached=(*sides, *Lost.among(request)))
 
 
 def _with(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:

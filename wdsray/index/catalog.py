@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -13,6 +14,7 @@ import pyarrow as pa
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.errors import DataError, SampleError, WdsrayError, examples, printable, warn
+from wdsray.index.counts import check_count, counts_of
 from wdsray.index.index_files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.grouping import WHOLE_STACKS
@@ -28,7 +30,13 @@ class Catalog:
         distribute: Runs the indexing, where the cache does not have it.
         report: Called with each problem in the index. It raises unless that may be skipped.
         keep_open: Whether index files stay mapped, which trades memory for time.
+
+    Attributes:
+        shards: As they were listed.
+        named: The same, but a counted shard may be only a URL until its turn comes.
     """
+
+    counted = False  # Whether its rows are numbered by `counts=`, and not by the index.
 
     def __init__(
         self,
@@ -38,7 +46,7 @@ class Catalog:
         report: Callable[[DataError], None],
         keep_open: bool,
     ) -> None:
-        self.shards = shardset.storage.list(shardset.urls)
+        self.shards = self.named = shardset.storage.list(shardset.urls)
         self._files = IndexFiles(shardset, self.shards, distribute, keep_open)
         self.summary = self._files.prepare(columns)
         for number in self.summary.compressed:
@@ -50,14 +58,10 @@ class Catalog:
         self._rule = shardset.rule
         self._labels = {label for labels in self.summary.channels.values() for label in labels}
         self._check_channels()
+        self._check_counts(shardset)
         for number, error in chain(self.summary.errors(), self._lacking_channels()):
             report(error.at(shard=self.shards[number].name))
-        for number, zeros in self.summary.doubtful[:1]:
-            warn(
-                f"{self.shards[number].name!r} ends in {zeros:,} zero bytes, which are taken for "
-                "the padding of a large blocking factor (tar -b). If it was made without one, it "
-                f"has lost its end: copy it again. Shards like it: {len(self.summary.doubtful):,}"
-            )
+        warn_of_zeros([(self.shards[n].name, zeros) for n, zeros in self.summary.doubtful])
         if self.summary.ignored and not len(self) and not self.summary.problems:
             raise WdsrayError(
                 f"{self.shards[0].name!r} and the rest hold {self.summary.ignored:,} files but no "
@@ -70,6 +74,17 @@ class Catalog:
         """For each field with channels, their labels in the order that they are stacked."""
         found = self.summary.channels.items()
         return {name: self._rule.selected or sorted(own, key=natural_order) for name, own in found}
+
+    def _check_counts(self, shardset: ShardSet) -> None:
+        if shardset.counts is None:
+            return
+        counts = counts_of(shardset.counts, [shard.url for shard in self.shards], shardset.storage)
+        problems, left_out = defaultdict(list), {number for number, *_ in self.summary.lacking}
+        for number, error in self.summary.errors():
+            problems[number].append(error)
+        for number, (shard, count) in enumerate(zip(self.shards, counts, strict=True)):
+            if number not in left_out:
+                check_count(shard.name, count, self.summary.counts[number], problems[number])
 
     def _check_channels(self) -> None:
         if self.summary.pack_channels and self._rule.channels is None:
@@ -116,7 +131,7 @@ class Catalog:
         """The rows' values of `__key__`, `__url__` or a column that was prepared."""
         if column == "__url__":
             numbers, codes = np.unique(self.shard_of(rows), return_inverse=True)
-            return pa.array([self.shards[n].name for n in numbers], pa.string()).take(codes)
+            return pa.array([self.named[n].name for n in numbers], pa.string()).take(codes)
         if column not in self._loaded and len(rows) * 4 >= len(self):
             filled = np.flatnonzero(self.summary.counts).tolist()
             ready = self._files.ensure(filled, None if column == "__key__" else column)
@@ -165,18 +180,15 @@ class Catalog:
             count = self.summary.counts[number]
             first, last = np.clip(neighbours[places] - self.starts[number], 0, count - 1).T
             index = self._files.rows(number, np.concatenate([local, first, last]))
-            bounds, members = arrow.numbers(index["members"].offsets), index["members"].values
-            offsets, sizes = (arrow.numbers(members.field(name)) for name in ("offset", "size"))
-            final = bounds[last + 1] - 1
-            starts, stops = offsets[bounds[first]], offsets[final] + sizes[final]
-            found = arrow.take(index, local).append_column("start", arrow.from_numbers(starts))
-            return found.append_column("stop", arrow.from_numbers(stops))
+            return with_spans(arrow.take(index, local), *byte_spans(index, first, last))
 
         found = self._gather(rows, None, in_shard, pa.concat_batches)
         if neighbours is None:
-            nowhere = arrow.from_numbers(np.zeros(len(rows), np.int64))
-            found = found.append_column("start", nowhere).append_column("stop", nowhere)
+            found = with_spans(found, *np.zeros((2, len(rows)), np.int64))
         return found.append_column("shard", arrow.from_numbers(self.shard_of(rows)))
+
+    def expect(self, rows: Ints, upcoming: Ints) -> None:
+        """Get ready for what follows `rows`: the shards of `upcoming`, or else the next stored."""
 
     def _gather(
         self,
@@ -193,3 +205,27 @@ class Catalog:
         if len(parts) < 2:
             return joined
         return arrow.take(joined, inverse([places for _, places in groups]))
+
+
+def byte_spans(index: pa.RecordBatch, first: Ints, last: Ints) -> tuple[Ints, Ints]:
+    """Where the bytes from each `first` row to its `last` start and stop."""
+    bounds, members = arrow.numbers(index["members"].offsets), index["members"].values
+    offsets, sizes = (arrow.numbers(members.field(name)) for name in ("offset", "size"))
+    final = bounds[last + 1] - 1
+    return offsets[bounds[first]], offsets[final] + sizes[final]
+
+
+def with_spans(rows: pa.RecordBatch, starts: Ints, stops: Ints) -> pa.RecordBatch:
+    """The rows with the bytes that are worth fetching along with each."""
+    rows = rows.append_column("start", arrow.from_numbers(starts))
+    return rows.append_column("stop", arrow.from_numbers(stops))
+
+
+def warn_of_zeros(doubtful: Sequence[tuple[str, int]]) -> None:
+    """Tell of shards whose closing zeros could be damage. Each comes with their length."""
+    for name, zeros in doubtful[:1]:
+        warn(
+            f"{name!r} ends in {zeros:,} zero bytes, which are taken for the padding of a large "
+            "blocking factor (tar -b). If it was made without one, it has lost its end: copy it "
+            f"again. Shards like it: {len(doubtful):,}"
+        )

@@ -7,11 +7,15 @@ a scan of the tar's headers.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from wdsray.common import arrow
+from wdsray.common.caching import cached_property
 from wdsray.errors import DataError, ShardError
 from wdsray.index import column_parts
 from wdsray.index.folder import IndexFolder
@@ -26,6 +30,7 @@ from wdsray.storage.store import Shard
 from wdsray.storage.urls import PIPE
 
 _EDGE = 16 << 10  # A sidecar holds a hash of this much of each end of its shard.
+_SCANS_AT_A_TIME = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class IndexJob:
 
     shard: Shard
     columns: tuple[str, ...]
+    keep: bool = False  # Whether its samples are about to be read, so that its bytes are cached.
 
 
 def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
@@ -45,7 +51,7 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
             parts = column_parts.extract(index, job.columns, lambda *_: b"", shards.limits)
         else:
             # Columns need a second pass over the shard, so download it into the cache once.
-            whole = bool(job.columns) and not _needs_only_audio_headers(shards, job)
+            whole = job.keep or (bool(job.columns) and not _needs_only_audio_headers(shards, job))
             with shards.storage.reader(shard, whole=whole) as reader:
                 index = index or scan_shard(shards, reader)
                 parts = column_parts.extract(index, job.columns, reader.pread, shards.limits)
@@ -59,6 +65,50 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
     for name, data in files.items():
         folder.publish(name, data, quietly=True)  # The caller warns, once, when it publishes too.
     return files
+
+
+def kept_index(folder: IndexFolder, shard: Shard) -> ShardIndex | None:
+    """The shard's index, if the folder has it undamaged."""
+    with suppress(ValueError):
+        index = ShardIndex.from_buffer(folder.read(folder.index_name(shard)) or b"")
+        index.validate()
+        return index
+    return None
+
+
+def index_once(shards: ShardSet, folder: IndexFolder, shard: Shard) -> ShardIndex | ShardError:
+    """The index of a shard that is about to be read. One process on a node builds it."""
+    with shards.storage.cache().lock(shard.id, "index"):
+        if index := kept_index(folder, shard):
+            return index
+        files, name = build(shards, IndexJob(shard, (), keep=True)), folder.index_name(shard)
+        if isinstance(files, ShardError):
+            return files
+        folder.save(name, files[name])
+        return kept_index(folder, shard) or ShardIndex.from_buffer(files[name])
+
+
+class BackgroundScans:
+    """Runs `index_once` on a few shards at a time. Whoever needs one later meets its errors."""
+
+    def __init__(self) -> None:
+        self._waiting: set[str] = set()
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_SCANS_AT_A_TIME, "wdsray-scan")
+
+    def start(self, shards: ShardSet, upcoming: Sequence[Shard]) -> None:
+        for shard in upcoming:
+            if shard.id not in self._waiting:  # Every rank asks for the same ones.
+                self._waiting.add(shard.id)
+                self._threads.submit(self._scan, shards, shard)
+
+    def _scan(self, shards: ShardSet, shard: Shard) -> None:
+        try:
+            index_once(shards, IndexFolder(shards), shard)
+        finally:
+            self._waiting.discard(shard.id)
 
 
 def _needs_only_audio_headers(shards: ShardSet, job: IndexJob) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from wdsray.common.limits import Limits
+from wdsray.index.counts import Counts
 from wdsray.index.tar.keys import KeyRule
 from wdsray.storage.access import Storage
 
@@ -18,3 +19,4 @@ class ShardSet:
     rule: KeyRule
     limits: Limits
     index_dir: str | None = field(repr=False)
+    counts: Counts | None = field(default=None, repr=False)

@@ -61,7 +61,7 @@ class Planner:
         self.pipeline, self.lock = pipeline, threading.RLock()
         self.failures = failures or Failures()
         branches = pipeline.branches()
-        leaves = open_sources(branches, columns, self.failures, local)
+        leaves = open_sources(branches, columns, self.failures, local, ahead=threaded)
         missing_columns.check_all(branches, leaves, columns)
         self.metadata = IndexedMetadata(leaves, threaded)
         self.policies = [leaf.leaf.policy for leaf in leaves]
@@ -76,9 +76,9 @@ class Planner:
 
     @property
     def shards(self) -> list[Shard]:
-        """All that it reads, attached ones included."""
+        """All that it reads, attached ones included. A counted one may be only a URL."""
         catalogs = (catalog for leaf in self.metadata.leaves for catalog in leaf.catalogs)
-        return [shard for catalog in catalogs for shard in catalog.shards]
+        return [shard for catalog in catalogs for shard in catalog.named]
 
     @cached_property
     def is_remote(self) -> bool:
@@ -115,7 +115,7 @@ class Planner:
         leaves = self.metadata.leaves
         _check_segments(leaves)
         expected = [_outputs(leaf) for leaf in leaves]
-        if not any(expected):
+        if not any(expected) and not any(leaf.catalog.counted for leaf in leaves):
             _require_named_fields([leaf for leaf in leaves if len(leaf.catalog)])
         # Leaves that one batch step serves can share a batch, so each expects the others' fields.
         batchers = [next(iter(b.find(BatchStep)), None) for b in self.pipeline.branches()]
@@ -144,7 +144,7 @@ def _check_segments(leaves: Sequence[IndexedSource]) -> None:
 
 
 def _outputs(leaf: IndexedSource) -> list[str]:
-    if not len(leaf.catalog):
+    if not len(leaf.catalog) or leaf.catalog.counted:  # No batch may depend on what is indexed.
         return []
     try:
         return leaf.recipe.outputs(leaf.fields)

@@ -40,6 +40,9 @@ class Metadata(Protocol):
     def count(self, leaf: int) -> int:
         """The number of samples in a leaf."""
 
+    def shard_counts(self, leaf: int) -> Ints | None:
+        """The samples in each of a leaf's shards, if they are indexed only as they are needed."""
+
     def values(self, column: str, ids: Ints) -> pa.Array:
         """A column's value for each id, null where there is none."""
 

@@ -2,6 +2,7 @@
 
 `window(8192)` splits the data into 256 equal parts, the strata, and takes a run of 32 consecutive
 samples from each. So each window is a miniature of the whole, however the shards are sorted.
+Shards that are indexed only as they are needed take turns instead: see `shard_turns`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from wdsray.common.arrays import Ints, ranges
 from wdsray.common.rng import derive, generator
 from wdsray.plan.order import DerivedOrder, Order, Unchanged
 from wdsray.plan.selection import Selection, gather
+from wdsray.plan.shard_turns import ShardTurns
 from wdsray.plan.step import PlanStep, draw_seed
 
 RUN = 32
@@ -90,15 +92,24 @@ class Spread(DerivedOrder):
         self._strata = lru_cache(2)(self._stratify)
         self._window = lru_cache(8)(self._cut)
 
-    def _stratify(self, epoch: int) -> Strata:
+    def _stratify(self, epoch: int) -> Strata | ShardTurns:
+        counts, total = self.metadata.shard_counts(self.leaves.start), self.length(epoch)
+        if counts is not None and 0 < total <= counts.sum():
+            counts = np.diff(np.minimum(np.cumsum(counts), total), prepend=0)  # After take(n).
+            return ShardTurns(counts, self._size, self._run, derive(self.entropy, epoch))
         rng = generator(self.entropy, epoch) if self._drawn or epoch else None
-        return Strata(self.length(epoch), self._size, self._run, rng)
+        return Strata(total, self._size, self._run, rng)
 
     def _cut(self, epoch: int, window: int) -> Selection:
         strata = self._strata(epoch)
         starts, lengths = strata.runs(window)
         ids = self.parent.at(epoch, ranges(starts, lengths) % strata.total).ids
-        return Selection(ids, neighbours_of(ids, np.repeat(np.arange(len(lengths)), lengths)))
+        neighbours = neighbours_of(ids, np.repeat(np.arange(len(lengths)), lengths))
+        if isinstance(strata, Strata):
+            return Selection(ids, neighbours)
+        # The samples share out the hint, so that it passes through later steps to every rank.
+        upcoming = self.parent.at(epoch, np.append(starts[0], strata.upcoming(window))).ids
+        return Selection(ids, neighbours, marks={"upcoming": np.resize(upcoming + 1, len(ids))})
 
     def at(self, epoch: int, positions: Ints) -> Selection:
         windows, offsets = np.divmod(positions, self._size)

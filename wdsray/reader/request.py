@@ -14,6 +14,7 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints
 from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
+from wdsray.reader.steps import Filtered
 from wdsray.storage.access import Storage
 from wdsray.storage.store import Shard
 
@@ -102,7 +103,9 @@ class Attached:
     def part(self, first: int, last: int) -> Attached:
         """What belongs to the samples from row `first` up to `last`."""
         start, stop = np.searchsorted(self.rows, [first, last]).tolist()
-        return Attached(self.storage, self.rows[start:stop] - first, self.request.part(start, stop))
+        return replace(
+            self, rows=self.rows[start:stop] - first, request=self.request.part(start, stop)
+        )
 
     def merge(self, fetched: list[Any], into: list[Any]) -> None:
         """Add the fetched fields to their samples, which keep their own key and URL."""
@@ -111,3 +114,24 @@ class Attached:
                 into[row] = fields
             elif not isinstance(into[row], ShardError):
                 into[row] = into[row] | fields | {"__url__": into[row]["__url__"]}
+
+
+class _Reported(ShardError, Filtered):
+    """Drops a sample without an error, since its shard's problems have been reported."""
+
+
+class Lost(Attached):
+    """The samples that a count has promised, but that are withheld or hidden by damage."""
+
+    @classmethod
+    def among(cls, request: ReadRequest) -> list[Lost]:
+        """One for the request's samples that have no members, if there are any."""
+        rows = np.flatnonzero(np.diff(arrow.numbers(request.samples["members"].offsets)) == 0)
+        if not len(rows):
+            return []
+        samples = arrow.take(request.samples, rows)
+        return [cls(Storage(), rows, ReadRequest(request.shards, samples, {}, np.ones_like(rows)))]
+
+    def merge(self, fetched: list[Any], into: list[Any]) -> None:
+        for row in self.rows.tolist():
+            into[row] = _Reported("is withheld, or hidden by damage")

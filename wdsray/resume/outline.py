@@ -13,6 +13,7 @@ from wdsray.columns.indexed import IndexedSource
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints
 from wdsray.common.field_names import PLACE
+from wdsray.index.counted import COUNTED
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.mix import MixStep
 from wdsray.plan.order import ENDLESS, UNMIXED, CannotAdapt, DerivedOrder, Order, positions_of
@@ -35,6 +36,11 @@ class ShardOutline(NamedTuple):
     digest: str
     kept: int
     check: int
+
+    @property
+    def counted(self) -> bool:
+        """Whether it is known by its name and count, because it was not indexed beforehand."""
+        return self.digest.startswith(COUNTED)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ class PassState:
 
     def remaining(self, name: str, shards: list[ShardOutline]) -> Remaining:
         """What remains of these shards. All of a new one does, unless the pass is finished."""
+        kinds = {shard.counted for shard in (*shards[:1], *(s for s, _ in self.shards.values()))}
+        if len(kinds) > 1 and not (self.finished or self.untouched):
+            raise CannotAdapt(
+                f"source {name!r} is in the middle of a pass, and its shards cannot be matched: "
+                "one run knows them by counts=, and the other by their index",
+                "until the pass is through, leave counts= and the steps that need an index alone",
+            )
         starts = _starts(shards)
         whole = Remaining(np.full(starts[-1], not self.finished, np.int32))
         for shard, start in zip(shards, starts, strict=False) if not self.finished else ():

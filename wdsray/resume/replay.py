@@ -127,6 +127,7 @@ class _PastRead:
         self._name, self._now, shards = name, now, read.shards
         self._shards, self._unchecked = shards, dict(read.checksums)
         self.starts = np.cumsum([0, *(shard.kept for shard in shards)])
+        self.counted = any(shard.counted for shard in shards)
         places, rows = (now.first_places, now.row_spans) if now else ({}, {})
         self._first_places = np.array([places.get(shard, -1) for shard in shards], np.int64)
         self.complete = bool((self._first_places >= 0).all())
@@ -203,6 +204,10 @@ class _PastMetadata:
 
     def count(self, leaf: int) -> int:
         return int(self._reads[leaf].starts[-1])
+
+    def shard_counts(self, leaf: int) -> Ints | None:
+        read = self._reads[leaf]
+        return np.diff(read.starts) if read.counted else None
 
     def values(self, column: str, ids: Ints) -> pa.Array:
         return self._metadata.values(column, self._ids_now(ids, [column]))

@@ -102,7 +102,7 @@ def _pins(planner: Planner, steps: list[SavedStep]) -> dict[str, Any]:
         del shown[0]
     return {
         "shards": {
-            "count": sum(len(catalog.shards) for catalog in catalogs),
+            "count": sum(len(catalog.named) for catalog in catalogs),
             "samples": sum(map(len, catalogs)),
             "digest": digest("".join(catalog.summary.digest for catalog in catalogs), 8),
         },

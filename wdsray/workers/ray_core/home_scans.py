@@ -1,0 +1,107 @@
+"""Scans each counted shard once per cluster: on its home node, whose cache then serves readers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from wdsray.common.arrays import by_label
+from wdsray.errors import ShardError, WdsrayError
+from wdsray.index.folder import IndexFolder
+from wdsray.index.indexer import BackgroundScans, index_once
+from wdsray.index.shard_index import ShardIndex
+from wdsray.index.shardset import ShardSet
+from wdsray.reader.resources import Readers
+from wdsray.storage import copies
+from wdsray.storage.store import Shard
+from wdsray.workers.ray_core.peers import PeerFetch, homes
+
+
+@ray.remote(num_cpus=0, max_concurrency=256)
+class _Node:
+    """One for each node and job. It keeps nothing that its node's cache does not have."""
+
+    def __init__(self) -> None:
+        self._background = BackgroundScans()
+
+    def index(self, shardset: ShardSet, shard: Shard) -> bytes | WdsrayError:
+        try:
+            found = index_once(shardset, IndexFolder(shardset), shard)
+        except WdsrayError as error:
+            return error  # As a value, it reaches the user without Ray's frames around it.
+        return found.to_bytes() if isinstance(found, ShardIndex) else found
+
+    def start(self, shardset: ShardSet, shards: list[Shard]) -> None:
+        self._background.start(shardset, shards)
+
+    def held(self, shardset: ShardSet, shards: list[Shard]) -> list[bool]:
+        files = [copies.find(shardset.storage.cache(), shard) for shard in shards]
+        for file in filter(None, files):
+            file.close()
+        return [file is not None for file in files]
+
+
+class HomeScans:
+    """Asks the home node of each shard. Where that is lost, the caller does without it."""
+
+    def __init__(self, shardset: ShardSet, readers: Readers) -> None:
+        self._shardset, self._nodes = shardset, PeerFetch(readers)._nodes
+        self._actors: dict[str, Any] = {}
+
+    def has_other_nodes(self) -> bool:
+        return any(node != ray.get_runtime_context().get_node_id() for node in self._nodes())
+
+    def index(self, shard: Shard) -> bytes | ShardError | None:
+        """The index file, why the shard cannot be read, or None if its home did not answer."""
+        for node, _ in self._by_home([shard]):
+            found = self._result(node, self._call(node, "index", shard))
+            if isinstance(found, WdsrayError) and not isinstance(found, ShardError):
+                raise found
+            return found
+        return None
+
+    def start(self, shards: Sequence[Shard]) -> None:
+        for node, places in self._by_home(shards):
+            self._call(node, "start", [shards[place] for place in places])
+
+    def held(self, shards: Sequence[Shard]) -> list[bool]:
+        held = np.zeros(len(shards), bool)
+        if all(self._shardset.storage.is_local(shard.url) for shard in shards):
+            return held.tolist()
+        calls = [
+            (node, places, self._call(node, "held", [shards[place] for place in places]))
+            for node, places in self._by_home(shards)
+        ]
+        for node, places, call in calls:
+            held[places] = self._result(node, call) or False
+        return held.tolist()
+
+    def _by_home(self, shards: Sequence[Shard]) -> list[tuple[str, list[int]]]:
+        """Each node that is the home of some shards' first bytes, with their places."""
+        if not (nodes := self._nodes()):
+            return []
+        numbers = homes([shard.id for shard in shards], np.zeros(len(shards), np.int64), nodes)
+        return [(nodes[n], np.arange(len(shards))[at].tolist()) for n, at in by_label(numbers)]
+
+    def _call(self, node: str, method: str, argument: Any) -> Future[Any]:
+        if node not in self._actors:
+            self._actors[node] = _Node.options(  # type: ignore[attr-defined]
+                name=f"scans-{ray.get_runtime_context().get_job_id()}-{node}",
+                namespace="wdsray",
+                get_if_exists=True,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            ).remote()
+        return getattr(self._actors[node], method).remote(self._shardset, argument).future()
+
+    def _result(self, node: str, call: Future[Any]) -> Any:
+        with suppress(RayError):
+            return call.result()
+        self._actors.pop(node, None)  # It may only have ended with the rank that started it.
+        return None

@@ -12,12 +12,13 @@ from wdsray.columns.chunk import Chunk, Slice
 from wdsray.columns.indexed import Branch, ColumnProvider, ShardSource
 from wdsray.columns.join import Duplicates, Join, JoinStep
 from wdsray.columns.read_rows import PARENT
+from wdsray.columns.tile import CutTile, TileStep
 from wdsray.common import checks
 from wdsray.common.field_names import PLACE
 from wdsray.errors import examples
 from wdsray.plan.groups import Missing
 from wdsray.plan.step import PlanStep
-from wdsray.reader.steps import AddColumns, Select, ToTuple
+from wdsray.reader.steps import AddColumns, Map, Select, ToTuple
 
 
 class ColumnMethods(Chain):
@@ -75,7 +76,13 @@ class ColumnMethods(Chain):
         self._refuse_known("join", join.names, "choose with columns=")
         return self._add(lambda _: join, JoinStep(join, missing), AddColumns(join.names))
 
-    def attach(self, other: Chain, *, missing: Missing = "error") -> Self:
+    def attach(
+        self,
+        other: Chain,
+        *,
+        on: str | Sequence[str] | Mapping[str, str] | None = None,
+        missing: Missing = "error",
+    ) -> Self:
         """Add the fields of other shards by key, however those are sharded or ordered.
 
         Example:
@@ -84,6 +91,9 @@ class ColumnMethods(Chain):
 
         Args:
             other: What `read` gave, as it is or after `select`.
+            on: Columns to match by in place of the key, so that many samples share one of `other`,
+                such as a plate's illumination image. It is decoded once for a batch. Give a column
+                that holds its keys; or columns that both have; or a dict from ours to its.
             missing: For samples that it lacks: "error", "drop" them, or "keep" them as they are.
 
         Returns:
@@ -101,7 +111,7 @@ class ColumnMethods(Chain):
                 "attach(): give shards as read() gives them, or after select(). Other steps go "
                 "after attach(), where they see the fields of both"
             )
-        attach = Attach(side)
+        attach = Attach(side, None if on is None else _pairs([on] if isinstance(on, str) else on))
         return self._add(lambda _: attach, AttachStep(attach, missing))
 
     def chunk(
@@ -135,6 +145,42 @@ class ColumnMethods(Chain):
         self._refuse_known("chunk", chunk.names, "call chunk() only once")
         named = () if fields is None else checks.names("fields", fields)
         return self._add(lambda _: chunk, chunk, Slice((), column, named))
+
+    def tile(self, field: str, size: int | tuple[int, int], overlap: int = 0) -> Self:
+        """Make a sample of each square of a large image, with the keys KEY#0, KEY#1 and so on.
+
+        `decode` cuts the tile from the image, and from the sample's other images and arrays of
+        that size, before any transform. Tiles run row by row, and are 0 beyond the edge. Those of
+        one image in one batch share one fetch and one decode. The columns "tile.left" and
+        "tile.top" say where each lies, and "__parent__" is its image's key.
+
+        Example:
+            >>> tiles = samples.tile("png", 4).decode().batch_by("__parent__", groups=2)
+
+        Args:
+            field: The image, whose header gives the number of tiles.
+            size: A tile's side, or its (height, width).
+            overlap: How many pixels each tile shares with its neighbours.
+
+        Returns:
+            New `Samples`.
+        """
+        [field], overlap = checks.names("field", [field]), checks.whole("overlap", overlap, 0)
+        sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+        height, width = (checks.whole("size", side) for side in sides)
+        if overlap >= min(height, width):
+            raise ValueError(f"overlap={overlap!r}: give less than the size, {size!r}")
+        for recipe in (branch.leaf.recipe for branch in self._pipeline.branches()):
+            if any(isinstance(step, Map) for step in recipe.steps) or any(
+                decoder.transforms for decoder in recipe.decoders
+            ):
+                raise ValueError(
+                    "tile() cuts stored images: put it before map(), filter() and transforms, "
+                    "which then work on each tile. To tile what they make, write() that first"
+                )
+        tile = TileStep(field, (height, width), overlap)
+        self._refuse_known("tile", tile.names, "call tile() only once")
+        return self._add(lambda _: tile, tile, CutTile((), field))
 
     def _refuse_known(self, method: str, names: Collection[str], fix: str) -> None:
         providers = (one for b in self._pipeline.branches() for one in b.leaf.providers)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from wdsray.api.chain import Chain
 from wdsray.columns.indexed import ShardSource
 from wdsray.common import checks
-from wdsray.common.field_names import FieldName
+from wdsray.common.field_names import FieldName, counted
 from wdsray.media.audio_video.decode_options import Audio, Video
 from wdsray.media.decoder import Decoder, ImageOption
 from wdsray.reader import steps as content
@@ -54,21 +54,26 @@ class ContentMethods(Chain):
 
         return type(self)(self._pipeline.with_content(step))
 
-    def select(self, *fields: str) -> Self:
+    def select(self, *fields: str, **named: str) -> Self:
         """Keep these fields, with None where a sample lacks one. The others are not fetched.
 
         A decoded field keeps what came with it, such as `<field>.rate` or `<field>.box`.
 
         Example:
             >>> pairs = samples.select("jpg;png", "cls")
+            >>> conversations = samples.select("json", images="*.jpg;*.png")
 
         Args:
             *fields: Their names. "jpg;png" takes whichever a sample has, under the first name.
+            **named: Fields to keep under new names, as in `rename`.
 
         Returns:
             New `Samples`.
         """
-        return self._content(content.Select(_wanted(fields)))
+        _wanted([*fields, *named.values()])
+        patterns = {name: name for name in fields if _is_list(name)}
+        renamed = self.rename(**patterns, **named) if patterns or named else self
+        return renamed._content(content.Select(_wanted([*fields, *named])))
 
     def rename(self, **fields: str) -> Self:
         """Give fields new names. They still decode by the type that they were stored as.
@@ -77,13 +82,18 @@ class ContentMethods(Chain):
             >>> named = samples.rename(image="jpg;png", label="cls")
 
         Args:
-            **fields: Each new name, and the field that gets it. Two fields may swap names.
+            **fields: Each new name, and the field that gets it. Two fields may swap names. A
+                pattern such as "*.jpg" gives the matching fields as one list, in natural order
+                (2 before 10), which is empty if there are none.
 
         Returns:
             New `Samples`.
         """
         wanted = dict(zip(fields, _wanted(list(fields.values())), strict=True))
-        return self._content(content.Rename(wanted))
+        lists = {new: was for new, was in wanted.items() if _is_list(was.text)}
+        single = {new: was for new, was in wanted.items() if new not in lists}
+        renamed = self._content(content.Rename(single)) if single else self
+        return renamed._content(content.Gather(lists)) if lists else renamed
 
     def to_tuple(self, *fields: str) -> Self:
         """Turn each sample into a tuple of these fields. The others are not fetched.
@@ -139,3 +149,7 @@ class ContentMethods(Chain):
 
 def _wanted(fields: Sequence[str]) -> tuple[FieldName, ...]:
     return tuple(map(FieldName, checks.names("fields", fields)))
+
+
+def _is_list(name: str) -> bool:
+    return FieldName(name).is_pattern and not counted(name)

@@ -84,6 +84,7 @@ class Chunk(ColumnProvider, FilterStep):
             _WHOLE: Column(lambda rows: pa.array(lengths[pieces.owners[rows]])),
         }
         pieces.hidden += hidden
+        pieces.cut_by = self.method
         pieces.columns |= hidden | {
             "chunk.start": hidden[CHUNK_START],
             "chunk.stop": hidden[CHUNK_STOP],

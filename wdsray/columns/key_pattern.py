@@ -51,11 +51,14 @@ class KeyPattern(ColumnProvider):
         return tuple(re.compile(self.pattern).groupindex)
 
     def apply(self, source: IndexedSource) -> str:
-        keys = source.rows.column("__key__")
-        for number, name in enumerate(self.names):
-            source.rows.columns[name] = Column(partial(self._group, keys, number))
-        self._require_match(source.rows)
+        self.add_to(source.rows)
         return self.pattern
+
+    def add_to(self, rows: Rows) -> None:
+        keys = rows.column("__key__")
+        for number, name in enumerate(self.names):
+            rows.columns[name] = Column(partial(self._group, keys, number))
+        self._require_match(rows)
 
     def _require_match(self, rows: Rows) -> None:
         """The first key usually settles it."""

@@ -134,6 +134,7 @@ class PieceRows(Rows):
         owners: For each piece, its row in `parent`.
         numbers: Its place among that row's pieces.
         labels: What follows the "#" in some pieces' keys. By default, their numbers.
+        cut_by: The step whose size and overlap decide what those numbers mean, if any.
     """
 
     def __init__(self, parent: Rows, counts: Ints, name: str) -> None:
@@ -144,6 +145,7 @@ class PieceRows(Rows):
         self.sides = [replace(side, places=side.places[self.owners]) for side in parent.sides]
         self.hidden, self.by_position = list(parent.hidden), parent.by_position
         self.labels: Callable[[Ints], pa.Array] = lambda rows: pa.array(self.numbers[rows])
+        self.cut_by: str | None = None
         self._starts = np.append(0, np.cumsum(counts))
         first, count = piece_columns(name)
         parent.columns[first] = Column(lambda rows: pa.array(self.first + self._starts[rows]))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wdsray.common.field_names import FieldName
+from wdsray.common.field_names import FieldName, counted
 from wdsray.media.metadata import is_column
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.steps import (
@@ -46,6 +46,8 @@ def _named(step: ContentStep) -> list[FieldName]:
 
 def _is_path(name: str) -> bool:
     """Whether it reads as a path into a field, or a fact of one."""
+    if counted(name):
+        return True
     parts = name.split(".")
     readings = ((".".join(parts[:end]).lower(), tuple(parts[end:])) for end in range(1, len(parts)))
     return parts[-1] != "gz" and any(p == ("nbytes",) or is_column(f, p) for f, p in readings)

@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from wdsray.common import arrow
 from wdsray.common.arrays import Ints, Mask, by_label, inverse
+from wdsray.common.field_names import natural_order
 from wdsray.errors import DataError, SampleError, WdsrayError, examples, printable, warn
 from wdsray.index.counts import check_count, counts_of
 from wdsray.index.index_files import Distribute, IndexFiles
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.grouping import WHOLE_STACKS
-from wdsray.index.tar.keys import natural_order
 
 
 class Catalog:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 from zlib import crc32
 
 import pyarrow as pa
 
 from wdsray.common import arrow
+from wdsray.common.field_names import counted
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError, wrap_error
 from wdsray.index.shard_index import ShardIndex
@@ -22,7 +24,7 @@ FORMAT = 3
 _MAGIC = b"WDSC"  # It ends the file, after a CRC-32 of the Arrow file before that.
 _TRAILER = 8
 LONG_MEMBER = 4 << 20  # Of a longer recording, only the parts that hold its facts are read.
-_SIZE = ("nbytes",)
+_SIZE, _COUNT = ("nbytes",), ("count",)
 
 Reading = tuple[str, tuple[str, ...]]  # A field, and a path into its value.
 
@@ -74,6 +76,8 @@ def _trailer(content: bytes | pa.Buffer) -> bytes:
 
 def readings(column: str, fields: Collection[str]) -> list[Reading]:
     """The ways to read a column's name as one of `fields` and a path into it, best first."""
+    if pattern := counted(column):
+        return [(field, _COUNT) for field in fields if pattern.matches(field)]
     found = []
     for alternative in column.split(";"):
         parts = alternative.strip().split(".")
@@ -85,7 +89,8 @@ def readings(column: str, fields: Collection[str]) -> list[Reading]:
 
 def needs_payloads(columns: Sequence[str], fields: Collection[str]) -> bool:
     """Whether the index alone cannot give the columns."""
-    return any(path != _SIZE for column in columns for _, path in readings(column, fields))
+    stored = (column for column in columns if not counted(column))
+    return any(path != _SIZE for column in stored for _, path in readings(column, fields))
 
 
 def extract(
@@ -105,6 +110,10 @@ def extract(
 
     wanted = []
     for number, column in enumerate(columns):
+        if counted(column):
+            names = {field for field, _ in readings(column, index.fields)}
+            found[number] = [len(names.intersection(fields[a:b])) for a, b in pairwise(bounds)]
+            continue
         for rank, alternative in enumerate(column.split(";")):
             options = readings(alternative, index.fields)
             for row in range(len(lists)):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from wdsray.common import checks
 from wdsray.common.caching import cached_property
-from wdsray.common.field_names import FieldName
+from wdsray.common.field_names import FieldName, list_name
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples, wrap_error
 from wdsray.media import array_files, values
@@ -25,7 +26,7 @@ from wdsray.media.crops.alignment import Cropped, align
 from wdsray.media.crops.cropper import Boxed, Cropper
 from wdsray.media.crops.normalize import Layout, layout_by_name
 from wdsray.media.crops.render import ImageField, size_of, stored_values
-from wdsray.media.crops.transforms import Transform
+from wdsray.media.crops.transforms import Crop, Transform
 from wdsray.media.imaging import images, labels
 
 FieldDecoder = Callable[..., Any]  # Takes the bytes, the seed and, optionally, the joined values.
@@ -78,6 +79,7 @@ class Decoder:
         self.named = {FieldName(name): option for name, option in per_field.items()}
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
         self._croppers: dict[tuple[str, Any], Cropper | None] = {}
+        self._sized: dict[tuple[int, int], Decoder] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle or a digest holds only the arguments, and not the decoders chosen so far.
@@ -94,6 +96,26 @@ class Decoder:
     def columns(self) -> list[str]:
         """The columns that say where each segment lies."""
         return [*self.audio.columns, *(self.video.columns if self.video else ())]
+
+    @cached_property
+    def centres(self) -> list[str]:
+        """The columns that say where each crop lies."""
+        crops = (view for view in self.transforms if isinstance(view, Crop))
+        return list(dict.fromkeys(name for crop in crops for name in crop.center or ()))
+
+    @cached_property
+    def lacks_size(self) -> bool:
+        """Whether a transform is to take its batch's size."""
+        crops = [*self.transforms, self.video and self.video.image]
+        return any(crop and crop.size is None for crop in crops)
+
+    def sized(self, shape: tuple[int, int]) -> Decoder:
+        """The decoder for batches of this height and width."""
+        if shape not in self._sized:
+            image, *options, video, upright = self.__reduce__()[1]
+            video = video and replace(video, image=_sized(video.image, shape))
+            self._sized[shape] = Decoder(_sized(image, shape), *options, video, upright)  # type: ignore[call-arg]
+        return self._sized[shape]
 
     @property
     def segment_values(self) -> set[str]:
@@ -164,6 +186,22 @@ class Decoder:
             )
             return self._croppers.setdefault((field, name), found)
 
+    def has_codec(self, field: str) -> bool:
+        """Whether a function of the user's decodes the field."""
+        return any(map(self._custom, (field.lower(), field.lower().removesuffix(".gz"))))
+
+    def gives_array(self, field: str, name: Any, *, custom: bool = False) -> bool:
+        """Whether the field is decoded to a whole image or array.
+
+        With `custom`, Pillow's images count too, and whatever the user's codecs make.
+        """
+        if self.has_codec(field):
+            return custom
+        option = self.image_option(field, name)
+        return values.kind_of(field) == "npy" or (
+            option is not None and (custom or option != "pil")
+        )
+
     def crop_together(
         self,
         files: Mapping[Any, tuple[str, bytes | list[bytes]]],
@@ -223,14 +261,14 @@ class Decoder:
         decoded = [decode(part, seed, joined) for part in parts]
         if isinstance(decoded[0], Waveform):
             _check_alike("rate", [one.rate for one in decoded])
-            together = Waveform(_stack([one.samples for one in decoded]), decoded[0].rate)
+            together = Waveform(stack_channels([one.samples for one in decoded]), decoded[0].rate)
             return audio.converted(together, self.audio, self.limits)
         if isinstance(first := decoded[0], Clip):
             if isinstance(first.pixels, Boxed):
-                stacked = _stack([one.pixels.pixels for one in decoded])
+                stacked = stack_channels([one.pixels.pixels for one in decoded])
                 return first._replace(pixels=Boxed(stacked, first.pixels.box))
-            return first._replace(pixels=_stack([one.pixels for one in decoded]))
-        stacked = _stack([np.asarray(one) for one in decoded])
+            return first._replace(pixels=stack_channels([one.pixels for one in decoded]))
+        stacked = stack_channels([np.asarray(one) for one in decoded])
         return _tensor(stacked, 0) if is_tensor else stacked
 
     def image_option(self, field: str, name: Any) -> Any:
@@ -238,9 +276,9 @@ class Decoder:
         is_image = values.kind_of(field) == "image"
         if not isinstance(self.image, dict):
             return self.image if is_image else None
-        for form in (name, field, field.lower().removesuffix(".gz")):
+        for form in (list_name(name), field, field.lower().removesuffix(".gz")):
             for wanted, option in self.named.items():
-                if form in wanted.spellings:
+                if wanted.matches(form):
                     return option
         return "native" if is_image else None
 
@@ -321,7 +359,7 @@ class Decoder:
 def _label(field: str, name: Any) -> str:
     """The stored name of a field, or its new one if only that says that it is a mask."""
     is_telling = isinstance(name, str) and labels.has_mask_name(name)
-    return name if is_telling and not labels.has_mask_name(field) else field
+    return list_name(name) if is_telling and not labels.has_mask_name(field) else field
 
 
 @contextmanager
@@ -335,7 +373,7 @@ def _naming(field: str) -> Iterator[None]:
 def _crop_channels(cropper: Cropper, parts: list[bytes], seed: int) -> Any:
     _check_alike("width and height", [size_of(part, cropper.field.upright) for part in parts])
     views = zip(*(cropper.arrays(part, seed, grey=True) for part in parts), strict=True)
-    return cropper.value(list(map(_stack, views)), parts[0], seed)
+    return cropper.value(list(map(stack_channels, views)), parts[0], seed)
 
 
 def _tensor(pixels: np.ndarray, row_axis: int) -> Any:
@@ -348,6 +386,14 @@ def _tensor(pixels: np.ndarray, row_axis: int) -> Any:
 
 def _kind(name: str) -> str | None:
     return values.KINDS.get(name.rpartition(".")[2])
+
+
+def _sized(option: Any, shape: tuple[int, int]) -> Any:
+    if isinstance(option, dict):
+        return {name: _sized(one, shape) for name, one in option.items()}
+    if isinstance(option, tuple):
+        return tuple(view.sized(shape) for view in option)
+    return option.sized(shape) if isinstance(option, Transform) else option
 
 
 def _checked_images(image: Any) -> Any:
@@ -385,7 +431,7 @@ def _checked_codecs(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
     return checked
 
 
-def _stack(channels: Sequence[np.ndarray]) -> np.ndarray:
+def stack_channels(channels: Sequence[np.ndarray]) -> np.ndarray:
     _check_alike("shape and type", [(one.shape, one.dtype.name) for one in channels])
     return np.stack(channels, axis=-1)
 

@@ -15,7 +15,7 @@ _FACTS = {
     "image": ("width", "height", "channels"),
     "audio": ("duration", "frames", "channels", "rate"),
     "video": (*video.Header._fields, "channels", "rate"),
-    "npy": ("length",),
+    "npy": ("length", "height", "width"),
 }
 _ABSENT = object()
 
@@ -67,7 +67,7 @@ def _header(kind: str, data: bytes) -> tuple[Any, ...]:
     shape = array_files.npy_header(data)[0]
     if not shape:
         raise SampleError("the array is a single number, with no length", "save it with an axis")
-    return shape
+    return shape[0], *(shape[:2] if len(shape) > 1 else (None, None))
 
 
 def _video_fact(fact: str, data: bytes, limits: Limits) -> Any:

@@ -137,7 +137,7 @@ def _check_segments(leaves: Sequence[IndexedSource]) -> None:
     }
     if unknown := [name for name in named if not any(leaf.knows(name) for leaf in leaves)]:
         raise WdsrayError(
-            f"decode() takes segments from {examples(unknown)}, but there is no such column.\n"
+            f"decode() cuts at {examples(unknown)}, but there is no such column.\n"
             "Fix: join() a table that has it, with duplicates='expand' for several in a file, or "
             "name a path such as 'json.start'"
         )

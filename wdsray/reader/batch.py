@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from wdsray.common import arrow, seeds
 from wdsray.common.caching import cached_property
 from wdsray.common.generators import seed_all
 from wdsray.errors import DataError, ShardError, wrap_error
+from wdsray.media import sharing
 from wdsray.reader import columnwise
 from wdsray.reader.collate import Columns, collate, columns_of
 from wdsray.reader.fetch import Fetched
@@ -88,6 +89,11 @@ class BatchMaker:
                 self._joined[leaf][name] = arrow.to_python(column)
 
     @cached_property
+    def _shared(self) -> sharing.SharedFiles | None:
+        stored = self._stored
+        return sharing.SharedFiles(chain.from_iterable(stored.files)) if stored.repeats else None
+
+    @cached_property
     def _samples(self) -> list[Any]:
         samples, sources = self._stored.samples, self._sources
         if any(sources[leaf].source is not None for leaf in self._joined):
@@ -110,12 +116,16 @@ class BatchMaker:
         self._monitor.enter(batch)
         with result.timing("decode()"):
             columns = self._columnwise(rows, *planned)
-            pixels = {} if columns else self._fused(rows, planned, stacks)
         samples: Columns | list[Any]
         if columns and not isinstance(source.recipe.collate, PackedCollate):
             samples, result.keys = columns, self._keys[rows.start : rows.stop]
+        elif columns:
+            samples = self._each(batch, rows, columns.samples(), {}, result)
         else:
-            samples = self._each(batch, rows, columns and columns.samples(), pixels, result)
+            with sharing.using(self._shared):
+                with result.timing("decode()"):
+                    pixels = self._fused(rows, planned, stacks)
+                samples = self._each(batch, rows, None, pixels, result)
         self._monitor.enter(batch)
         if result.keys and self._monitor.collates:
             with result.timing("collate"):
@@ -165,8 +175,9 @@ class BatchMaker:
         timed: dict[int, list[Any]] = {
             leaf: list(map(_Timed, self._sources[leaf].recipe.steps)) for leaf in result.planned
         }
-        monitor, samples = self._monitor, []
-        for row in rows:
+        monitor, shared = self._monitor, None if made else self._shared
+        outcomes: dict[int, Any] = dict.fromkeys(rows)
+        for row in self._side_by_side(rows) if shared else rows:
             leaf, values = self._leaves[row], self._values(row)
             try:
                 if made:
@@ -181,15 +192,31 @@ class BatchMaker:
                     sample = apply(timed[leaf], sample, seed, values, pixels.get(row), own)
                 if isinstance(packer, PackedCollate):
                     sample = packer.cut(sample, values)
-                samples.append(sample)
-                result.keys.append(self._keys[row])
+                outcomes[row] = sample
             except Filtered:
                 result.filtered += 1
+                del outcomes[row]
             except DataError as error:
-                result.errors.append((leaf, error.at(**self._request.place(row))))
+                outcomes[row] = error.at(**self._request.place(row))
+            if shared:
+                shared.release(self._stored.files[row])
+        samples = []
+        for row, outcome in outcomes.items():
+            if isinstance(outcome, DataError):
+                result.errors.append((self._leaves[row], outcome))
+            else:
+                samples.append(outcome)
+                result.keys.append(self._keys[row])
         for step in (step for steps in timed.values() for step in steps):
             result.add_time(step.name, step.seconds)
         return samples
+
+    def _side_by_side(self, rows: range) -> list[int]:
+        """The rows with each sample's pieces together, so that few whole images are held."""
+        groups, files = defaultdict[tuple[int, ...], list[int]](list), self._stored.files
+        for row in rows:
+            groups[tuple(map(id, files[row]))].append(row)
+        return list(chain.from_iterable(groups.values()))
 
 
 def _collate(

@@ -102,8 +102,9 @@ def _decoded(
         for name, token in _items(stand_in)
         if type(token) is bytes
     ]
-    if any(kind_of(field) not in _PARSED for _, field, _ in fields):
-        raise _Uneven
+    for name, field, _ in fields:
+        if kind_of(field) not in _PARSED or step.decoder.cropper_for(field, name):
+            raise _Uneven
     return {
         name: _parsed(decode, stored[token])
         for name, field, token in fields

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from wdsray.common import arrow
-from wdsray.common.arrays import by_label
+from wdsray.common.arrays import Ints, by_label
 from wdsray.common.concurrency import cancellation
 from wdsray.errors import ShardError
 from wdsray.media.decoder import Decoder
@@ -78,6 +78,14 @@ def _bounds(request: ReadRequest, leaf: int, decoder: Decoder) -> dict[str, list
     }
 
 
+def _distinct(members: Ints, places: Ints) -> tuple[Ints, Ints | None]:
+    """One member for each place, and for every member that one. None if all are distinct."""
+    if np.diff(np.sort(places)).all():
+        return members, None
+    _, firsts, codes = np.unique(places, return_index=True, return_inverse=True)
+    return members[np.sort(firsts)], members[firsts[codes]]
+
+
 def _fetch(
     sources: Sequence[SourceSpec], request: ReadRequest, fetches: Sequence[Fetch]
 ) -> Fetched:
@@ -91,12 +99,12 @@ def _fetch(
     runs = np.column_stack([arrow.numbers(request.samples[name]) for name in ("start", "stop")])
 
     # A field that no step needs is not fetched; None stands in for it until it is dropped.
-    data, nbytes = np.full(len(codes), None, object), 0
+    data, nbytes, repeats = np.full(len(codes), None, object), 0, False
     for number, places in by_label(leaf[owner]):
         source, chosen = sources[number], np.arange(len(codes))[places]
         stored, fetch = sizes[chosen].sum(), fetches[number] if fetches else fetch_directly
         if source.recipe.needed is not None:
-            chosen = chosen[np.array([n in source.recipe.needed for n in names])[codes[chosen]]]
+            chosen = chosen[np.array([source.recipe.needs(n) for n in names])[codes[chosen]]]
         if (decoder := source.recipe.first_decoder) and (
             joined := _bounds(request, number, decoder)
         ):
@@ -112,11 +120,16 @@ def _fetch(
             ranges = partial(fetch, source.storage, request.shards)
             files, size = excerpts(members, decoder.audio, ranges)
             data[long], nbytes = np.fromiter(files, object), nbytes + size
+        # Pieces of one sample have the same members, and each of those is fetched once.
+        spots = offsets[chosen] * len(request.shards) + shard[owner[chosen]]
+        every, (chosen, copies) = chosen, _distinct(chosen, spots)
         wanted = offsets[chosen], sizes[chosen]
         # Fetching the neighbours whole pays only if most of their bytes are wanted.
-        ahead = runs[owner[chosen]] if runs.any() and 2 * wanted[1].sum() > stored else None
+        ahead = runs[owner[chosen]] if runs.any() and 2 * sizes[every].sum() > stored else None
         data[chosen] = fetch(source.storage, request.shards, shard[owner[chosen]], *wanted, ahead)
         nbytes += int(wanted[1].sum())
+        if copies is not None:
+            data[every], repeats = data[copies], True
 
     stacked = np.flatnonzero(arrow.numbers(channels) >= 0)
     samples = StoredSamples(
@@ -126,9 +139,11 @@ def _fetch(
         fields=np.array(names, object)[codes].tolist(),
         payloads=data.tolist(),
         channels=list(zip(stacked.tolist(), owner[stacked].tolist(), strict=True)),
+        repeats=repeats,
     )
     for side in request.attached:
         extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetches)
         samples.attached.append((side, extra.stored))
+        samples.repeats |= extra.stored.repeats
         nbytes += extra.nbytes
     return Fetched(request, samples, nbytes)

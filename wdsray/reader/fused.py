@@ -17,17 +17,21 @@ import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import WdsrayError
+from wdsray.media import sharing
 from wdsray.media.crops.cropper import Cropper, view_seeds
 from wdsray.media.crops.render import ANY_IMAGE, ImageField, Renderer
 from wdsray.media.crops.transforms import Transform
 from wdsray.media.imaging.containers import JPEG
+from wdsray.reader import lists
 from wdsray.reader.steps import ContentStep, Context, Decode, Map
 
 
 def fuses(steps: Sequence[ContentStep]) -> bool:
     """Whether a fused transform comes before any function of the user's."""
     first = next((step for step in steps if isinstance(step, Decode | Map)), None)
-    return isinstance(first, Decode) and bool(first.decoder.transforms)
+    if type(first) is not Decode:
+        return False
+    return any(view.scales and view.depth != "keep" for view in first.decoder.transforms)
 
 
 def transform_all(
@@ -54,6 +58,11 @@ def transform_all(
     return stacks, filled
 
 
+def _stands_alone(data: bytes, images: int) -> bool:
+    """Only a JPEG is decoded in part. Other files may be shared, or masks of another image."""
+    return data.startswith(JPEG) or (images == 1 and not sharing.is_shared(data))
+
+
 class FusedImages:
     """The images of one batch: `add` each sample whose steps fuse, then `run`."""
 
@@ -68,11 +77,12 @@ class FusedImages:
         for step in steps:
             if isinstance(step, Decode):
                 fields = dict(enumerate(sample)) if type(sample) is tuple else sample
-                cropped = step.cropped(fields, context)
+                fields = lists.spread(fields, context.stored_as) if context.has_lists else fields
+                decode = step.sized(joined)
+                cropped = {} if decode.decoder.lacks_size else decode.cropped(fields, context)
                 for name, (stored, value) in cropped.items():
-                    # Any other format may be a mask, which the fields beside it help to tell.
-                    if type(value) is bytes and (len(cropped) == 1 or value.startswith(JPEG)):
-                        cropper = step.decoder.for_field(stored, name)
+                    if type(value) is bytes and _stands_alone(value, len(cropped)):
+                        cropper = decode.decoder.for_field(stored, name)
                         if isinstance(cropper, Cropper) and cropper.fuses:
                             self._columns[cropper, name].append((value, seed, pixels))
                 break

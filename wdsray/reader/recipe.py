@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from wdsray.common.caching import cached_property
-from wdsray.common.field_names import PLACE, suggestion
+from wdsray.common.field_names import PLACE, FieldName, suggestion
 from wdsray.errors import SampleError
 from wdsray.media.crops.normalize import Layout, layout_by_name, telling
 from wdsray.media.decoder import Decoder
+from wdsray.media.values import kind_of
 from wdsray.reader.collate import collate, pad
 from wdsray.reader.packing import PackedCollate
 from wdsray.reader.steps import (
@@ -19,6 +20,7 @@ from wdsray.reader.steps import (
     ContentStep,
     Decode,
     Filter,
+    Gather,
     Map,
     Rename,
     Select,
@@ -56,8 +58,9 @@ class Recipe:
 
     @property
     def segment_columns(self) -> list[str]:
-        """The columns that say where each segment lies."""
-        return list(dict.fromkeys(name for one in self.decoders for name in one.columns))
+        """The columns that say where each segment or crop lies."""
+        named = (name for one in self.decoders for name in (*one.columns, *one.centres))
+        return list(dict.fromkeys(named))
 
     @property
     def functions(self) -> list[Callable[[Any], Any]]:
@@ -86,16 +89,22 @@ class Recipe:
         first = next((step for step in self.steps if isinstance(step, Decode | Map)), None)
         return first.decoder if isinstance(first, Decode) else None
 
+    def needs(self, field: str) -> bool:
+        """Whether a stored field can reach the result."""
+        if self.needed is None or field in self.needed:
+            return True
+        return any(FieldName(name).matches(field) for name in self.needed if "*" in name)
+
     @cached_property
     def needed(self) -> frozenset[str] | None:
-        """The stored fields that can reach the result, or None for all of them."""
+        """The names and patterns of those fields, or None for all."""
         needed = None if self.used is None else _with_sources(self.used)
         for step in reversed(self.steps):
             if isinstance(step, Map):
                 needed = None
             elif isinstance(step, Select | ToTuple):
                 needed = _with_sources({name for field in step.wanted for name in field.spellings})
-            elif isinstance(step, Rename) and needed is not None:
+            elif isinstance(step, Rename | Gather) and needed is not None:
                 renamed = (wanted for new, wanted in step.wanted.items() if new in needed)
                 needed |= _with_sources({name for wanted in renamed for name in wanted.spellings})
             elif isinstance(step, Decode) and needed is not None:
@@ -110,7 +119,7 @@ class Recipe:
     def stored_name(self, column: str) -> str:
         """A column that was named through a renamed field, named through the stored one."""
         for step in reversed(self.steps):
-            if isinstance(step, Rename):
+            if isinstance(step, Rename | Gather):
                 options = []
                 for option in column.split(";"):
                     head, dot, path = option.partition(".")
@@ -128,7 +137,7 @@ class Recipe:
         for step in reversed(self.steps):
             if isinstance(step, Decode):
                 decoders += [(step.decoder, one) for one in names]
-            elif isinstance(step, Select | Rename | ToTuple):
+            elif isinstance(step, Select | Rename | Gather | ToTuple):
                 sources = _sources(step)
                 names = [was for one in names for was in sources.get(one, [one])]
         found = [decoder.layout(str(was), then) for decoder, then in decoders for was in names]
@@ -152,14 +161,16 @@ class Recipe:
                 names = _with_companions(names, names)
             elif isinstance(step, AddColumns):
                 names |= dict.fromkeys(step.columns, True)
+            elif isinstance(step, Gather):
+                names = _gathered(step, names)
             else:
                 names = _reshaped(step, names)
         return [name for name, certain in names.items() if certain and name not in PLACE]
 
 
-def _sources(step: Select | Rename | ToTuple) -> dict[Any, Sequence[str]]:
+def _sources(step: Select | Rename | Gather | ToTuple) -> dict[Any, Sequence[str]]:
     """For each field that the step makes, the names that it may have had before."""
-    if isinstance(step, Rename):
+    if isinstance(step, Rename | Gather):
         return {new: was.spellings for new, was in step.wanted.items()}
     if isinstance(step, Select):
         return {was.spellings[0]: was.spellings for was in step.wanted}
@@ -179,9 +190,21 @@ def _with_companions(names: dict[str, bool], owners: Iterable[str]) -> dict[str,
 def _check_named(step: Decode, seen: dict[str, bool]) -> None:
     known = seen | {name.lower().removesuffix(".gz"): False for name in seen}
     for field in step.decoder.named:
-        if field.find(known) is None:
+        if not field.is_pattern and field.find(known) is None:
             absent = field.absent([name for name, certain in seen.items() if certain])
             raise SampleError(absent.problem, "name it so in decode(image=...)", field=field.text)
+
+
+def _gathered(step: Gather, names: dict[str, bool]) -> dict[str, bool]:
+    """A pattern that matches nothing is refused if the samples have files of its kind."""
+    known = [name for name, certain in names.items() if certain]
+    for pattern in step.wanted.values():
+        kinds = set(map(kind_of, pattern.spellings)) - {None}
+        if not any(map(pattern.matches, known)) and kinds & set(map(kind_of, known)):
+            raise pattern.absent(known, "match their extension, or several, as '*.jpg;*.png' does")
+    patterns = step.wanted.values()
+    left = {n: sure for n, sure in names.items() if not any(one.matches(n) for one in patterns)}
+    return _with_companions(left, step.wanted) | _certain(step.wanted)
 
 
 def _reshaped(step: Select | Rename | ToTuple, names: dict[str, bool]) -> dict[str, bool]:

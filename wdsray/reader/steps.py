@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wdsray.common.field_names import PLACE, FieldName, dotted
@@ -12,15 +12,18 @@ from wdsray.common.generators import seed_all
 from wdsray.common.seeds import for_codecs
 from wdsray.common.walk import name_of
 from wdsray.errors import SampleError, WdsrayError, examples, wrap_error
+from wdsray.media import sharing
 from wdsray.media.audio_video.audio import Waveform
 from wdsray.media.audio_video.decode_options import Audio
 from wdsray.media.audio_video.demuxing import NoSound
 from wdsray.media.audio_video.lazy_bytes import LazyBytes
 from wdsray.media.audio_video.video import Clip
 from wdsray.media.crops.cropper import Boxed
+from wdsray.media.cutouts import Tile, cut_out
 from wdsray.media.decoder import Decoder
 from wdsray.media.notices import note_rates
 from wdsray.media.values import kind_of
+from wdsray.reader import lists
 
 
 class Channels(list[bytes]):
@@ -43,6 +46,7 @@ class Context:
         generators: Those that the user's functions hold.
         seeded: Whether they and the global generators have been seeded for it.
         companions: The suffixes of the fields that `decode` has added, such as ".box".
+        has_lists: Whether a step has gathered files that are still to be decoded.
         waiting: A cut that is made as soon as a step gives something to cut.
         rates: Those of its recordings, by stored field, for as long as they are known.
     """
@@ -54,6 +58,7 @@ class Context:
     generators: Sequence[Any] = ()
     seeded: bool = False
     companions: tuple[str, ...] = ()
+    has_lists: bool = False
     waiting: Any = None
     rates: dict[str, int] | None = None
 
@@ -74,16 +79,37 @@ class Decode:
         if isinstance(sample, tuple):
             decoded = self(dict(enumerate(sample)), context)
             return tuple(decoded[place] for place in range(len(sample)))
+        step, fields = self.sized(context.joined), _fields(sample, "decode")
+        if not context.has_lists:
+            return step._decoded(fields, context)
+        decoded = step._decoded(lists.spread(fields, context.stored_as), context)
+        return lists.regathered(fields, decoded, context.companions)
+
+    def sized(self, joined: Mapping[str, Any]) -> Decode:
+        """The step for a sample in one of the buckets of `batch_by_shape`."""
+        if not self.decoder.lacks_size or not joined.get("__height__"):
+            return self
+        return replace(
+            self, decoder=self.decoder.sized((joined["__height__"], joined["__width__"]))
+        )
+
+    def tile(self, context: Context) -> Tile | None:
+        """The part of its images that a sample stands for, if not all."""
+        return None
+
+    def _decoded(self, fields: Mapping[Any, Any], context: Context) -> dict[Any, Any]:
         if self.decoder.codecs and not context.seeded:
             seed_all(for_codecs(context.seed), context.generators)
-        fields = _fields(sample, "decode")
         if self.decoder.columns and not context.joined.keys().isdisjoint(self.decoder.columns):
             self._check_segments(_stored(fields, context))
         restated = self._restated(_stored(fields, context), context.joined) if self.counted else {}
         if self.decoder.transforms and len(cropped := self.cropped(fields, context)) > 1:
             made = context.transformed or {}
             context.transformed = self.decoder.crop_together(cropped, context.seed, made)
-        decoded = {}
+        if (tile := self.tile(context)) or self.decoder.centres or sharing.is_active():
+            cut = cut_out(self.decoder, _files(fields, context), context.seed, context.joined, tile)
+            context.transformed = cut | (context.transformed or {})
+        decoded: dict[Any, Any] = {}
         for name, value in fields.items():
             if (kind := type(value)) is bytes or kind is Channels or kind is LazyBytes:
                 field = context.stored_as.get(name) or str(name)
@@ -98,7 +124,7 @@ class Decode:
                 except Exception as error:
                     if not self._stays_bytes(error, field, value, _stored(fields, context)):
                         raise wrap_error(error, "decoding", field) from None
-                if field != name and value is not sample[name] and kind_of(str(name)):
+                if field != name and value is not fields[name] and kind_of(str(name)):
                     context.stored_as.pop(name, None)  # From here on, its own name gives its type.
                 if type(value) in _COMPOSITE:
                     decoded |= _unpacked(name, value, field, context)
@@ -107,12 +133,12 @@ class Decode:
         return decoded
 
     def cropped(self, sample: Mapping[Any, Any], context: Context) -> dict[Any, tuple[str, Any]]:
-        """The stored name and the bytes of each field that a transform takes."""
+        """The stored name and the bytes of each field whose whole file a transform takes."""
+        files = {} if self.tile(context) else _files(sample, context)
         return {
             name: (field, value)
-            for name, value in sample.items()
-            if type(value) is bytes or type(value) is Channels
-            if self.decoder.cropper_for(field := context.stored_as.get(name) or str(name), name)
+            for name, (field, value) in files.items()
+            if (cropper := self.decoder.cropper_for(field, name)) and not cropper.centred
         }
 
     def _stays_bytes(self, error: Exception, field: str, data: Any, stored: Iterable[str]) -> bool:
@@ -158,6 +184,15 @@ class Decode:
             return dict.fromkeys(others, self.decoder.chunk_in_seconds(counted, data, joined))
         except Exception as error:
             raise wrap_error(error, "decoding", counted) from None
+
+
+def _files(sample: Mapping[Any, Any], context: Context) -> dict[Any, tuple[str, Any]]:
+    """The stored name and the bytes of each field that was fetched whole and is not decoded."""
+    return {
+        name: (context.stored_as.get(name) or str(name), value)
+        for name, value in sample.items()
+        if type(value) is bytes or type(value) is Channels
+    }
 
 
 def _stored(sample: Mapping[Any, Any], context: Context) -> dict[str, Any]:
@@ -241,6 +276,35 @@ class Rename:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """Puts the fields that match each pattern into one list. Their companions become lists too."""
+
+    wanted: Mapping[str, FieldName]
+
+    @property
+    def text(self) -> str:
+        return f"gather({', '.join(f'{new}={was.text}' for new, was in self.wanted.items())})"
+
+    def __call__(self, sample: Any, context: Context) -> Any:
+        fields, gone, made = _fields(sample, "select"), set[str](), dict[str, Any]()
+        for new, pattern in self.wanted.items():
+            names = lists.matching(pattern, fields, context.companions)
+            made[new] = [fields[name] for name in names]
+            if any(isinstance(item, _UNDECODED) for item in made[new]):
+                made[new], context.has_lists = lists.FileList(made[new]), True
+                made[new].fields = tuple(context.stored_as.get(name, name) for name in names)
+            for suffix in context.companions:
+                if any(name + suffix in fields for name in names):
+                    made[new + suffix] = [fields.get(name + suffix) for name in names]
+            gone.update(name + suffix for name in names for suffix in ("", *context.companions))
+        rest = {name: value for name, value in fields.items() if name not in gone}
+        if taken := [name for name in made if rest.get(name) is not None]:
+            fix = "give the list another name, or rename that field first"
+            raise SampleError("the list would overwrite this field", fix, field=taken[0])
+        return rest | made
+
+
+@dataclass(frozen=True)
 class ToTuple:
     wanted: tuple[FieldName, ...]
 
@@ -321,7 +385,7 @@ class Filter(Map):
         return sample
 
 
-ContentStep = Decode | Select | Rename | ToTuple | AddColumns | Map
+ContentStep = Decode | Select | Rename | Gather | ToTuple | AddColumns | Map
 
 
 def _fields(sample: Any, step: str) -> Mapping[Any, Any]:

@@ -23,6 +23,7 @@ class StoredSamples:
         fields: Each member's field.
         payloads: Its bytes, its shard's error, or None if no step needs it.
         channels: The members that are one channel of their field, each with its sample's row.
+        repeats: Whether some members are one and the same file.
         attached: More fields, from other shards.
     """
 
@@ -32,6 +33,7 @@ class StoredSamples:
     fields: list[str]
     payloads: list[Any]
     channels: list[tuple[int, int]]
+    repeats: bool = False
     attached: list[tuple[Attached, StoredSamples]] = field(default_factory=list)
 
     @cached_property
@@ -56,6 +58,15 @@ class StoredSamples:
         for side, extra in self.attached:
             side.merge(extra.samples, into=samples)
         return samples
+
+    @cached_property
+    def files(self) -> list[list[Any]]:
+        """The payloads of each sample, and then those that are attached to it."""
+        files = [self.payloads[start:stop] for start, stop in pairwise(self.bounds)]
+        for side, extra in self.attached:
+            for row, more in zip(side.rows.tolist(), extra.files, strict=True):
+                files[row] += more
+        return files
 
     def columns(self, rows: range) -> dict[str, list[Any]] | None:
         """Those samples by field, if they have the same fields and each of them is one member."""

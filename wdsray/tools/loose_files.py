@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wdsray.common.field_names import natural_order
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.index.tar.keys import KeyRule, is_clutter, natural_order
+from wdsray.index.tar.keys import KeyRule, is_clutter
 from wdsray.writer.tar import without_dots
 
 _EXTENSION = re.compile(r"(.+?)\.([^./]+(?:\.gz)?)", re.IGNORECASE | re.DOTALL)

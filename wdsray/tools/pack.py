@@ -137,7 +137,7 @@ def _source(samples: list[LooseSample]) -> WriteInput:
 
 
 def _fields(sample: LooseSample) -> dict[str, Any]:
-    from wdsray.index.tar.keys import natural_order
+    from wdsray.common.field_names import natural_order
     from wdsray.tools.loose_files import Site
     from wdsray.writer.entries import NamedChannels
 

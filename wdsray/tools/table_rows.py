@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from wdsray.columns.tables.file_names import files_of_cells
 from wdsray.columns.tables.table import Table
+from wdsray.common.field_names import natural_order
 from wdsray.errors import WdsrayError, examples, warn
-from wdsray.index.tar.keys import natural_order
 from wdsray.tools.class_labels import LABELS
 from wdsray.tools.loose_files import LeftOut, LooseSample, Site
 

@@ -9,9 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from wdsray.common.field_names import natural_order
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, examples
-from wdsray.index.tar.keys import KeyRule, is_clutter, natural_order
+from wdsray.index.tar.keys import KeyRule, is_clutter
 from wdsray.index.tar.members import REPLACE, Listing
 
 WHOLE_STACKS = (

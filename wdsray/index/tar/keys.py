@@ -111,13 +111,6 @@ def _labels(given: Sequence[str | int]) -> tuple[str, ...]:
     return labels
 
 
-def natural_order(label: str) -> tuple[list[tuple[int, str]], str]:
-    """A sort key that puts `w2` before `w10`."""
-    pieces = re.split(r"([0-9]+)", label)
-    pieces[1::2] = [digits.lstrip("0") for digits in pieces[1::2]]
-    return [(len(piece) if at % 2 else 0, piece) for at, piece in enumerate(pieces)], label
-
-
 def _at_end(pattern: str) -> re.Pattern[str]:
     re.compile(pattern)  # wrapping could hide an unbalanced bracket
     body = re.sub(r"^(\(\?[a-zA-Z]+\))+", "", pattern)  # flags must stay in front

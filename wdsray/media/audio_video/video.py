@@ -17,7 +17,7 @@ from wdsray.media.audio_video.segments import Segment
 from wdsray.media.audio_video.timeline import steps_in
 from wdsray.media.audio_video.video_frames import Frames
 from wdsray.media.crops.cropper import Boxed, Cropper
-from wdsray.media.crops.render import Renderer
+from wdsray.media.crops.render import Pixels, Renderer
 from wdsray.media.crops.resize import resize_planes
 from wdsray.media.crops.transforms import Transform
 
@@ -135,6 +135,8 @@ def _pixels(
         first, stop = np.searchsorted(numbers, [number, number + 1])
         if crop is None:
             out[first] = pixels
+        elif not crop.scales:
+            out[first] = Pixels(pixels).cut(crop.region(*size, seed))
         elif form == "rgb24":
             renderer.render_pixels(pixels, [seed], [out[first]])
         else:

@@ -44,13 +44,19 @@ def align(fields: Mapping[Any, Cropped]) -> dict[Any, Cropper]:
         if images and all(image.size != field.size for image in images):
             best = min(map(_rank, images))
             images = [image for image in images if _rank(image) == best]
-            if not (scaled := [one for one in images if _is_scaled(field.size, one.size)]):
+            scaled = [one for one in images if _is_scaled(field.size, one.size)]
+            if not (scaled and field.cropper.views[0].scales):
                 raise _misfit(field, images[0])
             croppers[name] = field.cropper.following(scaled[0].size)
         elif any(other.size == field.size for other in others):
             beside = field.cropper.field._replace(beside_image=True)
             croppers[name] = replace(field.cropper, field=beside)
     return croppers
+
+
+def describes_image(field: str) -> bool:
+    """Whether the name is that of a mask, or of a map such as one of depths."""
+    return labels.has_mask_name(field) or bool(_MAP_NAME.search(field))
 
 
 def _rank(field: Cropped) -> int:
@@ -71,6 +77,8 @@ def _misfit(field: Cropped, image: Cropped) -> SampleError:
     (width, height), (across, down) = field.size, image.size
     if kind_of(field.stored_as) == "npy":
         fix = "store the array with its image's rows and columns first: (H, W) or (H, W, channels)"
+    elif not field.cropper.views[0].scales:
+        fix = "Crop never scales, so store it at the size of its image"
     else:
         fix = "store it in the proportions of its image"
     if (height, width) == image.size and image.cropper.field.upright:

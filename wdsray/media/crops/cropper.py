@@ -12,7 +12,7 @@ from wdsray.common.limits import Limits
 from wdsray.common.seeds import for_codecs
 from wdsray.media.crops.render import ANY_IMAGE, ImageField, render_views, size_of
 from wdsray.media.crops.resize import Region
-from wdsray.media.crops.transforms import Transform
+from wdsray.media.crops.transforms import Crop, Transform
 
 
 class Views(list[Any]):
@@ -41,10 +41,15 @@ class Cropper:
     @cached_property
     def fuses(self) -> bool:
         """Whether a `Renderer` can make all the views."""
-        return not self._overridden and not any(view.depth == "keep" for view in self.views)
+        return not self.is_overridden and all(v.scales and v.depth != "keep" for v in self.views)
 
     @cached_property
-    def _overridden(self) -> bool:
+    def centred(self) -> bool:
+        """Whether columns place a view."""
+        return any(isinstance(view, Crop) and view.center for view in self.views)
+
+    @cached_property
+    def is_overridden(self) -> bool:
         """Whether a view is of a user's subclass that has its own `__call__`."""
         return any(type(view).__call__ is not Transform.__call__ for view in self.views)
 
@@ -58,7 +63,7 @@ class Cropper:
     def arrays(self, data: bytes, seed: int, *, grey: bool = False) -> list[np.ndarray]:
         """An array for each view. With `grey`, 8-bit views have one channel and no axis for it."""
         seeds = view_seeds(seed, len(self.views))
-        if not self._overridden:
+        if not self.is_overridden:
             return render_views(self.views, data, seeds, self.limits, grey, self.field)
         pairs = zip(self.views, seeds, strict=True)
         options: dict[str, Any] = {} if self.field.upright else {"upright": False}
@@ -76,7 +81,7 @@ class Cropper:
 
     def following(self, image_size: tuple[int, int]) -> Cropper:
         """For a field that is a scaled copy of an image: it shows the regions that that shows."""
-        if self._overridden:
+        if self.is_overridden:
             return self
         views = tuple(_Following.of(view, image_size) for view in self.views)
         return replace(self, option=views[0] if isinstance(self.option, Transform) else views)
@@ -92,7 +97,13 @@ class Cropper:
         if not self._has_boxes:
             return self._one_or_all(pixels)
         pairs = zip(self.views, view_seeds(seed, len(self.views)), strict=True)
-        boxes = [np.array(view.region(*size, seed)[:5], np.float32) for view, seed in pairs]
+        return self.with_boxes(pixels, [view.region(*size, seed) for view, seed in pairs])
+
+    def with_boxes(self, pixels: list[np.ndarray], regions: list[Region]) -> Any:
+        """Like `value`, for views whose regions are known."""
+        if not self._has_boxes:
+            return self._one_or_all(pixels)
+        boxes = [np.array(region[:5], np.float32) for region in regions]
         return Boxed(self._one_or_all(pixels), self._one_or_all(boxes))
 
     def _one_or_all(self, values: list[np.ndarray]) -> Any:

@@ -97,7 +97,7 @@ class Normalize:
     def _images(self, columns: Mapping[Any, Any]) -> dict[Any, Any]:
         names = self._find(columns) if self.fields is None else self.fields
         found = {n: self._normalized(n, columns[n]) for n in names if columns.get(n) is not None}
-        if not found and not self._warned:
+        if not found and not self._warned and not any(map(_is_lists, columns.values())):
             self._warned = True
             warn(
                 f"Normalize found no images among {examples(columns, 12)}. It takes decoded images "
@@ -107,10 +107,11 @@ class Normalize:
 
     def _find(self, columns: Mapping[Any, Any]) -> list[Any]:
         names = [name for name in columns if self._layout(name) in ("HWC", "CHW")]
-        if not any(_image_shape(columns[name]) for name in names):
+        if not any(_image_shape(_one_as_batch(columns[name])) for name in names):
             unknown = (name for name in columns if self._layout(name) == "unknown")
             names = [name for name in unknown if not _is_float(columns[name])]
-        shapes = {name: _image_shape(self._channels_last(name, columns[name])) for name in names}
+        firsts = {name: _one_as_batch(columns[name]) for name in names}
+        shapes = {name: _image_shape(self._channels_last(name, firsts[name])) for name in names}
         fitting = (self._channels,) if self._channels > 1 else range(1, 65)
         found = [n for n, shape in shapes.items() if len(shape) in (4, 5) and shape[-1] in fitting]
         grey = [name for name, shape in shapes.items() if len(shape) == 3]
@@ -125,6 +126,8 @@ class Normalize:
 
         if isinstance(images, list) and _image_shape(images):
             return [self._normalized(name, view) for view in images]
+        if _is_lists(images):
+            return [[self._normalized(name, one[None])[0] for one in own] for own in images]
         images = self._channels_last(name, images)
         if isinstance(images, torch.Tensor) and images.ndim == 3:
             images = images[..., None]
@@ -161,6 +164,20 @@ def _numbers(name: str, value: Any) -> tuple[float, ...]:
     if not found or not all(isinstance(n, Real) and math.isfinite(n) for n in found):
         raise ValueError(f"Normalize({name}={value!r:.80}): give a number, or one for each channel")
     return tuple(map(float, found))
+
+
+def _is_lists(column: Any) -> bool:
+    """Whether each sample has a list of tensors, as `select(images="*.jpg")` gives."""
+    if not isinstance(column, list) or not all(isinstance(own, list) for own in column):
+        return False
+    return all(hasattr(item, "movedim") for own in column for item in own)
+
+
+def _one_as_batch(column: Any) -> Any:
+    """A column as it is, or the first image of its lists as a batch of one."""
+    if not _is_lists(column):
+        return column
+    return next((item[None] for own in column for item in own), None)
 
 
 def _is_float(column: Any) -> bool:

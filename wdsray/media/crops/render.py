@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError
-from wdsray.media import array_files
+from wdsray.media import array_files, sharing
 from wdsray.media.crops.resize import Cut, Interpolation, Region, Resizer, resize_planes
 from wdsray.media.imaging import containers, images, jpeg, labels, orientation, tiff
 from wdsray.media.notices import notice
@@ -30,6 +31,8 @@ class View(Protocol):
     def depth(self) -> Literal[8, "keep"] | None: ...
     @property
     def draft(self) -> bool: ...
+    @property
+    def scales(self) -> bool: ...
     def region(self, width: int, height: int, seed: int) -> Region: ...
 
 
@@ -52,6 +55,32 @@ class ImageField(NamedTuple):
 ANY_IMAGE = ImageField()
 
 
+class Pixels(NamedTuple):
+    """A decoded image of any layout. Its columns are the axis after `row_axis`."""
+
+    array: np.ndarray
+    row_axis: int = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height."""
+        return self.array.shape[self.row_axis + 1], self.array.shape[self.row_axis]
+
+    def cut(self, region: Region) -> np.ndarray:
+        """A copy of a region of whole pixels, with 0 where that lies beyond the edge."""
+        left, top, right, bottom = map(int, region[:4])
+        before = (slice(None),) * self.row_axis
+        inside = self.array[*before, max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
+        shape = list(inside.shape)
+        height, width = shape[self.row_axis : self.row_axis + 2]
+        if (height, width) == (bottom - top, right - left):
+            return inside.copy()
+        shape[self.row_axis : self.row_axis + 2] = bottom - top, right - left
+        out, y, x = np.zeros(shape, inside.dtype), max(-top, 0), max(-left, 0)
+        out[*before, y : y + height, x : x + width] = inside
+        return out
+
+
 def render_views(
     views: Sequence[View],
     data: bytes,
@@ -61,25 +90,48 @@ def render_views(
     field: ImageField = ANY_IMAGE,
 ) -> list[np.ndarray]:
     """An array for each view. Those that need the same pixels share one decode."""
-    groups: dict[tuple[bool, bool], list[int]] = {}
-    for number, view in enumerate(views):
-        keeps = view.depth == "keep"
-        groups.setdefault((keeps, keeps and view.interpolation == "nearest"), []).append(number)
     found: dict[int, np.ndarray] = {}
-    for (keeps, is_mask), numbers in groups.items():
-        group = [views[n] for n in numbers], [seeds[n] for n in numbers]
-        if keeps:
-            made = _full_depth(*stored_values(data, limits, is_mask, field.upright), *group, field)
-        else:
-            made = _eight_bit(data, *group, limits, grey, field)
-        found.update(zip(numbers, made, strict=True))
+    if fused := [n for n, view in enumerate(views) if view.scales and view.depth != "keep"]:
+        group = [views[n] for n in fused], [seeds[n] for n in fused]
+        found.update(zip(fused, _eight_bit(data, *group, limits, grey, field), strict=True))
+    wholes: dict[tuple[object, bool], Pixels] = {}
+    for number, (view, seed) in enumerate(zip(views, seeds, strict=True)):
+        if number not in found:
+            if (form := (view.depth, view.interpolation == "nearest")) not in wholes:
+                wholes[form] = whole_image(view, data, limits, grey, field)
+            region = view.region(*wholes[form].size, seed)
+            found[number] = render_whole(view, wholes[form], region, field)
     return [found[number] for number in range(len(views))]
+
+
+def whole_image(view: View, data: bytes, limits: Limits, grey: bool, field: ImageField) -> Pixels:
+    """All of an image, in the depth and the channels that a view asks for. Do not change it."""
+    if view.depth != "keep":
+        return Pixels(_eight_bit_pixels(data, limits, grey, view.depth == 8, field.upright))
+    options = view.interpolation == "nearest", field.upright
+    return sharing.once(data, ("keep", *options), lambda: stored_values(data, limits, *options))
+
+
+def render_whole(view: View, pixels: Pixels, region: Region, field: ImageField) -> np.ndarray:
+    """A view's region of an image that is decoded already."""
+    if not view.scales:
+        return pixels.cut(region)
+    array, axis = pixels
+    before, size, after = array.shape[:axis], array.shape[axis : axis + 2], array.shape[axis + 2 :]
+    planes = array.reshape(math.prod(before), *size, math.prod(after))
+    [chosen] = _filters([view], field, planes)
+    if view.depth == "keep" or after != (3,):
+        out = resize_planes(planes, region, view.shape, chosen)
+        return out.reshape(*before, *view.shape, *after)
+    resizer, out = Resizer(view.shape, chosen, 3), np.empty((*view.shape, 3), np.uint8)
+    _fill([resizer], array, [resizer.cut(region, *pixels.size)], False, [out])
+    return out
 
 
 def size_of(data: bytes, upright: bool) -> tuple[int, int]:
     """The width and height of an image, or of an npy array that holds one."""
     if not data.startswith(array_files.NPY_MAGIC):
-        return images.header(data, upright)[:2]
+        return sharing.once(data, ("size", upright), lambda: images.header(data, upright)[:2])
     height, width, *_ = (*array_files.npy_header(data)[0], 1, 1)
     return width, height
 
@@ -155,12 +207,8 @@ class Renderer:
         """Fill each view's array, which is contiguous uint8 (H, W, channels)."""
         if image.frame and self._from_jpeg(image, image.frame, outs):
             return
-        options = {
-            "any_depth": all(view.depth == 8 for view in self._views),
-            "upright": self._field.upright,
-        }
-        mode = "L" if self._grey else "RGB"
-        pixels = np.atleast_3d(images.eight_bit(image.data, mode, self._limits, **options))
+        options = self._grey, all(view.depth == 8 for view in self._views), self._field.upright
+        pixels = np.atleast_3d(_eight_bit_pixels(image.data, self._limits, *options))
         resizers = self._resizers
         if not image.data.startswith(containers.JPEG):  # A JPEG holds no exact labels.
             pairs = zip(self._views, _filters(self._views, self._field, pixels), strict=True)
@@ -249,46 +297,41 @@ def _scaled(region: Region, shrink: int) -> Region:
 def _eight_bit(
     data: bytes, views: list[View], seeds: list[int], limits: Limits, grey: bool, field: ImageField
 ) -> list[np.ndarray]:
-    if data.startswith(array_files.NPY_MAGIC):
-        fix = "give the transform depth='keep', or use its nearest() for a mask"
-        raise SampleError("an array has no one right 8-bit RGB form", fix)
     outs = [np.empty((*view.shape, 1 if grey else 3), np.uint8) for view in views]
     renderer = Renderer(views, outs[0].shape[2], limits, field)
     renderer.render(renderer.prepare(data, seeds), outs)
     return [out[..., 0] for out in outs] if grey else outs
 
 
-def stored_values(
-    data: bytes, limits: Limits, is_mask: bool, upright: bool
-) -> tuple[np.ndarray, int]:
-    """The values in their own dtype and channels, and the axis of their rows."""
+def _eight_bit_pixels(
+    data: bytes, limits: Limits, grey: bool, any_depth: bool, upright: bool
+) -> np.ndarray:
+    if data.startswith(array_files.NPY_MAGIC):
+        fix = "give the transform depth='keep', or use its nearest() for a mask"
+        raise SampleError("an array has no one right 8-bit RGB form", fix)
+    mode = "L" if grey else "RGB"
+    decode = partial(images.eight_bit, data, mode, limits, any_depth=any_depth, upright=upright)
+    return sharing.once(data, (mode, any_depth, upright), decode)
+
+
+def stored_values(data: bytes, limits: Limits, is_mask: bool, upright: bool) -> Pixels:
+    """The values in their own dtype and channels."""
     if data.startswith(array_files.NPY_MAGIC):
         array = array_files.from_npy(data, limits, allow_pickle=False)
         if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
             problem = f"{array.dtype} of shape {array.shape} is not an image"
             raise SampleError(problem, "store numbers of shape (H, W) or (H, W, channels)")
-        return array, 0
+        return Pixels(array)
     array = images.native(data, limits, indexes=is_mask, upright=upright)
     if array.ndim == 2:
-        return array, 0
+        return Pixels(array)
     width, height, channels = images.header(data, upright)
     if channels == 1 and array.ndim == 3 and tiff.is_scientific(data):
-        return np.moveaxis(array, 0, -1), 0  # Microscopes store a channel in each page.
+        return Pixels(np.moveaxis(array, 0, -1))  # Microscopes store a channel in each page.
     # The header gives a palette image three channels, but its indexes have no axis for them.
     axes = [n for n in range(array.ndim) if array.shape[n : n + 2] == (height, width)]
-    return array, next((n for n in axes if np.prod(array.shape[n + 2 :]) == channels), axes[-1])
-
-
-def _full_depth(
-    array: np.ndarray, row_axis: int, views: list[View], seeds: list[int], field: ImageField
-) -> list[np.ndarray]:
-    before, (height, width), after = np.split(array.shape, [row_axis, row_axis + 2])
-    planes = array.reshape(np.prod(before), height, width, np.prod(after))
-    outs = []
-    for view, seed, one in zip(views, seeds, _filters(views, field, planes), strict=True):
-        region = view.region(int(width), int(height), seed)
-        outs.append(resize_planes(planes, region, view.shape, one))
-    return [out.reshape(*before, *out.shape[1:3], *after) for out in outs]
+    fitting = (axis for axis in axes if np.prod(array.shape[axis + 2 :]) == channels)
+    return Pixels(array, next(fitting, axes[-1]))
 
 
 def _filters(views: Sequence[View], field: ImageField, pixels: np.ndarray) -> list[Interpolation]:

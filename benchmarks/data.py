@@ -54,6 +54,14 @@ def _images() -> Iterator[dict[str, bytes]]:
         yield {"jpg": jpegs[rng.integers(len(jpegs))], "json": about}
 
 
+def _proportions() -> Iterator[dict[str, bytes]]:
+    rng, jpegs, photographs = np.random.default_rng(0), [], _originals()
+    for number, ratio in enumerate(rng.choice([9 / 16, 2 / 3, 3 / 4, 1, 4 / 3, 3 / 2, 16 / 9], 64)):
+        size = np.sqrt(np.prod(_SIZE) * np.array([ratio, 1 / ratio])).astype(int).tolist()
+        jpegs.append(_jpeg(photographs[number % len(photographs)].resize(size)))
+    return ({"jpg": jpegs[number]} for number in rng.integers(len(jpegs), size=IMAGES))
+
+
 def _photographs() -> Iterator[dict[str, bytes]]:
     """Mosaics, because an enlarged picture has little detail and decodes too quickly."""
     rng, jpegs, tiles = np.random.default_rng(0), [], _originals()
@@ -126,6 +134,11 @@ def _made(
 def images() -> Path:
     """JPEGs of 500 x 375 and about 82 kB, from 64 scattered experiments, in 16 shards."""
     return _made("images", _images, IMAGES // 16)
+
+
+def proportions() -> Path:
+    """JPEGs of the same area and size, in seven proportions from 9:16 to 16:9."""
+    return _made("proportions", _proportions, IMAGES // 16)
 
 
 def image_copies() -> Path:

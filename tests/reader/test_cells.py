@@ -89,7 +89,8 @@ def test_a_cell_is_the_window_around_its_centre_and_its_site_is_decoded_once(sit
 )
 def test_sharing_changes_no_value_even_if_a_map_writes_into_its_image(sites, work, image):
     def spoil(sample):
-        np.asarray(sample["png"])[0] //= 2
+        sample["png"] = np.asarray(sample["png"])
+        sample["png"][0] //= 2
         return sample
 
     cells = cells_of(sites(), CENTRES).shuffle().decode(image=image).map(spoil)

@@ -85,7 +85,8 @@ def test_the_count_is_a_column_also_beside_a_source_of_text(talks, tmp_path):
     )
     assert frame["images.count"].tolist() == [3, 0, 1, 2]
     text = wdsray.read(write_shards(tmp_path / "text", [{"__key__": "x", "txt": b"hi"}], 1))
-    mixed = wdsray.mix({"talks": talks, "text": text}).select("txt", images=BOTH).decode()
+    mixed = wdsray.mix({"talks": talks, "text": text}, stop="all_exhausted")
+    mixed = mixed.select("txt", images=BOTH).decode()
     bare = mixed.where("*.jpg.count", 0)
     assert {(sample["__key__"], len(sample["images"])) for sample in bare} == {("t1", 0), ("x", 0)}
 

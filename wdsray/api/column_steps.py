@@ -155,7 +155,7 @@ class ColumnMethods(Chain):
         "tile.top" say where each lies, and "__parent__" is its image's key.
 
         Example:
-            >>> tiles = samples.tile("png", 4).decode().batch_by("__parent__", groups=2)
+            >>> tiles = samples.tile("png", 4).decode().batch_by("__parent__")
 
         Args:
             field: The image, whose header gives the number of tiles.

@@ -123,6 +123,13 @@ GROUPS = {
             for millions in (1, 10)
         },
     ),
+    "choosing": Group(
+        [],
+        {
+            f"unique {kind}: 10 million": ("choosing.planning", kind, 10)
+            for kind in ("text", "integers", "text, best", "text, best, mixed")
+        },
+    ),
     "packing": Group(
         [],
         {

@@ -106,7 +106,13 @@ def test_unique_cannot_follow_a_step_that_gives_other_samples_in_each_epoch(sour
 
 
 @pytest.mark.parametrize(
-    "scores", [[BIG, BIG + 1, None], [False, True, None], pd.to_datetime([BIG, BIG + 1, None])]
+    "scores",
+    [
+        np.array([1, 2, np.nan], np.float16),
+        [BIG, BIG + 1, None],
+        [False, True, None],
+        pd.to_datetime([BIG, BIG + 1, None]),
+    ],
 )
 def test_best_is_compared_exactly(source, scores):
     table = pa.table({"key": ["a0", "a1", "a2"], "score": pa.array(scores)})

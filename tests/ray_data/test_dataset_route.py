@@ -41,6 +41,7 @@ def test_batches_come_together_however_rays_operators_cut_them(wells):
         assert len(ours) == len(plain) == 7
         for batch, expected in zip(ours, plain, strict=True):
             assert ours.info == plain.info and ours.state_dict() == plain.state_dict()
+            assert ours.info.total_of("cls") == plain.info.total_of("cls")
             changed = {"y": expected["cls"], "twice": 2 * expected.pop("cls")}
             del expected["__url__"]
             np.testing.assert_equal(batch, Brighten()(expected) | changed)

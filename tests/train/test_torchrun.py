@@ -21,6 +21,14 @@ def experiments(shards):
     )
 
 
+def evaluate(loader, rank):
+    values = {}
+    for batch in loader:
+        rows = batch["cls"].new_full((len(batch["cls"]), 1), rank)
+        values.update(zip(batch["__key__"], rows, strict=True))
+    return [[key, row.item()] for key, row in wdsray.train.gather(loader, values).items()]
+
+
 def program(folder):
     import torch
     import torch.distributed as dist
@@ -36,6 +44,11 @@ def program(folder):
     names = run_example("torchrun", train=experiments(shards), device="cpu", step=step)
     rank = dist.get_rank()
     names["loader"].close()
+
+    for tail in ("pad", "uneven"):
+        found[tail] = evaluate(experiments(shards).loader(tail=tail, local=True), rank)
+    shared = experiments(shards).loader(rank=0, world_size=1, local=True)
+    found["alone"] = evaluate(shared, rank) if rank else None  # It must wait for no other rank.
 
     def from_environment(frame):
         return [[int(os.environ["RANK"])], [5]]
@@ -56,7 +69,7 @@ def program(folder):
     dist.destroy_process_group()
 
 
-def test_two_ranks_share_the_plan_and_refuse_a_sampler_that_depends_on_the_rank(tmp_path):
+def test_two_ranks_share_the_plan_gather_values_and_refuse_a_sampler_that_knows_its_rank(tmp_path):
     from tests.support.datasets import screen, write_shards
 
     batches = experiments(write_shards(tmp_path / "shards", screen(), 3))
@@ -77,6 +90,9 @@ def test_two_ranks_share_the_plan_and_refuse_a_sampler_that_depends_on_the_rank(
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert found["keys"] == padded[rank::2]
         assert found["totals"] == totals
+        owners = [[key, number % 2] for number, keys in enumerate(plans[0]) for key in keys]
+        assert found["pad"] == found["uneven"] == owners
+        assert rank == 0 or found["alone"] == [[key, 1] for key, _ in owners]
         holding, *asking = found["errors"]
         assert rank == 0 or "rank 1 and rank 0 got different ones" in holding
         assert ["which has no rank" in error for error in asking] == [True, True]

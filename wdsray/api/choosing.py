@@ -54,7 +54,9 @@ class ChoosingMethods(ColumnMethods):
         step, filters = ComputedStep(name, given), iter(self._pipeline.filters())
         if given:  # The first read takes all the filters.
             return self._add(lambda _: Derived(name, fn, given, tuple(filters)), step, field)
-        return self._add(lambda branch: Computed.of(name, fn, branch, next(filters)), step, field)
+        return self._add(
+            lambda b: Computed.of(name, fn, b.leaf.recipe.steps, next(filters)), step, field
+        )
 
     def where(self, column: Columns, test: Any) -> Self:
         """Keep samples by the values of columns. Batches stay full, and `len` true.

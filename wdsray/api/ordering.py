@@ -53,16 +53,25 @@ class OrderMethods(Chain):
         return self._then(WindowStep(samples, run))
 
     def resample(
-        self, *, seed: int = 0, balance: Columns | None = None, missing: Missing = "error"
+        self,
+        *,
+        seed: int = 0,
+        weights: str | None = None,
+        balance: Columns | None = None,
+        missing: Missing = "error",
     ) -> Self:
         """Draw samples with replacement, without end.
 
         Example:
             >>> balanced = samples.resample(balance="cls").with_epoch(10_000)
+            >>> by_size = samples.resample(weights="png.nbytes")
 
         Args:
             seed: Decides the draws.
-            balance: Columns whose values are each to be equally likely.
+            weights: A column of numbers, in proportion to which samples are drawn. A sample with a
+                negative, infinite or missing one follows `on_error`.
+            balance: Columns whose values are each to be equally likely. `weights` then apply among
+                the samples of each value.
             missing: For samples without such a value: "error", "drop" them, or "keep" them as one
                 more value.
 
@@ -71,6 +80,10 @@ class OrderMethods(Chain):
         """
         columns = () if balance is None else checks.names("balance", balance)
         checks.one_of("missing", missing, MISSING)
-        return self._then(
-            ResampleStep(checks.whole("seed", seed, 0), columns, missing if columns else None)
-        )
+        if weights is not None and not (isinstance(weights, str) and weights):
+            raise TypeError(
+                f"weights={weights!r:.80}: give the name of a column. join() or with_column() "
+                "makes one from your own numbers"
+            )
+        seed = checks.whole("seed", seed, 0)
+        return self._then(ResampleStep(seed, columns, missing if columns else None, weights))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,9 +13,11 @@ import pyarrow.compute as pc
 
 from wdsray.api.batches import Batches
 from wdsray.api.batching import BatchMethods
+from wdsray.api.chain import Columns
 from wdsray.api.choosing import ChoosingMethods
 from wdsray.api.content import ContentMethods
 from wdsray.api.ordering import OrderMethods
+from wdsray.columns.moments import stats_frame
 from wdsray.common import checks, seeds
 from wdsray.errors import examples
 from wdsray.pipeline.planner import Planner
@@ -22,6 +25,7 @@ from wdsray.plan.batch_fixed import FixedBatchStep
 from wdsray.reader.failures import Failures
 from wdsray.reader.read import read_locally
 from wdsray.reader.result import BatchResult
+from wdsray.reader.steps import Select
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +58,37 @@ class Samples(ChoosingMethods, OrderMethods, ContentMethods, BatchMethods):
         """
         planner = self._open("metadata()", 0, checks.names("columns", columns, empty=True))
         return planner.metadata.frame(columns, planner.order.whole(0).ids)
+
+    def stats(
+        self, field: str, by: Columns | None = None, *, axis: int | None = None
+    ) -> pd.DataFrame:
+        """Measure each channel of a field, over the samples of epoch 0 after the content steps.
+
+        Each sample is read once, and the result is cached as `with_column`'s is. NaN and infinite
+        values are left out.
+
+        Example:
+            >>> plates = samples.decode().stats("png", by="json.experiment")
+            >>> joined = samples.join(plates, on=["json.experiment"], columns=["mean", "std"])
+
+        Args:
+            field: One that holds images or other arrays. Samples without it are left out.
+            by: Columns whose groups are measured apart.
+            axis: That of the channels. By default it is the last of an array, and that before the
+                height of a tensor. With fewer than three axes, all values are one channel.
+
+        Returns:
+            A frame with a row for each group. It has the columns `by`, and then "count", "mean",
+            "std", "min" and "max", in which each cell is an array with a number for each channel.
+        """
+        [field] = checks.names("field", [field])
+        columns = () if by is None else checks.names("by", by)
+        axis = None if axis is None else operator.index(axis)
+        for branch in self._pipeline.branches():
+            branch.leaf.recipe.then(Select(()), "stats()")  # This refuses samples that are tuples.
+        planner = self._open("stats()", 0, columns)
+        ids = np.unique(planner.order.whole(0).ids)
+        return stats_frame(planner.metadata, ids, field, columns, axis)
 
     def get(self, key: str) -> Any:
         """Make one sample in this process, as epoch 0 first gives it.

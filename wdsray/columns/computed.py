@@ -16,7 +16,7 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 
-from wdsray.columns.indexed import Branch, ColumnProvider, IndexedSource
+from wdsray.columns.indexed import ColumnProvider, IndexedSource
 from wdsray.columns.lookup import IndexedMetadata
 from wdsray.columns.read_rows import Column, Rows
 from wdsray.columns.requests import request_for
@@ -37,7 +37,7 @@ from wdsray.reader.read import read
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import ReadSpec, SourceSpec
-from wdsray.reader.steps import AddColumns, Context, Map
+from wdsray.reader.steps import AddColumns, ContentStep, Context, Map
 
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.
@@ -61,17 +61,22 @@ class Computed(ColumnProvider):
 
     @classmethod
     def of(
-        cls, name: str, function: Callable[[Any], Any], branch: Branch, filters: Filters
+        cls, name: str, fn: Callable[[Any], Any], steps: Sequence[ContentStep], filters: Filters
     ) -> Computed:
-        return cls(name, Recipe((*branch.leaf.recipe.steps, _Evaluate(function))), filters)
+        return cls(name, Recipe((*steps, _Evaluate(fn))), filters)
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name,)
 
     def apply(self, source: IndexedSource) -> str:
-        metadata = IndexedMetadata([source], threaded=False)
-        wanted = kept_by([self.filters], metadata) - source.rows.first
+        wanted = kept_by([self.filters], IndexedMetadata([source], False)) - source.rows.first
+        values, left_out, identity = self.compute(source, wanted)
+        add_column(source.rows, self.name, wanted, values, left_out)
+        return identity
+
+    def compute(self, source: IndexedSource, wanted: Ints) -> tuple[pa.Array, Mask, str]:
+        """The values of some rising rows, which of them got none, and the cache's digest."""
         identity = digest_of([self.recipe.steps, source.source, source.versions])
         left_out, arrays, done = np.zeros(len(wanted), bool), [], 0
         for shard, part in _Cache(source, self, wanted, identity).parts():
@@ -80,8 +85,7 @@ class Computed(ColumnProvider):
             source.leave_out([error.at(shard=shard) for error in bad])
             arrays.append(part.values)
             done += len(part.values)
-        add_column(source.rows, self.name, wanted, arrow.concat(arrays), left_out)
-        return identity
+        return arrow.concat(arrays), left_out, identity
 
 
 def add_column(rows: Rows, name: str, wanted: Ints, values: pa.Array, left_out: Mask) -> None:

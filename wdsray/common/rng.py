@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from wdsray.common.arrays import Ints
+from wdsray.common.arrays import Floats, Ints
 
 
 def derive(entropy: int, *place: int | str) -> int:
@@ -37,3 +37,8 @@ def hashed(entropy: int | NDArray[np.uint64], counters: Ints) -> NDArray[np.uint
 def below(bounds: int | Ints, entropy: int, counters: Ints) -> Ints:
     """For each counter, a uniform draw from `range(bound)`."""
     return (hashed(entropy, counters) % np.asarray(bounds, np.uint64)).astype(np.int64)
+
+
+def fractions(entropy: int, counters: Ints) -> Floats:
+    """For each counter, a uniform draw from 0 up to 1."""
+    return (hashed(entropy, counters) >> np.uint64(11)) / (1 << 53)

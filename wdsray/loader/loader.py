@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -13,11 +13,12 @@ from wdsray.common import checks
 from wdsray.errors import WdsrayError
 from wdsray.loader import agreement, lightning_loops
 from wdsray.loader.explain import explanation
-from wdsray.loader.feeds import Feed
+from wdsray.loader.feeds import Feed, LocalFeed
 from wdsray.loader.follower import EpochFollower
 from wdsray.loader.launcher import Ranks
 from wdsray.loader.stats import Stats
 from wdsray.loader.tensors import Converter
+from wdsray.loader.totals import Step, Totals
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
 from wdsray.resume import state as states
@@ -43,6 +44,47 @@ class BatchInfo:
     padding: bool
     passes: dict[str, float]
     group: Any = None
+    origin: InitVar[tuple[Totals, Step] | None] = None
+
+    # `origin` is kept apart, so that an info is compared, copied and saved as plain values.
+    __slots__ = ("__dict__", "_origin")
+
+    def __post_init__(self, origin: tuple[Totals, Step] | None) -> None:
+        object.__setattr__(self, "_origin", origin)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    @property
+    def total(self) -> int:
+        """The samples of all ranks in this step, counted as in `total_of`."""
+        totals, step = self._in_plan()
+        return totals.samples(step)
+
+    def total_of(self, column: str) -> int | float:
+        """Add up a column over the batches of all ranks in this step, with no communication.
+
+        It counts what the plan gives the ranks, so also padding steps and samples that are skipped
+        or filtered while reading. A sample that `batch_packed(split=True)` has cut counts by the
+        share of its items that are in this step.
+
+        Example:
+            >>> batch = next(iter(loader))
+            >>> mean = loader.info.total_of("cls") / loader.info.total
+
+        Args:
+            column: One of numbers, such as each sample's answer tokens. A gap in it is an error.
+
+        Returns:
+            The sum, which is the same on every rank.
+        """
+        totals, step = self._in_plan()
+        return totals.sum(step, *checks.names("column", [column]))
+
+    def _in_plan(self) -> tuple[Totals, Step]:
+        if (origin := getattr(self, "_origin", None)) is None:
+            raise WdsrayError("A copy of loader.info has no totals: ask loader.info itself")
+        return origin
 
 
 class Loader:
@@ -79,6 +121,7 @@ class Loader:
         self._follower = EpochFollower()
         self._loop: object = None
         self._stats = Stats()
+        self._totals = Totals(planner, local=isinstance(self._feed, LocalFeed))
         self._find_rank()
 
     @property
@@ -137,6 +180,7 @@ class Loader:
         asked = time.perf_counter()
         try:
             while not self._spent:
+                step = Step(self._planner.order, self._rank_spec, self._position)
                 delivery = self._feed.get(self._position)
                 if not delivery.after.step:
                     self._require_steps()
@@ -147,10 +191,17 @@ class Loader:
                 if (result := delivery.result) is None:
                     continue
                 passes = dict(zip(sources, delivery.passes, strict=True))
-                place, label = (self.epoch, delivery.after.step - 1), delivery.label
-                self.info = BatchInfo(*place, result.keys, delivery.padding, passes, label.group)
+                self.info = BatchInfo(
+                    self.epoch,
+                    delivery.after.step - 1,
+                    result.keys,
+                    delivery.padding,
+                    passes,
+                    delivery.label.group,
+                    origin=(self._totals, step),
+                )
                 batch = self._converter.hand_over(result.batch)
-                stats.add(result, delivery.padding, label.reused)
+                stats.add(result, delivery.padding, delivery.label.reused)
                 given = time.perf_counter()
                 stats.wait_seconds += given - asked
                 stats.seconds += given - asked

@@ -83,3 +83,9 @@ class RankSpec:
         numbers = firsts + self.rank
         dealt = np.minimum(firsts + self.world_size, total)
         return RankSteps(numbers % max(total, 1), numbers >= total, dealt, final=left <= steps)
+
+    def deal_to_all(self, order: Order, position: Position, steps: int) -> Ints:
+        """The batches of all ranks in this rank's next `steps` steps, padding included."""
+        stop = position.batch + self.steps_left(order, position, steps) * self.world_size
+        total = order.length(position.epoch, stop)
+        return np.arange(position.batch, stop if self.tail == "pad" else min(stop, total)) % total

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
-from wdsray.common.rng import below, derive
-from wdsray.errors import WdsrayError
+from wdsray.common.arrow import to_floats, to_python
+from wdsray.common.rng import below, derive, fractions
+from wdsray.errors import WdsrayError, examples
 from wdsray.plan.epochs import Stream
 from wdsray.plan.groups import Missing, group_codes, members
 from wdsray.plan.order import ENDLESS, Cursor, DerivedOrder, Order, positions_of
@@ -23,20 +24,22 @@ class ResampleStep(PlanStep):
     seed: int = 0
     balance: tuple[str, ...] = ()
     missing: Missing | None = None  # Only with `balance`.
+    weights: str | None = None
 
     method = "resample"
     keeps_all = with_replacement = adapts_midway = True
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return self.balance
+        return (*self.balance, self.weights) if self.weights else self.balance
 
     @property
     def draw_seed(self) -> int:
         return self.seed
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
-        return Resample(parent, self.seed, self.balance, self.missing or "error")
+        arguments = parent, self.seed, self.balance, self.missing or "error"
+        return WeightedResample(*arguments, self.weights) if self.weights else Resample(*arguments)
 
 
 class Resample(DerivedOrder):
@@ -79,17 +82,21 @@ class Resample(DerivedOrder):
             drawn = below(len(seen), entropy, counters)
         return self.parent.at(number, seen.start + drawn)
 
+    def _from_pass(self, entropy: int, number: int, places: Ints, counters: Ints) -> Selection:
+        """The draws that stand at some places of a pass."""
+        windows = places // self.parent.span(number)
+        return gather(windows, counters, partial(self._draw, entropy, number))
+
     def at(self, epoch: int, positions: Ints) -> Selection:
         if not len(positions):
             return NOTHING
         entropy, traits = derive(self.entropy, epoch), self.parent.traits
         if traits.same_samples and not traits.window:
-            return self._draw(entropy, 0, 0, positions)
+            return self._from_pass(entropy, 0, np.zeros_like(positions), positions)
         numbers, places = self._stream(epoch).locate(positions)
 
         def from_pass(number: int, asked: Ints) -> Selection:
-            windows = places[asked] // self.parent.span(number)
-            return gather(windows, positions[asked], lambda w, c: self._draw(entropy, number, w, c))
+            return self._from_pass(entropy, number, places[asked], positions[asked])
 
         return gather(numbers, np.arange(len(positions)), from_pass)
 
@@ -99,3 +106,63 @@ class Resample(DerivedOrder):
 
     def upstream(self, cursor: Cursor) -> list[Cursor]:
         return [self._stream(cursor.epoch).cursor(cursor.count)]
+
+
+class WeightedResample(Resample):
+    """Each draw is in proportion to a column, whose sums are taken over the whole pass.
+
+    A pass has as many draws as samples. Windows take their turns, and each gets its weight's share
+    of those draws. So a window changes no sample's chance.
+    """
+
+    def __init__(
+        self, parent: Order, seed: int, balance: tuple[str, ...], missing: Missing, column: str
+    ) -> None:
+        super().__init__(parent, seed, balance, missing)
+        self._column = column
+        self._running_sums = lru_cache(2)(self._sum_up)
+
+    def _weights(self, ids: Ints) -> Floats:
+        """With 0 for the samples that were reported and are left out."""
+        column, values = self._column, self.metadata.values(self._column, ids)
+        if (weights := to_floats(values)) is None:
+            raise WdsrayError(
+                f"resample(weights={column!r}) needs numbers, but the column holds "
+                f"{examples(to_python(values.drop_null()[:6]))}"
+            )
+        usable = np.isfinite(weights) & (weights >= 0)
+        if (bad := ~usable & ~self.metadata.unreadable(column, ids)).any():
+            problem = "its weight in resample() is missing, negative or infinite"
+            fix = "give it a weight from 0 up, or leave it out with where()"
+            self.metadata.reject(ids[bad], column, problem, fix)
+        return np.where(usable, weights, 0)
+
+    def _sum_up(self, number: int) -> Floats:
+        ids = self.parent.whole(number).ids
+        groups = np.zeros_like(ids)
+        if self._balance:
+            groups = group_codes(self.metadata, self._balance, ids, self._missing)
+        weights, grouped = np.zeros(len(ids)), groups >= 0
+        weights[grouped] = self._weights(ids[grouped])
+        if not (drawn := weights > 0).any():
+            raise WdsrayError(
+                f"resample(weights={self._column!r}): none of the {len(ids):,} samples has a "
+                "weight above 0, so there is nothing to draw"
+            )
+        weights /= weights.max()  # So that no sum overflows.
+        groups = groups[drawn]
+        weights[drawn] /= np.bincount(groups, weights[drawn])[groups]
+        return np.cumsum(weights)
+
+    def _from_pass(self, entropy: int, number: int, places: Ints, counters: Ints) -> Selection:
+        sums, span = self._running_sums(number), self.parent.span(number)
+
+        def between(low: Floats | float, high: Floats, shares: Floats) -> Ints:
+            """The samples at which the sum passes those points. None has the weight 0."""
+            points = np.minimum(low + (high - low) * shares, np.nextafter(high, 0))
+            return sums.searchsorted(points, side="right")
+
+        progress = (places + fractions(derive(entropy, "window"), counters)) / len(sums)
+        starts = between(0, sums[-1], progress) // span * span
+        low, high = np.where(starts, sums[starts - 1], 0), sums.take(starts + span - 1, mode="clip")
+        return self.parent.at(number, between(low, high, fractions(entropy, counters)))

@@ -23,7 +23,7 @@ def kept_by(filters: Sequence[Filters], metadata: Metadata, first_leaf: int = 0)
         for step in steps:
             order = step.order(order, ())
         parts.append(order.whole(0).ids)
-    return np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class Subset(DerivedOrder):

@@ -17,13 +17,14 @@ import pyarrow.compute as pc
 from xxhash import xxh3_128_digest
 
 from wdsray.common import arrow
-from wdsray.common.arrays import Floats, Ints, Mask
+from wdsray.common.arrays import Ints, Mask
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep, call
 from wdsray.plan.subset import Subset
 
-_BLOCK = 1 << 18  # Samples whose values are hashed at a time.
+_BLOCK = 1 << 16  # Samples whose values are hashed at a time.
+_PARTS = 64  # The hashes are sorted in parts, which takes far less memory.
 _NOT_TEXT = b"\xff"  # UTF-8 has no such byte, so this keeps 7 apart from "7".
 
 
@@ -53,70 +54,55 @@ class UniqueStep(FilterStep):
         return Subset(parent, self.keep)
 
     def keep(self, metadata: Metadata, ids: Ints) -> Mask:
-        codes, missing = _value_codes(metadata, self.columns, ids)
-        scores = self._scores(metadata.values(self.best, ids)) if self.best else None
-        readable = ~np.logical_or.reduce([metadata.unreadable(name, ids) for name in self.reads])
-        competing = readable & ~missing
-        if scores is not None:
-            competing &= _is_largest(codes, np.where(competing, scores, np.nan))
-        places = np.flatnonzero(competing)
-        firsts = np.full(len(ids), len(ids))
-        np.minimum.at(firsts, codes[places], places)
-        kept = readable & missing
-        kept[firsts[firsts < len(ids)]] = True
+        blocks = [slice(start, start + _BLOCK) for start in range(0, len(ids), _BLOCK)]
+        scores = _scores(metadata, self.best, [ids[b] for b in blocks]) if self.best else None
+        hashes = np.empty((2, len(ids)), np.uint64)
+        kept, parts = np.empty(len(ids), bool), np.empty(len(ids), np.int8)
+        for block in blocks:
+            hashes[:, block], missing = _hashes(metadata, self.columns, ids[block])
+            bad = np.logical_or.reduce([metadata.unreadable(c, ids[block]) for c in self.reads])
+            kept[block] = missing & ~bad
+            parts[block] = np.where(missing | bad, -1, (hashes[0, block] % _PARTS).astype(np.int8))
+        for part in range(_PARTS):
+            if len(places := np.flatnonzero(parts == part)):
+                own = None if scores is None else scores.take(places)
+                kept[places[_winners(hashes[:, places], own)]] = True
         return kept
 
-    def _scores(self, values: pa.Array) -> Floats:
-        """Floats in the order of the values, with NaN for gaps."""
-        values = arrow.decoded(values)
-        if pa.types.is_temporal(values.type) or arrow.exceeds_floats(values):
-            values = pc.if_else(values.is_valid(), pc.rank(values, tiebreaker="dense"), None)
-        elif pa.types.is_boolean(values.type):
-            values = values.cast(pa.int8())
-        if (scores := arrow.to_floats(values)) is None:
-            raise WdsrayError(
-                f"unique(best={self.best!r}) needs numbers, but the column holds "
-                f"{examples(arrow.to_python(values.drop_null()[:6]))}.\n"
-                "Fix: make numbers of them with with_column(name, fn, columns=[...])"
-            )
-        return scores
+
+def _winners(hashes: np.ndarray, scores: pa.Array | None) -> Ints:
+    """For each distinct hash, the first place with the largest score. Gaps sort last."""
+    columns = {"high": hashes[0], "low": hashes[1]}
+    keys = [(name, "ascending") for name in columns]
+    if scores is not None:
+        columns["score"] = pc.if_else(scores.is_null(nan_is_null=True), None, scores)
+        keys.append(("score", "descending"))
+    order = pc.sort_indices(pa.record_batch(columns), keys).to_numpy()
+    return order[np.append(True, np.diff(hashes[:, order]).any(axis=0))]
 
 
-def _is_largest(codes: Ints, scores: Floats) -> Mask:
-    """Whether no other score with the same code is larger. Any number is larger than NaN."""
-    largest = np.full(len(codes), np.nan)
-    np.fmax.at(largest, codes, scores)
-    largest = largest[codes]
-    return (scores == largest) | np.isnan(largest)
+def _scores(metadata: Metadata, column: str, blocks: list[Ints]) -> pa.Array:
+    scores = arrow.concat([arrow.decoded(metadata.values(column, ids)) for ids in blocks])
+    kind = scores.type
+    if not (arrow.is_number(kind) or pa.types.is_temporal(kind) or kind in (pa.bool_(), pa.null())):
+        raise WdsrayError(
+            f"unique(best={column!r}) needs numbers, but the column holds "
+            f"{examples(arrow.to_python(scores.drop_null()[:6]))}.\n"
+            "Fix: make numbers of them with with_column(name, fn, columns=[...])"
+        )
+    return scores.cast(pa.float32()) if kind == pa.float16() else scores
 
 
-def _value_codes(metadata: Metadata, columns: Sequence[str], ids: Ints) -> tuple[Ints, Mask]:
-    """Codes that are equal where all columns are, and which samples lack a value in any."""
-    hashes, missing = np.zeros((2, len(ids)), np.uint64), np.zeros(len(ids), bool)
-    for block in (slice(start, start + _BLOCK) for start in range(0, len(ids), _BLOCK)):
-        for seed, column in enumerate(columns):
-            values = arrow.decoded(metadata.values(column, ids[block]))
-            spelled = _spelled(values)
-            missing[block] |= spelled.is_null().to_numpy(zero_copy_only=False)
-            texts = spelled.fill_null(b"").to_numpy(zero_copy_only=False)
-            digests = b"".join(map(xxh3_128_digest, texts, repeat(seed)))
-            hashes[:, block] ^= np.frombuffer(digests, np.uint64).reshape(-1, 2).T
-    return _codes(*hashes), missing
-
-
-def _codes(high: np.ndarray, low: np.ndarray) -> Ints:
-    """Numbers the distinct pairs. Sorting by one half is far quicker, and nearly always enough."""
-    order = np.argsort(high)
-    if (_changes(low[order]) & ~(begins := _changes(high[order]))).any():
-        order = np.lexsort((low, high))
-        begins |= _changes(low[order])
-    codes = np.zeros_like(order)
-    codes[order[1:]] = np.cumsum(begins)
-    return codes
-
-
-def _changes(values: np.ndarray) -> Mask:
-    return values[1:] != values[:-1]
+def _hashes(metadata: Metadata, columns: Sequence[str], ids: Ints) -> tuple[np.ndarray, Mask]:
+    """Two rows of 64 bits for the samples' values, and which samples lack one in any column."""
+    hashes, missing = np.zeros((len(ids), 2), np.uint64), np.zeros(len(ids), bool)
+    for seed, column in enumerate(columns):
+        spelled = _spelled(arrow.decoded(metadata.values(column, ids)))
+        missing |= spelled.is_null().to_numpy(zero_copy_only=False)
+        texts = spelled.fill_null(b"").to_numpy(zero_copy_only=False)
+        digests = b"".join(map(xxh3_128_digest, texts, repeat(seed)))
+        hashes ^= np.frombuffer(digests, np.uint64).reshape(-1, 2)
+    return hashes.T, missing
 
 
 def _spelled(values: pa.Array) -> pa.Array:

@@ -1,16 +1,14 @@
-"""Embed each image with a torch model, centre the embeddings on their experiment, write Parquet.
+"""Embed each image with a torch model, centre the embeddings on their experiment, write shards.
 
     python examples/preprocess_embeddings.py OUT [--shards "screen/*.tar" --group json.plate]
 
-Without --shards, it uses a made-up screen.
+Without --shards, it uses a made-up screen. If it is stopped, run it again to write the rest. To use
+the embeddings, attach them: wdsray.read(SHARDS).attach(wdsray.read(OUT)).
 """
 
 import argparse
-import logging
-import os
 from typing import Any
 
-import ray
 import torch
 import toy_data
 
@@ -18,7 +16,7 @@ import wdsray
 
 
 class Embed:
-    """Each actor builds the model once. Load your own weights here."""
+    """Each worker builds the model once. Load your own weights here."""
 
     def __init__(self) -> None:
         self.model = torch.nn.Sequential(
@@ -32,28 +30,25 @@ class Embed:
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch is a whole experiment, so its mean is the experiment's."""
         embeddings = self.model(torch.tensor(batch["image"]).permute(0, 3, 1, 2) / 255)
-        centred = embeddings - embeddings.mean(0)
-        return {"key": batch["__key__"], "experiment": batch["experiment"], "embedding": centred}
+        return {"__key__": batch["__key__"], "embedding": embeddings - embeddings.mean(0)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("out", help="a folder for the Parquet files")
+    parser.add_argument("out", help="a folder for the embeddings' shards")
     parser.add_argument("--shards", help="tar shards with a jpg or png field")
     parser.add_argument("--group", default="json.experiment", help="the experiment's column")
     args = parser.parse_args()
-    ray.init(include_dashboard=False, logging_level=logging.WARNING, ignore_reinit_error=True)
 
-    (
+    embeddings = (
         wdsray.read(args.shards or toy_data.screen())
-        .rename(image="jpg;jpeg;png", experiment=args.group)
-        .select("image", "experiment")
+        .rename(image="jpg;jpeg;png")
+        .select("image")
         .decode(image=wdsray.image.CenterCrop(32))
         .batch_by(args.group)
         .map_batches(Embed)  # With GPUs, add num_gpus=1 and concurrency=N.
-        .to_ray(rows="samples")
-        .write_parquet(args.out if "://" in args.out else os.path.abspath(args.out))
     )
+    wdsray.write(embeddings, args.out)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import ray.data
 import tifffile
 from PIL import Image
 
@@ -49,12 +48,11 @@ def numbers(pattern, text):
 
 def test_embeddings_are_centred_on_whole_experiments(run, tmp_path):
     run("preprocess_embeddings", tmp_path / "out", "--shards", write_shards(tmp_path, screen(), 3))
-    frame = ray.data.read_parquet(str(tmp_path / "out")).to_pandas()
-    assert sorted(frame["key"]) == sorted(well["__key__"] for well in screen())
-    assert (frame["experiment"] == frame["key"].str[:3]).all()
-    for _, embeddings in frame.groupby("experiment")["embedding"]:
-        assert np.abs(np.stack(embeddings).mean(0)).max() < 1e-5
-    assert np.stack(frame["embedding"]).any(axis=1).sum() == len(frame) - 1  # One is alone.
+    wells = wdsray.read(tmp_path / "*.tar").attach(wdsray.read(tmp_path / "out")).decode()
+    loader = wells.batch_by("json.experiment").loader(local=True, format="numpy")
+    experiments = [batch["embedding.npy"] for batch in loader]
+    assert all(np.abs(embeddings.mean(0)).max() < 1e-5 for embeddings in experiments)
+    assert np.concatenate(experiments).any(axis=1).sum() == len(screen()) - 1  # One is alone.
 
 
 @pytest.fixture

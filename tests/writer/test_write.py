@@ -2,12 +2,15 @@
 
 import gzip
 import io
+import re
 import subprocess
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray.data
 import webdataset
@@ -182,6 +185,22 @@ def test_refusals_name_the_cause_and_leave_no_shard(tmp_path, change, message):
         wdsray.write(source, tmp_path / "out")
     assert not any("/ray/" in str(frame.path) for frame in caught.traceback)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_the_docs_recipe_converts_parquet_as_hugging_face_stores_it(tmp_path, monkeypatch):
+    """It needs these files, so its block is marked `py`, which test_docs.py passes over."""
+    monkeypatch.chdir(tmp_path)
+    images = [image_bytes(PIXELS, kind) for kind in ("JPEG", "PNG", "PNG")]
+    paths = [None, "a.b.png", "a.b.png"]
+    structs = [{"bytes": data, "path": path} for data, path in zip(images, paths, strict=True)]
+    Path("hub").mkdir()
+    for number in range(2):
+        pq.write_table(pa.table({"image": structs, "label": [-1, 0, 1]}), f"hub/{number}.parquet")
+    page = (Path(__file__).parents[2] / "docs" / "writing.md").read_text()
+    exec(re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)[0], {"wdsray": wdsray})
+    batch = wdsray.read("images").rename(image="jpeg;png").batch(9)[0]
+    assert batch["image"] == images * 2 and batch["cls"] == [b"-1", b"0", b"1"] * 2
+    assert len(set(batch["__key__"])) == 6
 
 
 def test_a_cluster_that_cannot_run_the_tasks_is_an_error(tmp_path):

@@ -178,6 +178,17 @@ def test_refusals_name_the_field_and_leave_no_shard(batches, out, change, messag
     assert not list(out.glob("*"))
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_views_are_never_taken_for_samples(tmp_path, out, size):
+    wells = wdsray.read(write_shards(tmp_path / "in", screen()[:6], 1))
+    views = wells.decode(image={"png": [wdsray.image.RandomResizedCrop(4)] * 2}).batch(size)
+    with pytest.raises(wdsray.WdsrayError, match="'png' has one for each view"):
+        wdsray.write(views, out)
+    stacked = views.map_batches(lambda b: {"__key__": b["__key__"], "npy": np.stack(b["png"], 1)})
+    wdsray.write(stacked, out)
+    assert np.array_equal(written(out)[1]["npy"][0], views[0]["png"][0][1])
+
+
 def test_a_packed_batch_is_written_by_segment(tmp_path, out):
     stored = [{"__key__": f"d{n}", "npy": encode("npy", np.full(n, n))} for n in range(1, 8)]
     documents = wdsray.read(write_shards(tmp_path / "in", stored, 1)).decode()

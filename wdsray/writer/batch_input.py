@@ -80,14 +80,17 @@ def of_batches(pipeline: Pipeline) -> WriteInput:
 
 
 def _encoder(pipeline: Pipeline) -> EncodeRows:
-    """A renamed field keeps its type, if that is the same in all samples."""
+    """With what the content steps say of the fields. One with alternatives has no former name."""
     recipes = [branch.leaf.recipe for branch in pipeline.branches()]
     renames = [step for recipe in recipes for step in recipe.steps if isinstance(step, Rename)]
     stored_as: dict[str, str] = {}
     for name in (name for step in renames for name in step.wanted):
         was, *others = {was for recipe in recipes for was in recipe.stored_name(name).split(";")}
         stored_as |= {} if others else {name: was}
-    return EncodeRows(stored_as, {name for recipe in recipes for name in recipe.joined})
+    decoders = (decoder for recipe in recipes for decoder in recipe.decoders)
+    options = (one for decoder in decoders for one in (decoder.image, *decoder.named.values()))
+    views = {len(option) for option in options if isinstance(option, tuple)}
+    return EncodeRows(stored_as, {name for recipe in recipes for name in recipe.joined}, views)
 
 
 def _extra_turns(whole: Selection) -> Mask:

@@ -31,23 +31,39 @@ class EncodeRows:
     Attributes:
         stored_as: The former names of renamed fields.
         columns: Fields that came from a table.
+        views: The lengths of the lists of transforms that `decode` was given.
     """
 
     stored_as: Mapping[str, str]
     columns: Collection[str]
+    views: Collection[int]
 
     def __call__(self, batch: Any) -> list[Entry | DataError]:
         encoded: list[Entry | DataError] = []
-        for number, row in enumerate(rows_of(batch)):
+        keys = _keys(batch)
+        fields = {name: value for name, value in batch.items() if name not in PLACE}
+        self._refuse_views(fields, len(keys))
+        for number, (key, row) in enumerate(zip(keys, _split(fields, keys, ""), strict=True)):
+            sample = {"__key__": key, **row}
             try:
-                encoded.append(entry(row, number, self.stored_as, columns=self.columns))
+                encoded.append(entry(sample, number, self.stored_as, columns=self.columns))
             except DataError as error:
                 encoded.append(error)
         return encoded
 
+    def _refuse_views(self, fields: Mapping[Any, Any], count: int) -> None:
+        """In a batch with as many samples as views, each view would pass for a sample."""
+        for name, value in fields.items():
+            is_list = isinstance(value, list | tuple) and len(value) in self.views
+            if is_list and all(_is_column(view) and len(view) == count for view in value):
+                raise WdsrayError(
+                    f"write() needs a value for each sample, but the field {name!r} has one for "
+                    "each view.\nFix: in map_batches(), give each view a field of its own, or "
+                    "stack them on axis 1"
+                )
 
-def rows_of(batch: Any) -> list[dict[Any, Any]]:
-    """A sample for each of the batch's keys."""
+
+def _keys(batch: Any) -> Any:
     if not isinstance(batch, Mapping):
         raise WdsrayError(
             f"write() needs batches that are dicts, whose names become the files' extensions, but "
@@ -60,10 +76,7 @@ def rows_of(batch: Any) -> list[dict[Any, Any]]:
             f"write() needs a list of keys in each batch's '__key__', but that is {keys!r:.80} in "
             f"one with the fields {examples(batch, 12)}.\nFix: {_KEEP_KEYS}"
         )
-    keys = keys.tolist() if hasattr(keys, "tolist") else keys
-    fields = {name: value for name, value in batch.items() if name not in PLACE}
-    rows = _split(fields, keys, "")
-    return [{"__key__": key, **row} for key, row in zip(keys, rows, strict=True)]
+    return keys.tolist() if hasattr(keys, "tolist") else keys
 
 
 def _split(fields: Mapping[Any, Any], keys: Any, prefix: str) -> list[dict[Any, Any]]:

@@ -77,6 +77,8 @@ def test_the_channels_are_found_in_every_layout(wells):
         wells.decode(image="pil").stats("jpg;png"),
         first.stats("png", axis=0),
         halves.stats("png"),
+        wells.tile("png", 4).decode().stats("png"),
+        wells.select(images="*png").decode().stats("images"),
         wells.repeat(2).decode().stats("png"),
     ):
         assert_describes(frame.iloc[0], images)

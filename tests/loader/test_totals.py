@@ -168,3 +168,9 @@ def test_a_bad_sample_is_told_of_once(tmp_path):
     loader = samples.decode().batch(4).loader(local=True)
     assert [(loader.info.total, loader.info.total_of("cls")) for _ in loader] == [(4, 4)]
     assert [error.key for error in told] == ["s00002"]
+
+
+def test_totals_of_shards_that_are_indexed_at_their_turn(tmp_path):
+    samples = wdsray.read(write_shards(tmp_path, numbered(24), 4), counts=6)
+    steps = steps_of_all(samples.window(8, run=2).shuffle().decode().batch(5), 2)
+    assert_adds_up(steps, "cls", lambda batch: batch["cls"].sum())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wdsray
-from tests.support.datasets import numbered, write_shards
+from tests.support.datasets import numbered, screen, write_shards
 from wdsray import WdsrayError
 from wdsray.train import gather
 
@@ -54,6 +54,18 @@ def test_a_batch_that_stands_in_for_an_emptied_one_is_left_out(samples, monkeypa
     batches = samples.filter(lambda sample: sample["cls"] not in (2, 3, 5)).batch(2)
     found, _ = on_ranks(monkeypatch, [batches.loader(rank, 2, local=True) for rank in (0, 1)])
     assert found == {f"s{n:05d}": False for n in (0, 1, 4, 6, 7, 8, 9)}
+
+
+def test_shards_that_are_indexed_at_their_turn(tmp_path, monkeypatch):
+    batches = wdsray.read(write_shards(tmp_path, numbered(6), 2), counts=3).batch(2)
+    found, _ = on_ranks(monkeypatch, [batches.loader(rank, 2, local=True) for rank in (0, 1)])
+    assert found == {f"s{n:05d}": False for n in range(6)}
+
+
+def test_each_piece_has_a_value_of_its_own(tmp_path):
+    tiles = wdsray.read(write_shards(tmp_path, screen()[:2], 1)).tile("png", 4).shuffle().decode()
+    loader = tiles.batch(3).loader(local=True)
+    assert list(gather(loader, evaluated(loader))) == tiles.metadata()["__key__"].tolist()
 
 
 def test_tensors_leave_their_batch_and_their_graph_behind(samples):

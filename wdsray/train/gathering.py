@@ -85,7 +85,7 @@ def _own_samples(loader: Loader) -> list[tuple[int, int, str]]:
         if not len(numbers := steps.numbers[~steps.padding]):
             return []
         samples = planner.order.at(info.epoch, numbers)
-        keys = planner.metadata.values("__key__", samples.ids).to_pylist()
+        keys = planner.request(info.epoch, numbers).samples["key"].to_pylist()
     assert samples.sizes is not None
     batches = np.repeat(numbers, samples.sizes)
     return list(zip(batches.tolist(), samples.ids.tolist(), keys, strict=True))

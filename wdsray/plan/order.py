@@ -157,6 +157,10 @@ class Order(ABC):
         """A version of it whose passes differ, if shuffling its items would break a promise."""
         return None
 
+    def opening_stages(self) -> Ints:
+        """Positions that a shuffle of the very first window must not mix across, to start soon."""
+        return np.empty(0, np.int64)
+
     def upstream(self, cursor: Cursor) -> list[Cursor]:
         """Where the orders that it draws from stand, when it stands at `cursor`."""
         return []

@@ -14,7 +14,7 @@ import numpy as np
 from wdsray.common.arrays import Ints, ranges
 from wdsray.common.rng import generator
 
-_PARTS = 16
+OPEN = 16  # Shards at a time, and so parts of a shard.
 _ROUNDS_IN_A_WINDOW = 4  # At most. Smaller shards open several in a round, to mix as well.
 _ROUNDS_AHEAD = 3
 
@@ -27,6 +27,9 @@ class ShardTurns:
         size: Those in a window.
         run: Those in a run.
         entropy: Of this pass.
+
+    Attributes:
+        starts: The position at which each round begins.
     """
 
     def __init__(self, counts: Ints, size: int, run: int, entropy: int) -> None:
@@ -38,12 +41,12 @@ class ShardTurns:
         self._opens = np.arange(len(turns)) // self._each
 
         # The first shards have fewer and larger parts, so that the first window needs few shards.
-        self._parts = np.minimum(2 * (self._opens + 1), _PARTS)
-        sizes = np.zeros(self._opens[-1] + _PARTS, np.int64)
-        for part in range(_PARTS):
+        self._parts = np.minimum(2 * (self._opens + 1), OPEN)
+        sizes = np.zeros(self._opens[-1] + OPEN, np.int64)
+        for part in range(OPEN):
             begins, ends = self._bounds(slice(None), np.full(len(turns), part))
             np.add.at(sizes, self._opens + part, ends - begins)
-        self._starts = np.append(0, np.cumsum(sizes))
+        self.starts = np.append(0, np.cumsum(sizes))
 
         # A shard gives its runs in the order (stride * k + shift) % full. With a stride near the
         # golden section of `full`, each part holds runs from all over the shard.
@@ -52,13 +55,13 @@ class ShardTurns:
         self._strides = self._full * 618 // 1000
         while (unfit := np.gcd(self._strides, self._full) != 1).any():
             self._strides += unfit
-        self._round = lru_cache(2 * _PARTS)(self._cut)
+        self._round = lru_cache(2 * OPEN)(self._cut)
 
     def runs(self, window: int) -> tuple[Ints, Ints]:
         """The first position and the length of each run."""
         first, last = self._round_at(window), self._round_at(window + 1)
         starts, lengths = np.concatenate([self._round(n) for n in range(first, last + 1)], axis=1)
-        begins = self._starts[first] - window * self._size + np.cumsum(lengths) - lengths
+        begins = self.starts[first] - window * self._size + np.cumsum(lengths) - lengths
         low, high = np.clip([begins, begins + lengths], 0, self._size)
         return (starts + low - begins)[high > low], (high - low)[high > low]
 
@@ -70,7 +73,7 @@ class ShardTurns:
     def _round_at(self, window: int) -> int:
         """The round in which a window begins, or else the last."""
         position = min(window * self._size, self.total - 1)
-        return int(np.searchsorted(self._starts, position, "right")) - 1
+        return int(np.searchsorted(self.starts, position, "right")) - 1
 
     def _bounds(self, turns: Ints | slice, part: Ints) -> tuple[Ints, Ints]:
         """Where in each of these shards a part begins and ends. After its last, parts are empty."""
@@ -82,7 +85,7 @@ class ShardTurns:
         """The first positions and the lengths of a round's runs, as two rows."""
         run, each = self._run, self._each
         stop = min((number + 1) * each, len(self._counts))
-        turns = np.arange(max(number + 1 - _PARTS, 0) * each, stop)
+        turns = np.arange(max(number + 1 - OPEN, 0) * each, stop)
         begins, ends = self._bounds(turns, number - self._opens[turns])
         counts = -(-ends // run) - begins // run
         runs, turns = ranges(begins // run, counts), turns.repeat(counts)
@@ -100,7 +103,7 @@ class ShardTurns:
 def _from_all_over(count: int, rng: np.random.RandomState) -> Ints:
     """A random order of shards in which any 16 in a row come from 16 equal stretches of them."""
     shuffled = rng.permutation(count)
-    stretches = rng.permutation(_PARTS)[shuffled * _PARTS // count]
+    stretches = rng.permutation(OPEN)[shuffled * OPEN // count]
     sizes = np.bincount(stretches)
     ranks = ranges(np.zeros_like(sizes), sizes)
     return shuffled[np.argsort(stretches, kind="stable")][np.argsort(ranks, kind="stable")]

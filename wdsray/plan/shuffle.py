@@ -44,6 +44,8 @@ class Shuffle(DerivedOrder):
         seen = self.parent.seen(epoch, window)
         positions = np.arange(seen.start, seen.stop)
         generator(self.entropy, epoch, window).shuffle(positions)
+        if not (epoch or window) and len(stages := self.parent.opening_stages()):
+            return positions[np.argsort(stages.searchsorted(positions, "right"), kind="stable")]
         return positions
 
     def _count(self, epoch: int, window: int) -> PassCounter:

@@ -17,7 +17,7 @@ from wdsray.common.arrays import Ints, ranges
 from wdsray.common.rng import derive, generator
 from wdsray.plan.order import DerivedOrder, Order, Unchanged
 from wdsray.plan.selection import Selection, gather
-from wdsray.plan.shard_turns import ShardTurns
+from wdsray.plan.shard_turns import OPEN, ShardTurns
 from wdsray.plan.step import PlanStep, draw_seed
 
 RUN = 32
@@ -94,9 +94,10 @@ class Spread(DerivedOrder):
 
     def _stratify(self, epoch: int) -> Strata | ShardTurns:
         counts, total = self.metadata.shard_counts(self.leaves.start), self.length(epoch)
-        if counts is not None and 0 < total <= counts.sum():
+        if counts is not None and total <= counts.sum():
             counts = np.diff(np.minimum(np.cumsum(counts), total), prepend=0)  # After take(n).
-            return ShardTurns(counts, self._size, self._run, derive(self.entropy, epoch))
+            if np.count_nonzero(counts) > OPEN:  # Fewer can all be open at once.
+                return ShardTurns(counts, self._size, self._run, derive(self.entropy, epoch))
         rng = generator(self.entropy, epoch) if self._drawn or epoch else None
         return Strata(total, self._size, self._run, rng)
 
@@ -110,6 +111,10 @@ class Spread(DerivedOrder):
         # The samples share out the hint, so that it passes through later steps to every rank.
         upcoming = self.parent.at(epoch, np.append(starts[0], strata.upcoming(window))).ids
         return Selection(ids, neighbours, marks={"upcoming": np.resize(upcoming + 1, len(ids))})
+
+    def opening_stages(self) -> Ints:
+        strata = self._strata(0)
+        return strata.starts if isinstance(strata, ShardTurns) else super().opening_stages()
 
     def at(self, epoch: int, positions: Ints) -> Selection:
         windows, offsets = np.divmod(positions, self._size)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import random
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
@@ -16,12 +18,13 @@ from benchmarks import data, sides
 from benchmarks.measure import Figures, measure
 
 SHARDS, LATENCY = 10_000, 0.02
+_SIDES, _SEEDS, _CLASS = ("wdsray", "webdataset"), 5, 1300
 # The samples in a shard, and the side of their JPEGs. Without one, they are ImageNet's size.
 KINDS = {"small": (256, None), "ImageNet": (1251, None), "LAION": (10_000, 256)}
 
 
 def shards(kind: str, count: int = SHARDS) -> Path:
-    """Many names for one shard: of 22 MB, of 108 MB like ImageNet's, or of 310 MB like LAION's."""
+    """Many names for one shard: of 22 MB, of 106 MB like ImageNet's, or of 269 MB like LAION's."""
     each, side = KINDS[kind]
 
     def samples() -> Iterator[dict[str, bytes]]:
@@ -58,11 +61,11 @@ def _theirs(urls: str, window: int) -> Iterable[Any]:
 
 
 def delay(side: str, urls: str, kind: str, window: int) -> Figures:
-    """Seconds to the first batch of tensors, with the imports."""
+    """Seconds to the first batch of tensors and to the hundredth, with the imports."""
     began = time.perf_counter()
     loader = _ours(urls, kind, window).loader() if side == "wdsray" else _theirs(urls, window)
-    next(sides.labels_of(loader))
-    return {"seconds": time.perf_counter() - began}
+    times = [time.perf_counter() - began for _ in islice(sides.labels_of(loader), 100)]
+    return {"first": times[0], "hundredth": times[99]}
 
 
 def first_batch(kind: str, window: int) -> Figures:
@@ -71,11 +74,12 @@ def first_batch(kind: str, window: int) -> Figures:
 
     with http_server(shards(kind), latency=LATENCY) as server:
         arguments = server.url(_braces(SHARDS)), kind, window
-        ours, theirs = (
-            measure("first_pass.delay", side, *arguments)["seconds"]
-            for side in ("wdsray", "webdataset")
-        )
-    return {"wdsray": ours, "webdataset": theirs, "ratio": ours / theirs}
+        ours, theirs = (measure("first_pass.delay", side, *arguments) for side in _SIDES)
+    figures = {}
+    for batch in ("first", "hundredth"):
+        figures |= {f"{batch}, wdsray": ours[batch], f"{batch}, webdataset": theirs[batch]}
+        figures[f"{batch}, ratio"] = ours[batch] / theirs[batch]
+    return figures
 
 
 def in_step(urls: str, kind: str, window: int, ranks: int) -> Figures:
@@ -103,29 +107,28 @@ def whole_pass(kind: str, count: int, window: int, ranks: int) -> Figures:
     return figures | {"fetched": server.bytes / sum(s.stat().st_size for s in folder.iterdir())}
 
 
-def drift(each: int, window: int, count: int = 256) -> Figures:
-    """On shards sorted into classes of 1,300, with values that rise or that are unrelated."""
-    import random
-
+def _orders(each: int, window: int, count: int, seed: int) -> list[np.ndarray]:
+    """Each side's first pass, as the samples' places in the shards. Nothing is read."""
     from webdataset.filters import shuffle
 
     import wdsray
     from wdsray.pipeline.planner import Planner
 
-    folder = data.linked(f"drift-{count}", [data.template(100)] * count)  # Nothing is read.
-    ours = wdsray.read(folder, counts=each).window(window).shuffle()
-    rng, total = np.random.default_rng(0), count * each
-    stream = rng.permutation(np.arange(total).reshape(count, each)).ravel().tolist()
-    orders = {
-        "wdsray": Planner(ours._pipeline).order.whole(0).ids,
-        "webdataset": np.fromiter(shuffle(window, rng=random.Random(0))(iter(stream)), int),
-    }
-    classes = np.arange(total) // 1300
-    figures = {}
-    for name, values in {"rising": classes, "unrelated": rng.normal(size=total)[classes]}.items():
-        for side, ids in orders.items():
-            batches = values[ids[: total - total % sides.IMAGE_BATCH]].reshape(
-                -1, sides.IMAGE_BATCH
-            )
-            figures[f"{side}, {name}"] = batches.mean(1).var() * sides.IMAGE_BATCH / values.var()
-    return figures
+    folder = data.linked(f"drift-{count}", [data.template(100)] * count)
+    ours = wdsray.read(folder, counts=each).window(window).shuffle(seed=seed)
+    stream = np.random.default_rng(seed).permutation(np.arange(count * each).reshape(count, each))
+    theirs = shuffle(window, rng=random.Random(seed))(iter(stream.ravel().tolist()))
+    return [Planner(ours._pipeline).order.whole(0).ids, np.fromiter(theirs, int)]
+
+
+def drift(each: int, window: int, count: int = 256) -> Figures:
+    """On shards sorted by class, for a value that rises with the class and for a random one."""
+    classes, size = np.arange(count * each) // _CLASS, sides.IMAGE_BATCH
+    figures = defaultdict[str, float](float)
+    for seed in range(_SEEDS):
+        drawn = np.random.default_rng(seed).normal(size=len(classes))[classes]
+        for side, ids in zip(_SIDES, _orders(each, window, count, seed), strict=True):
+            for name, values in {"rising": classes, "random": drawn}.items():
+                means = values[ids[: len(ids) // size * size]].reshape(-1, size).mean(axis=1)
+                figures[f"{side}, {name}"] += means.var() * size / values.var() / _SEEDS
+    return dict(figures)

@@ -190,6 +190,10 @@ class Catalog:
     def expect(self, rows: Ints, upcoming: Ints) -> None:
         """Get ready for what follows `rows`: the shards of `upcoming`, or else the next stored."""
 
+    def pending(self, rows: Ints) -> Mask:
+        """The rows for which `locate` would have to wait until their shard is indexed."""
+        return np.zeros(len(rows), bool)
+
     def _gather(
         self,
         rows: Ints,

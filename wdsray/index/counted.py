@@ -6,7 +6,7 @@ that is withheld, or hidden by damage, keeps a row at the end of its shard, with
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -18,7 +18,7 @@ import pyarrow as pa
 from braceexpand import braceexpand
 
 from wdsray.common import arrow
-from wdsray.common.arrays import Ints, by_label, inverse
+from wdsray.common.arrays import Ints, Mask, by_label, inverse
 from wdsray.common.caching import cached_property
 from wdsray.common.concurrency import concurrently
 from wdsray.common.hashing import digest
@@ -48,6 +48,9 @@ class Scanner(Protocol):
 
     def start(self, shards: Sequence[Shard]) -> None:
         """Begin to index these in the background, if there is one."""
+
+    def done(self, shards: Sequence[Shard]) -> list[bool]:
+        """For each, whether another node has its index ready."""
 
     def held(self, shards: Sequence[Shard]) -> list[bool]:
         """For each, whether readers must ask the node that scanned it, which has all its bytes."""
@@ -122,14 +125,28 @@ class CountedCatalog(Catalog):
         else:
             after = int(self.shard_of(rows[-1:])[0]) + 1
             numbers = dict.fromkeys(range(after, min(after + _STORED_AHEAD, len(self.named))))
+        self._scan_ahead(numbers)
+
+    def pending(self, rows: Ints) -> Mask:
+        of_rows = self.shard_of(rows)
+        new = [number for number in dict.fromkeys(of_rows.tolist()) if number not in self._whole]
+        if not self._whole:  # The first shards are not to share the network with later ones.
+            return np.ones(len(rows), bool)
+        self._scan_ahead(new)
+        new = self._without_index(new)
+        done = self._scanner.done([self.named[number] for number in new])
+        return np.isin(of_rows, [n for n, is_done in zip(new, done, strict=True) if not is_done])
+
+    def _scan_ahead(self, numbers: Iterable[int]) -> None:
         new = [number for number in numbers if number not in self._started]
         self._started.update(new)
         concurrently(self._look_up, new)
-        shards = (self.named[number] for number in new if number not in self._failed)
-        self._scanner.start([shard for shard in shards if not self._is_indexed(shard)])
+        self._scanner.start([self.named[number] for number in self._without_index(new)])
 
-    def _is_indexed(self, shard: Shard) -> bool:
-        return self._folder.is_here(self._folder.index_name(shard))
+    def _without_index(self, numbers: Iterable[int]) -> list[int]:
+        """Those of the shards that exist, and whose index is not on this node."""
+        present = (number for number in numbers if number not in self._failed)
+        return [number for number in present if not self._folder.has_index(self.named[number])]
 
     def _look_up(self, number: int) -> None:
         """Find out the size and version of a shard that has only been named."""
@@ -188,7 +205,7 @@ class CountedCatalog(Catalog):
         found = self.indexed.values(column, places)
         return found.take(pa.array(np.cumsum(present) - 1, mask=~present))
 
-    def unreadable(self, column: str, rows: Ints) -> np.ndarray:
+    def unreadable(self, column: str, rows: Ints) -> Mask:
         places, present = self._in_indexed(rows)
         mask = ~present
         mask[present] = self.indexed.unreadable(column, places)
@@ -202,7 +219,7 @@ class CountedCatalog(Catalog):
     def store(self, columns: Sequence[str]) -> None:
         self.indexed.store(columns)
 
-    def _in_indexed(self, rows: Ints) -> tuple[Ints, np.ndarray]:
+    def _in_indexed(self, rows: Ints) -> tuple[Ints, Mask]:
         """The rows there of the samples that are not lost, and which samples those are."""
         numbers, starts = self.shard_of(rows), self.indexed.starts
         places = rows - self.starts[numbers] + starts[numbers]

@@ -64,12 +64,16 @@ class IndexFolder:
         fallback = [self._fallback / name] if self._fallback and self._has_fallback else []
         return [*fallback, self._path / name]
 
-    def is_here(self, name: str) -> bool:
+    def _is_here(self, name: str) -> bool:
         return name in self._memory or any(map(os.path.exists, self._places(name)))
+
+    def has_index(self, shard: Shard) -> bool:
+        """Whether the shard's index is on this node."""
+        return self._is_here(self.index_name(shard))
 
     def has(self, name: str) -> bool:
         """Whether the shared folder has the file or, if there is none, this node."""
-        return name in self._published if self._shared else self.is_here(name)
+        return name in self._published if self._shared else self._is_here(name)
 
     @property
     def is_shared(self) -> bool:
@@ -77,7 +81,7 @@ class IndexFolder:
 
     def download(self, name: str, *, again: bool = False) -> None:
         """Copy a published file to this node, unless it is here."""
-        if self._shared and (again or not self.is_here(name)):
+        if self._shared and (again or not self._is_here(name)):
             data = self._storage.read_file(urls.join(self._shared, name))
             if data is not None:
                 self.save(name, data)

@@ -132,7 +132,10 @@ class FuturesQueue:
         if self._unsent is None:
             if self._plan.position.epoch > self._horizon:
                 return False
-            steps, request = self._plan.advance(self._sizer.batches_to_plan())
+            least = 0 if self._pending else 1  # Finished batches must not wait for a scan.
+            steps, request = self._plan.advance(self._sizer.batches_to_plan(), least)
+            if not steps:
+                return False
             if request is None:
                 self._pending.append(_Pending(steps))
                 return True

@@ -67,8 +67,13 @@ class RankPlan:
         self.position = position
         self._stand_in: tuple[int, BatchResult, BatchLabel] | None = None
 
-    def advance(self, batches: int) -> tuple[list[Delivery], ReadRequest | None]:
-        """The next steps within one epoch, with their request. With none left, the epoch's end."""
+    def advance(
+        self, batches: int, least: int | None = None
+    ) -> tuple[list[Delivery], ReadRequest | None]:
+        """The next steps within one epoch, with their request. With none left, the epoch's end.
+
+        Beyond the `least` steps, it stops before one whose shard is still being indexed.
+        """
         planner, start = self._planner, self.position
         epoch, order = start.epoch, planner.order
         with planner.lock:
@@ -77,6 +82,11 @@ class RankPlan:
             if not len(steps.numbers):
                 self.position = Position(epoch + 1)
                 return [Delivery(start, last=True)], None
+            if least is not None:
+                if not (count := max(planner.ready(epoch, steps.numbers), least)):
+                    return [], None
+                if count < len(steps.numbers):
+                    steps = self._rank_spec.deal(order, start, count)
             request = planner.request(epoch, steps.numbers)
             passes = order.passes(epoch, steps.dealt).tolist()
             labels = batch_labels(planner, epoch, steps.numbers)

@@ -104,6 +104,18 @@ class Planner:
             selection, seeds.of_batches(entropy, epoch, numbers, selection.sizes)
         )
 
+    def ready(self, epoch: int, numbers: Ints) -> int:
+        """How many of these batches, from the first, need no shard that is still being indexed."""
+        if not any(leaf.catalog.counted for leaf in self.metadata.leaves):
+            return len(numbers)
+        selection = self.order.at(epoch, numbers)
+        pending = np.zeros(len(selection.ids), bool)
+        for leaf, rows, places in self.metadata.by_leaf(selection.ids):
+            pending[places] = leaf.catalog.pending(rows)
+        if selection.sizes is None or not pending.any():
+            return len(numbers)
+        return int(np.searchsorted(np.cumsum(selection.sizes), pending.argmax(), "right"))
+
     def request_for(self, selection: Selection, sample_seeds: seeds.Seeds) -> ReadRequest:
         """The same for any samples."""
         recipes = [leaf.recipe for leaf in self.metadata.leaves]

@@ -55,8 +55,15 @@ class ShardScanner:
             self._process.start()
             self._process.submit(BackgroundScans.start, self._shardset, shards)
 
+    def done(self, shards: Sequence[Shard]) -> list[bool]:
+        return self._ask("done", shards)
+
     def held(self, shards: Sequence[Shard]) -> list[bool]:
-        return homes.held(shards) if (homes := self._homes()) else [False] * len(shards)
+        return self._ask("held", shards)
+
+    def _ask(self, question: str, shards: Sequence[Shard]) -> list[bool]:
+        homes = self._homes() if shards else None
+        return homes.ask(question, shards) if homes else [False] * len(shards)
 
     def _homes(self) -> HomeScans | None:
         """The cluster's nodes, unless this is the only one that reads."""

@@ -41,6 +41,9 @@ class _Node:
     def start(self, shardset: ShardSet, shards: list[Shard]) -> None:
         self._background.start(shardset, shards)
 
+    def done(self, shardset: ShardSet, shards: list[Shard]) -> list[bool]:
+        return list(map(IndexFolder(shardset).has_index, shards))
+
     def held(self, shardset: ShardSet, shards: list[Shard]) -> list[bool]:
         files = [copies.find(shardset.storage.cache(), shard) for shard in shards]
         for file in filter(None, files):
@@ -71,17 +74,16 @@ class HomeScans:
         for node, places in self._by_home(shards):
             self._call(node, "start", [shards[place] for place in places])
 
-    def held(self, shards: Sequence[Shard]) -> list[bool]:
-        held = np.zeros(len(shards), bool)
-        if all(self._shardset.storage.is_local(shard.url) for shard in shards):
-            return held.tolist()
+    def ask(self, question: str, shards: Sequence[Shard]) -> list[bool]:
+        """For each shard, what that method of its home says: "done" or "held"."""
+        answers = np.zeros(len(shards), bool)
         calls = [
-            (node, places, self._call(node, "held", [shards[place] for place in places]))
+            (node, places, self._call(node, question, [shards[place] for place in places]))
             for node, places in self._by_home(shards)
         ]
         for node, places, call in calls:
-            held[places] = self._result(node, call) or False
-        return held.tolist()
+            answers[places] = self._result(node, call) or False
+        return answers.tolist()
 
     def _by_home(self, shards: Sequence[Shard]) -> list[tuple[str, list[int]]]:
         """Each node that is the home of some shards' first bytes, with their places."""

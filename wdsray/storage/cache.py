@@ -102,13 +102,15 @@ class Cache:
             try:
                 with AtomicFile(self.folder) as draft:
                     draft.file.write(data)
-                    self.publish(draft, shard, f"{start}-{start + len(data)}")
+                    self.publish(draft, shard, f"{start}-{start + len(data)}", memoryview(data))
             except OSError as error:
                 warn(f"Not caching in {self.folder}: {error.strerror}. Set WDSRAY_CACHE_DIR.")
 
-    def publish(self, draft: AtomicFile, shard: str, name: str) -> None:
-        """Add a finished file, after making room for it."""
-        append_checksums(draft, f"{shard}/{name}")
+    def publish(
+        self, draft: AtomicFile, shard: str, name: str, data: memoryview | None = None
+    ) -> None:
+        """Add a finished file, after making room for it. `data` saves reading it back."""
+        append_checksums(draft, f"{shard}/{name}", data)
         size = _on_disk(os.fstat(draft.fd).st_size)
         _touch(draft.fd)
         with locked(f"{self.folder}/.used") as counter:
@@ -232,11 +234,12 @@ class CorruptFile(WdsrayError):
     """A cached file was damaged, and has been removed."""
 
 
-def append_checksums(draft: AtomicFile, name: str) -> None:
+def append_checksums(draft: AtomicFile, name: str, data: memoryview | None) -> None:
     """Finish a file. The sums cover `name` and each block's offset, so misplaced data shows."""
     draft.file.flush()
     seed, starts = xxh32_intdigest(name.encode()), range(0, draft.file.tell() + 1, _BLOCK)
-    sums = [xxh3_64_digest(os.pread(draft.fd, _BLOCK, at), seed + at) for at in starts]
+    blocks = (data[at : at + _BLOCK] if data else os.pread(draft.fd, _BLOCK, at) for at in starts)
+    sums = [xxh3_64_digest(block, seed + at) for block, at in zip(blocks, starts, strict=True)]
     draft.file.write(b"".join(sums))
     draft.file.flush()
 
@@ -254,6 +257,10 @@ class CheckedFile(io.FileIO):
 
     def pread(self, offset: int, size: int) -> bytes:
         """These bytes; fewer only at the end."""
+        return bytes(self.view(offset, size))
+
+    def view(self, offset: int, size: int) -> memoryview:
+        """As `pread`, without the last copy."""
         start, stop = min(offset, self.size), min(offset + size, self.size)
         low, high = start - start % _BLOCK, min(stop - stop % _BLOCK + _BLOCK, self.size)
         with suppress(OSError):
@@ -262,7 +269,7 @@ class CheckedFile(io.FileIO):
             sums = [xxh3_64_digest(data[at : at + _BLOCK], self._seed + low + at) for at in starts]
             at = self.size + low // _BLOCK * _SUM
             if b"".join(sums) == os.pread(self.fileno(), len(sums) * _SUM, at):
-                return bytes(data[start - low : stop - low])
+                return data[start - low : stop - low]
         self.close()
         with suppress(OSError):
             os.unlink(self.path)

@@ -28,6 +28,7 @@ _LOCAL_GAP = 4096
 _LARGE = 16384  # A member this large is read alone, straight into its own bytes.
 _LOCAL_SPAN = 1 << 20
 
+_CACHED_GAP = 16384  # The cache reads and verifies blocks of this size anyway.
 _REMOTE_GAP = 32 << 10  # Unwanted bytes that are worth reading to save a request.
 _REMOTE_SPAN = 8 << 20  # Merging stops here, so that long stretches come in parallel.
 _WIDEST_READ_AHEAD = 64 << 20  # It passes through memory; members so large need no help.
@@ -164,20 +165,14 @@ class RangeRead:
             missing = self._search(missing, cache.extents(shard.id))
         widest = min(_WIDEST_READ_AHEAD, cache.limit // 4) if missing and cache.keeps_ranges else 0
         requests: Extents = {}
-        merged: list[list[int]] = []
+        alone = []
         for i in missing:
             low, high = self._ahead[i]
             if 0 <= low <= starts[i] and stops[i] <= high <= min(low + widest, shard.size):
                 requests.setdefault((low, high), []).append(i)
-            elif (
-                merged
-                and starts[i] - stops[merged[-1][-1]] <= _REMOTE_GAP
-                and stops[i] - starts[merged[-1][0]] <= _REMOTE_SPAN
-            ):
-                merged[-1].append(i)
             else:
-                merged.append([i])
-        for group in merged:
+                alone.append(i)
+        for group in self._neighbours(alone, _REMOTE_GAP, _REMOTE_SPAN):
             requests.setdefault((starts[group[0]], max(stops[i] for i in group)), []).extend(group)
         return requests
 
@@ -210,8 +205,25 @@ class RangeRead:
             data = self._store.get(shard, low, high)
             if cache.keeps_ranges:
                 cache.put(shard.id, low, data)
+        self._cut(members, low, memoryview(data))
+
+    def _cut(self, members: list[int], start: int, data: memoryview) -> None:
         for i in members:
-            self.data[i] = bytes(data[self._starts[i] - low : self._stops[i] - low])
+            self.data[i] = bytes(data[self._starts[i] - start : self._stops[i] - start])
+
+    def _neighbours(self, members: list[int], gap: int, span: int) -> list[list[int]]:
+        """Groups that are worth reading as one."""
+        groups: list[list[int]] = []
+        for i in members:
+            if (
+                groups
+                and self._starts[i] - self._stops[groups[-1][-1]] <= gap
+                and self._stops[i] - self._starts[groups[-1][0]] <= span
+            ):
+                groups[-1].append(i)
+            else:
+                groups.append([i])
+        return groups
 
     def _search(self, members: list[int], have: np.ndarray) -> list[int]:
         """Take the members that lie inside one of these extents, and return the others."""
@@ -233,7 +245,7 @@ class RangeRead:
         for (low, high), group in inside.items():
             if file := self._cache.open(self._shard.id, f"{low}-{high}"):
                 with file, suppress(CorruptFile):
-                    for i in group:
-                        start, stop = self._starts[i], self._stops[i]
-                        self.data[i] = file.pread(start - low, stop - start)
+                    for near in self._neighbours(group, _CACHED_GAP, _LOCAL_SPAN):
+                        first, last = self._starts[near[0]], max(self._stops[i] for i in near)
+                        self._cut(near, first, file.view(first - low, last - first))
         return [i for i in members if not self.data[i]]

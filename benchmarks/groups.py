@@ -48,7 +48,15 @@ _TEXT = {
 _SITES = {"wdsray": ("sites.wdsray_sites",), "webdataset": ("sites.webdataset_sites",)}
 _TOKENS = {"wdsray": ("tokens.wdsray_tokens",), "webdataset": ("tokens.webdataset_tokens",)}
 _VIEWS = {"wdsray": ("media.wdsray_views",), "webdataset": ("media.webdataset_views",)}
-_STORAGE = {"local": ("local",), "S3, 0 ms": ("s3", 0), "S3, 30 ms": ("s3", 0.03)}
+_STORAGE = {
+    "with indexes: local": ("object_storage.local", True),
+    "with indexes: S3, 0 ms": ("object_storage.s3", True, 0),
+    "with indexes: S3, 30 ms": ("object_storage.s3", True, 0.03),
+    "with indexes: S3, small cache": ("object_storage.s3", True, 0.03, 500_000_000),
+    "no index: local": ("object_storage.local", False),
+    "no index: S3, 0 ms": ("object_storage.s3", False, 0),
+    "no index: S3, 30 ms": ("object_storage.s3", False, 0.03),
+}
 
 GROUPS = {
     "images": Group(
@@ -78,12 +86,7 @@ GROUPS = {
         },
     ),
     "s3": Group(
-        [data.image_copies, object_storage.indexed_copies, object_storage.bucket],
-        {
-            f"{job}: {side}": (f"object_storage.{function}", indexed, *latency)
-            for job, indexed in (("with indexes", True), ("no index", False))
-            for side, (function, *latency) in _STORAGE.items()
-        },
+        [data.image_copies, object_storage.indexed_copies, object_storage.bucket], _STORAGE
     ),
     "placement": Group(
         [], {f"placement, simulated: {n} nodes": ("placement.simulate", n) for n in (3, 20, 200)}

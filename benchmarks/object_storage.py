@@ -144,19 +144,21 @@ def _delayed(port: int, seconds: float) -> Iterator[int]:
 
 def _warm(folder: Path) -> None:
     """Read a folder's files into the page cache."""
-    with open(os.devnull, "wb") as sink:
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as file:
-                os.sendfile(sink.fileno(), file.fileno(), 0, path.stat().st_size)
+    buffer = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
-def _one_pass(urls: str) -> Figures:
+def _one_pass(urls: str, cache_bytes: int | None = None) -> Figures:
     """`rate` is that of the whole job. `steady rate` leaves out the pass's first sixth."""
     began = time.perf_counter()
     import wdsray
 
     index = str(Path(os.environ["WDSRAY_CACHE_DIR"], "index"))
-    samples = sides.fused(wdsray.read(urls, index_dir=index).window(2048).shuffle())
+    samples = wdsray.read(urls, index_dir=index, cache_bytes=cache_bytes)
+    samples = sides.fused(samples.window(2048).shuffle())
     delivered, times = [], []
     for labels in sides.labels_of(samples.batch(sides.IMAGE_BATCH).loader()):
         delivered.append(labels.tolist())
@@ -177,7 +179,7 @@ def local(indexed: bool) -> Figures:
     return _one_pass(str(folder))
 
 
-def s3(indexed: bool, latency: float) -> Figures:
+def s3(indexed: bool, latency: float, cache_bytes: int | None = None) -> Figures:
     """`server` is MinIO's share of all the cores' time, and `idle` the share that nobody used."""
     import torch  # noqa: F401
 
@@ -188,7 +190,7 @@ def s3(indexed: bool, latency: float) -> Figures:
         _warm(bucket() / "bucket" / name)
         query = f"endpoint_override=http://127.0.0.1:{port}&region=us-east-1"
         served, machine = sum(server.cpu_times()[:2]), psutil.cpu_times()
-        figures = _one_pass(f"s3://{_KEY}:{_SECRET}@bucket/{name}/?{query}")
+        figures = _one_pass(f"s3://{_KEY}:{_SECRET}@bucket/{name}/?{query}", cache_bytes)
         served, now = sum(server.cpu_times()[:2]) - served, psutil.cpu_times()
     seconds = sum(now) - sum(machine)
     return {**figures, "server": served / seconds, "idle": (now.idle - machine.idle) / seconds}

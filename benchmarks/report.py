@@ -28,7 +28,10 @@ def _within(names: Iterable[str], above: str, below: str) -> dict[str, Ratio]:
 
 
 _PEERS = ("webdataset", "DALI", "SPDL")
-_S3_JOBS = ("with indexes", "no index")
+_ON_S3 = (
+    *(f"{job}: S3, {ms} ms" for job in ("with indexes", "no index") for ms in (0, 30)),
+    "with indexes: S3, small cache",
+)
 RATIOS = {
     **_against(FUSED, *_PEERS, "webdataset, our transform", "bare transform"),
     f"{FUSED} / bare transform in batches, rate": ((FUSED, "rate"), (BARE, "batched rate")),
@@ -51,8 +54,8 @@ RATIOS = {
     **_against("groups: map_groups", "wdsray", figure="first batch"),
     **{
         name: ratio
-        for job, latency, figure in product(_S3_JOBS, (0, 30), ("rate", "steady rate"))
-        for name, ratio in _against(f"{job}: S3, {latency} ms", "local", figure=figure).items()
+        for side, figure in product(_ON_S3, ("rate", "steady rate"))
+        for name, ratio in _against(side, "local", figure=figure).items()
     },
     **_within(["indexing: images", "indexing: text"], "wdsray", "tarfile"),
     **_within(["resume"], "resumed", "fresh"),

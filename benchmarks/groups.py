@@ -142,6 +142,14 @@ GROUPS = {
             **{f"pairs: {count:,}": ("packing.pairs", count) for count in (200_000, 800_000)},
         },
     ),
+    "limits": Group(
+        [],
+        {
+            f"limit of {most}: {name}": ("packing.conversations", 10, most, window)
+            for most in (32, 18, 14, 12)
+            for name, window in {"shuffled": None, "window": 8192}.items()
+        },
+    ),
     "buckets": Group(
         [],
         {

@@ -25,6 +25,8 @@ from wdsray.pipeline.planner import Planner
 from wdsray.plan.selection import Selection
 
 LENGTH, PER_SHARD, DISTINCT_SHARDS = 2048, 10_000, 10
+CONVERSATION_ROW = 4096
+_PER_MILLION = 1_000_000 // PER_SHARD  # Shards.
 
 
 def _lengths() -> Ints:
@@ -49,8 +51,23 @@ def _pictures() -> Iterator[dict[str, bytes]]:
     return ({"png": blank(round(width))} for width in widths)
 
 
+def _conversations() -> Iterator[dict[str, bytes]]:
+    """30% are text alone, half have an image, and 20% have 2 to 12. An image is 64 tokens."""
+    rng, count = np.random.default_rng(0), DISTINCT_SHARDS * PER_SHARD
+    kinds = rng.choice(3, count, p=[0.3, 0.5, 0.2])
+    images = np.where(kinds < 2, kinds, rng.integers(2, 13, count))
+    text = 10 + rng.lognormal(np.log(np.where(images, 250, 600)), 0.85).astype(np.int64)
+    tokens = np.minimum(text + 64 * images, CONVERSATION_ROW)
+    pairs = zip(tokens, images, strict=True)
+    return ({"json": b'{"tokens": %d, "images": %d}' % pair} for pair in pairs)
+
+
 # The samples of a few distinct shards, and the columns that are indexed.
-_DATA = {"lengths": (_documents, ("cls",)), "pictures": (_pictures, ("png.height", "png.width"))}
+_DATA = {
+    "lengths": (_documents, ("cls",)),
+    "pictures": (_pictures, ("png.height", "png.width")),
+    "conversations": (_conversations, ("json.tokens", "json.images")),
+}
 
 
 def _read(name: str, shards: int) -> wdsray.Samples:
@@ -83,10 +100,9 @@ def generate(name: str, shards: int) -> Figures:
 
 
 def _planned(
-    name: str, millions: int, window: int | None, batch: Callable[[wdsray.Samples], wdsray.Batches]
+    name: str, shards: int, window: int | None, batch: Callable[[wdsray.Samples], wdsray.Batches]
 ) -> tuple[Selection, Figures]:
     """Listing the shards, opening the index and laying out every batch of an epoch."""
-    shards = millions * 1_000_000 // PER_SHARD
     for count in (DISTINCT_SHARDS, shards):
         if not (_index(name, count) / "done").exists():
             measure("packing.generate", name, count)
@@ -111,15 +127,41 @@ def _planned(
 def planning(millions: int, split: bool, window: int | None) -> Figures:
     """Rows of documents."""
     picks, figures = _planned(
-        "lengths", millions, window, lambda s: s.batch_packed("cls", LENGTH, split=split)
+        "lengths",
+        millions * _PER_MILLION,
+        window,
+        lambda s: s.batch_packed("cls", LENGTH, split=split),
     )
     return figures | _quality(picks, np.resize(_lengths(), millions * 1_000_000), split)
+
+
+def conversations(shards: int, most: int, window: int | None) -> Figures:
+    """Rows of conversations with at most so many images: how full they are of both."""
+    limits, columns = {"json.images": most}, _DATA["conversations"][1]
+    picks, figures = _planned(
+        "conversations",
+        shards,
+        window,
+        lambda s: s.batch_packed("json.tokens", CONVERSATION_ROW, limits=limits),
+    )
+    if not np.array_equal(np.sort(picks.ids), np.arange(shards * PER_SHARD)):
+        raise AssertionError("samples are lost or repeated")
+    rows = np.repeat(np.arange(len(picks.sizes)), picks.sizes)
+    frame = _read("conversations", shards).metadata(*columns)
+    tokens, images = (np.bincount(rows, frame[name].to_numpy()[picks.ids]) for name in columns)
+    if tokens.max() > CONVERSATION_ROW or images.max() > most:
+        raise AssertionError("a row is over its length or its limit")
+    fills = {"fill": 100 * tokens.mean() / CONVERSATION_ROW, "limit": 100 * images.mean() / most}
+    return {"seconds": figures["seconds"], **fills}
 
 
 def buckets(millions: int, window: int | None) -> Figures:
     """Batches of 32 images, in the buckets of a megapixel."""
     picks, figures = _planned(
-        "pictures", millions, window, lambda s: s.batch_by_shape("png", 32, 1024 * 1024)
+        "pictures",
+        millions * _PER_MILLION,
+        window,
+        lambda s: s.batch_by_shape("png", 32, 1024 * 1024),
     )
     if not np.array_equal(np.sort(picks.ids), np.arange(millions * 1_000_000)):
         raise AssertionError("samples are lost or repeated")

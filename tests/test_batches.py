@@ -185,7 +185,7 @@ def test_a_wrong_length_is_an_error_that_follows_on_error(documents, split):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s, "no 1-D array among .*'bytes'"),
+        (lambda s: s, "no array to pack among .*'bytes'"),
         (lambda s: s.decode().map(lambda x: {"position_ids": x["npy"]}), "would overwrite"),
         (lambda s: s.decode().map(lambda x: {"ab"[x["cls"] % 2]: x["npy"]}), "uint16 or absent"),
     ],

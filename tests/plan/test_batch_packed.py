@@ -126,3 +126,31 @@ def test_a_sample_longer_than_a_row_is_reported():
 def test_lengths_must_be_whole_numbers():
     with pytest.raises(wdsray.WdsrayError, match="whole numbers"):
         epoch_of(imagine(5).batch_packed("length", 100))
+
+
+@quick
+@given(
+    st.integers(1, 400), st.none() | st.integers(1, 99), st.integers(16, 50), st.integers(1, 3),
+    st.integers(1, 9), st.floats(11, 40),
+)  # fmt: skip
+def test_no_row_is_over_a_limit(count, window, length, rows, images, seconds):
+    limits = {"images": images, "length": seconds}
+    order = order_of(windowed(count, window).batch_packed("tokens", length, rows, limits=limits))
+    too_many = column("images", range(count)) > images
+    ids, batch, row, *_ = layout(order)
+    assert sorted(ids) == np.flatnonzero(~too_many).tolist()
+    assert order.metadata.rejected == set(np.flatnonzero(too_many))
+    for name, most in {"tokens": length, **limits}.items():
+        assert np.bincount(batch * rows + row, column(name, ids)).max() <= most
+
+
+@pytest.mark.parametrize("window", [None, 4096])
+def test_rows_are_full_where_the_limit_leaves_room_and_else_reach_the_limit(window):
+    def fill(name, length, images):
+        limits = {"images": images}
+        order = order_of(windowed(20_000, window).batch_packed("document", length, limits=limits))
+        return column(name, range(20_000)).sum() / order.length(0) / limits.get(name, length)
+
+    assert fill("document", 2048, 18) >= 0.99
+    assert fill("document", 2048, 6) >= 0.98
+    assert fill("images", 8192, 8) >= 0.98

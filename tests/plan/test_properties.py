@@ -52,6 +52,7 @@ GROUPING = {
     "together": st.booleans(),
 }
 SHAPES = st.sampled_from([256 * 256, 1024 * 1024, [(32, 32), (24, 48)]])
+LIMITS = st.sampled_from([{"images": 3}, {"images": 6}, {"images": 5, "length": 22.5}])
 BATCHING = st.one_of(
     step("batch", small),
     step("batch_by", st.just("group"), st.none() | small),
@@ -61,6 +62,7 @@ BATCHING = st.one_of(
     step("batch_by_length", st.just("length"), st.integers(11, 60), st.none() | small),
     step("batch_by_shape", st.just("jpg"), small, SHAPES),
     step("batch_packed", st.just("tokens"), st.integers(12, 40), st.integers(1, 3)),
+    step("batch_packed", st.just("tokens"), st.integers(12, 40), st.integers(1, 3), limits=LIMITS),
     step("batch_packed", st.just("tokens"), st.integers(6, 40), small, split=st.just(True)),
     step("batch_with", st.just(ragged)),
 )

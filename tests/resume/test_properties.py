@@ -19,6 +19,7 @@ BATCHINGS = [
     lambda samples: samples.batch_by_length("json.tokens", 20),
     lambda samples: samples.batch_by_shape("json", 3, [(8, 8), (4, 16), (16, 4)]),
     lambda samples: samples.batch_packed("json.tokens", 12, 2),
+    lambda samples: samples.batch_packed("json.tokens", 20, limits={"json.n": 12}),
 ]
 # These need an end, so `regrouped` cannot use them.
 WHOLE_GROUPS = [

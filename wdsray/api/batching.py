@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from fractions import Fraction
 from numbers import Integral, Real
@@ -31,6 +31,7 @@ from wdsray.reader.collate import Padding, adapted
 from wdsray.reader.collate import collate as default_collate
 from wdsray.reader.packing import PackedCollate
 from wdsray.reader.recipe import Collate, Recipe
+from wdsray.reader.steps import Rename, ToTuple
 
 
 class BatchMethods(Chain):
@@ -174,18 +175,26 @@ class BatchMethods(Chain):
         [field], size = checks.names("field", [field]), checks.whole("size", size)
         step = BatchByShapeStep(field, size, _shapes(shapes), bool(drop_last))
         for branch in self._pipeline.branches():
-            _refuse_unturned(step, branch.leaf.recipe)
+            _refuse_unturned(field, branch.leaf.recipe)
         return self._batched(step, collate)
 
     def batch_packed(
-        self, column: str, length: int, rows: int = 1, *, split: bool = False, value: Padding = 0
+        self,
+        column: str,
+        length: int,
+        rows: int = 1,
+        *,
+        split: bool = False,
+        value: Padding = 0,
+        limits: Mapping[str, float] | None = None,
+        fields: str | Sequence[str | int] | None = None,
     ) -> Batches:
         """Lay samples end to end in rows of one length, as language models are trained.
 
-        Each field that is a 1-D array or a list of numbers arrives with shape (rows, length).
-        The batch gains `position_ids`, `segment_ids` (0 for padding) and `cu_seqlens`. A sample
-        whose arrays are not as long as its column says is an error, which follows `on_error`.
-        Integer `labels` get -100 at padding and at each segment's start.
+        Each packed field arrives with shape (rows, length, ...). The batch gains `position_ids`,
+        `segment_ids` (0 for padding) and `cu_seqlens`. Integer `labels` get -100 at padding and at
+        each segment's start. A field of lists, such as of images, arrives end to end, and
+        `<field>_segments` has each item's row and segment id.
 
         Example:
             >>> batches = documents.shuffle().decode().batch_packed("json.tokens", 2048, rows=8)
@@ -199,6 +208,13 @@ class BatchMethods(Chain):
                 Samples with images or other media cannot be cut.
             value: What to pad with, or a dict of that by field, in which the others get 0. For
                 `labels`, only a dict can choose another number than -100.
+            limits: For other columns, the most that they may add up to in a row, such as
+                `{"*.jpg.count": 18}`. A sample that is over one by itself, or whose value is
+                missing or negative, follows `on_error`. It cannot be used with `split`.
+            fields: What to pack, by name or by place in a tuple. A sample in which one is not as
+                long as the column says follows `on_error`. By default, lists of numbers and 1-D
+                arrays of integers or booleans; and any other array, but for an image, whose first
+                axis has that length in all of a batch's samples.
 
         Returns:
             New `Batches`, whose `plan()` has the columns `row`, `start` and `stop`.
@@ -208,8 +224,11 @@ class BatchMethods(Chain):
         numbers = value.values() if isinstance(value, Mapping) else [value]
         if not all(isinstance(number, Real) for number in numbers):
             raise TypeError(f"value={value!r:.80}: give a number, or a dict of numbers by field")
-        step = BatchPackedStep(column, length, rows, bool(split))
-        return self._batched(step, PackedCollate(column, length, rows, value, bool(split)))
+        step = BatchPackedStep(column, length, rows, bool(split), _limits(limits))
+        recipes = [branch.leaf.recipe for branch in self._pipeline.branches()]
+        images = tuple(name for recipe in recipes for name in _renamed_images(recipe))
+        packer = PackedCollate(column, length, rows, value, bool(split), _fields(fields), images)
+        return self._batched(step, packer)
 
     def batch_with(
         self,
@@ -300,16 +319,47 @@ def _shapes(given: Any) -> tuple[Shape, ...] | int:
     return tuple(by_ratio.values())
 
 
-def _refuse_unturned(step: BatchByShapeStep, recipe: Recipe) -> None:
+def _is_image(field: str, recipe: Recipe) -> bool:
+    """Whether a field is stored as an image or a video, whatever it has been renamed to."""
+    return any(kind_of(name) in ("image", "video") for name in recipe.stored_name(field).split(";"))
+
+
+def _refuse_unturned(field: str, recipe: Recipe) -> None:
     """Headers give the upright size, which an image that is decoded as stored may not have."""
-    columns = recipe.stored_name(step.reads[0]).split(";")
-    kinds = {kind_of(column.removesuffix(".height")) for column in columns}
-    if kinds & {"image", "video"} and not all(decoder.upright for decoder in recipe.decoders):
+    if _is_image(field, recipe) and not all(decoder.upright for decoder in recipe.decoders):
         raise ValueError(
-            f"batch_by_shape({step.field!r}) goes by the upright size of each image, but "
+            f"batch_by_shape({field!r}) goes by the upright size of each image, but "
             "decode(upright=False) does not turn them. Drop that option, or name a field that "
             "holds the stored height and width, such as 'json'"
         )
+
+
+def _limits(given: Any) -> tuple[tuple[str, float], ...]:
+    """Columns paired with their limits, in an order that does not depend on the dict's."""
+    limits = checks.amounts("limits", {} if given is None else given)
+    for column, most in limits.items():
+        checks.amount(f"limits[{column!r}]", most)
+    return tuple((name, int(n) if n.is_integer() else n) for name, n in sorted(limits.items()))
+
+
+def _fields(given: Any) -> tuple[str | int, ...] | None:
+    if given is None:
+        return None
+    fields = (given,) if isinstance(given, str) else given
+    if not isinstance(fields, list | tuple) or not all(type(name) in (str, int) for name in fields):
+        raise TypeError(f"fields={given!r:.80}: give a list of names, or of places in a tuple")
+    if not fields:
+        raise ValueError("fields: give at least one name")
+    return tuple(fields)
+
+
+def _renamed_images(recipe: Recipe) -> Iterator[str | int]:
+    """The new names, and the places in a tuple, that the steps give to images and videos."""
+    for step in recipe.steps:
+        if isinstance(step, Rename):
+            yield from (name for name in step.wanted if _is_image(name, recipe))
+        elif isinstance(step, ToTuple):
+            yield from (n for n, field in enumerate(step.wanted) if _is_image(field.text, recipe))
 
 
 def _keys(given: Any) -> pa.Array:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from math import frexp, ldexp
 
 import numpy as np
 
@@ -14,7 +16,8 @@ from wdsray.plan.order import Order
 from wdsray.plan.regroup import LEAVE_OUT, SIMILAR_BATCHES, Partition, Pool, Regroup, lengths_of
 from wdsray.plan.selection import Selection, concat
 from wdsray.plan.shuffle import renewed
-from wdsray.plan.step import BatchStep, PlanStep
+from wdsray.plan.step import BatchStep, PlanStep, call
+from wdsray.plan.vector_packing import pack_within
 
 # Whole samples are packed a stretch at a time, so that the order of a mix or a curriculum survives.
 # A stretch has at least this many samples, and enough for this many batches.
@@ -28,30 +31,47 @@ _POOR_FILL, _MOST_WAITING = 0.99, 1 / 8
 _BLOCK, _ENOUGH_ROWS, _WAVE_BATCHES = 233, 8, 128
 _GOLDEN = (5**0.5 - 1) / 2
 
+# With limits, a row's length and each limit are counted in about 2 to this power units.
+_UNIT_BITS = 36
+
 # The most samples whose lengths are looked up before their window is cut.
 _MOST_AHEAD = 1 << 20
 
 
 @dataclass(frozen=True)
 class BatchPackedStep(BatchStep):
-    """A batch is `rows` rows of `length` items, and `column` counts a sample's items."""
+    """A batch is `rows` rows of `length` items, and `column` counts a sample's items.
+
+    `limits` pairs other columns with the most that they may add up to in a row.
+    """
 
     column: str
     length: int
     rows: int = 1
     split: bool = False
+    limits: tuple[tuple[str, float], ...] = ()
 
     method = "batch_packed"
 
     @property
+    def text(self) -> str:
+        options = {"rows": self.rows, "split": self.split, "limits": dict(self.limits)}
+        return call(self.method, self.column, self.length, **options)
+
+    @property
     def reads(self) -> tuple[str, ...]:
-        return (self.column,)
+        return (self.column, *dict(self.limits))
 
     @property
     def splits_samples(self) -> bool:
         return self.split
 
     def order(self, parent: Order, later: Sequence[PlanStep]) -> Order:
+        if self.split and self.limits:
+            raise ValueError(
+                "batch_packed(split=True) cannot keep limits=, since no column says which part of "
+                "a cut sample holds what they count. Pack whole samples, or drop the limits"
+            )
         return PackSplit(parent, self) if self.split else PackWhole(parent, self)
 
 
@@ -72,15 +92,18 @@ class _Pack(Regroup):
             count = self._stride if self._next == (epoch, window) else 1
             keys = [(epoch, number) for number in range(window, window + count)]
             parts = [Regroup.fresh(self, *key) for key in keys]
-            bounds = np.cumsum([len(part.ids) for part in parts])
-            lengths = np.split(self._lengths(concat(parts).ids), bounds[:-1])
-            self._ahead = {
-                key: replace(part, marks={**part.marks, "length": own})
-                for key, part, own in zip(keys, parts, lengths, strict=True)
-            }
+            bounds = pairwise([0, *accumulate(len(part.ids) for part in parts)])
+            marks, self._ahead = self.marks(concat(parts).ids), {}
+            for key, part, (start, stop) in zip(keys, parts, bounds, strict=True):
+                own = {name: mark[start:stop] for name, mark in marks.items()}
+                self._ahead[key] = replace(part, marks={**part.marks, **own})
             self._next = epoch, window + count
             self._stride = min(2 * count, max(_MOST_AHEAD // self.parent.span(epoch), 1))
         return self._ahead.pop((epoch, window))
+
+    def marks(self, ids: Ints) -> dict[str, Ints]:
+        """What `cut` needs to know of the samples."""
+        return {"length": self._lengths(ids)}
 
     def _lengths(self, ids: Ints) -> Ints:
         column = self._step.column
@@ -101,12 +124,32 @@ class PackWhole(_Pack):
 
     def __init__(self, parent: Order, step: BatchPackedStep) -> None:
         super().__init__(parent, step, same_length=False, varies=True)
+        self._limits = {f"limit {column}": (column, most) for column, most in step.limits}
+
+    def marks(self, ids: Ints) -> dict[str, Ints]:
+        """Also what each sample takes of each limit, in that limit's `_units`."""
+        marks = super().marks(ids)
+        for name, (column, most) in self._limits.items():
+            amounts = self._amounts(column, most, ids) if len(ids) else np.empty(0)
+            marks["length"][np.isnan(amounts)] = -1
+            marks[name] = _units(np.nan_to_num(amounts), most)
+        return marks
+
+    def _amounts(self, column: str, most: float, ids: Ints) -> Floats:
+        """A limited column's values; NaN for the samples that were reported and are left out."""
+        amounts = lengths_of(self.metadata, column, ids, "batch_packed(limits=)", "amount")
+        if (over := amounts > most).any():
+            problem = f"it is over a whole row's limit of {most:,} by itself"
+            fix = f"raise the limit to {amounts[over].max():,.10g}, {LEAVE_OUT}"
+            self.metadata.reject(ids[over], column, problem, fix)
+        return np.where(over, np.nan, amounts)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
         step, ids, lengths = self._step, pool.samples.ids, pool.samples.marks["length"]
         if (over := lengths > step.length).any():
             problem = f"it is longer than a whole row of {step.length:,}"
-            fix = f"pass split=True, cut it with chunk(), raise the length, {LEAVE_OUT}"
+            fix = f"cut it with chunk(), raise the length, {LEAVE_OUT}"
+            fix = fix if step.limits else f"pass split=True, {fix}"
             self.metadata.reject(ids[over], step.column, problem, fix)
         places = np.flatnonzero(usable := (lengths >= 0) & ~over)
         waiting, fresh = np.split(places, [np.searchsorted(places, pool.carried)])
@@ -116,24 +159,32 @@ class PackWhole(_Pack):
         given, slots, rows = [], [], 0
         for number, stretch in enumerate(np.array_split(fresh, count), 1):
             samples, last = np.append(waiting, stretch), pool.last and number == count
-            own = self._slots(np.maximum(lengths[samples], 1), len(waiting), last, rng)
+            amounts = [pool.samples.marks[name][samples] for name in self._limits]
+            own = self._slots(np.maximum(lengths[samples], 1), amounts, len(waiting), last, rng)
             order = rising(own + 1, len(own))[np.count_nonzero(own < 0) :]
             given.append(samples[order])
             slots.append(rows + own[order])
             waiting, rows = samples[own < 0], rows + own.max(initial=-1) + 1
-        places, kept = np.concatenate(given), {"length": lengths[waiting]}
+        places = np.concatenate(given)
+        kept = {name: pool.samples.marks[name][waiting] for name in ("length", *self._limits)}
         sizes = lengths[places]
         marks = {"start": np.zeros_like(places), "stop": sizes, "length": sizes}
         return _partition(places, np.concatenate(slots), step, waiting, marks, kept)
 
-    def _slots(self, lengths: Ints, waited: int, last: bool, rng: np.random.RandomState) -> Ints:
+    def _slots(
+        self,
+        lengths: Ints,
+        amounts: list[Ints],
+        waited: int,
+        last: bool,
+        rng: np.random.RandomState,
+    ) -> Ints:
         """Each sample's row, counted through the batches; or -1 if it waits for the next ones."""
         length, width = self._step.length, self._step.rows
         unit = SIMILAR_BATCHES * width
         if lengths.sum() < (1 if last else unit * length):
             return np.full_like(lengths, -1)
-        rows = pack(lengths, length, rng)
-        fill = np.bincount(rows, lengths) / length
+        rows, fill = self._rows(lengths, amounts, rng)
         count = len(fill)
         if not last:
             poor = min(int((fill < _POOR_FILL).sum()), int(count * _MOST_WAITING))
@@ -145,6 +196,21 @@ class PackWhole(_Pack):
         slots = np.full(len(fill), -1)
         slots[np.append(full[_balanced(costs[full], width, rng)], rest)] = np.arange(count)
         return slots[rows]
+
+    def _rows(
+        self, lengths: Ints, amounts: list[Ints], rng: np.random.RandomState
+    ) -> tuple[Ints, Floats]:
+        """Each sample's row, and how full each row is: of items, or of a limit if that is more."""
+        length = self._step.length
+        if not amounts:
+            rows = pack(lengths, length, rng)
+            return rows, np.bincount(rows, lengths) / length
+        sizes = np.stack([_units(lengths.astype(float), length), *amounts])
+        limits = [length, *dict(self._step.limits).values()]
+        capacities = np.concatenate([_units(np.array([most], float), most) for most in limits])
+        rows = pack_within(sizes, capacities, rng)
+        used = np.stack([np.bincount(rows, own) for own in sizes])
+        return rows, (used / capacities[:, None]).max(axis=0)
 
 
 class PackSplit(_Pack):
@@ -190,6 +256,15 @@ class PackSplit(_Pack):
         kept = {"start": starts[waiting], "length": lengths[owners[waiting]]}
         places = places[owners]
         return _partition(places[:given], slots[:given], self._step, places[waiting], marks, kept)
+
+
+def _units(amounts: Floats, most: float) -> Ints:
+    """Amounts up to `most` as whole numbers, whose sums are exact, and alike for every limit.
+
+    They are scaled by a power of 2 and rounded up, while `most` itself is rounded down.
+    """
+    scale = ldexp(1, _UNIT_BITS - frexp(most)[1])
+    return np.minimum(np.ceil(amounts * scale), int(most * scale)).astype(np.int64)
 
 
 def _partition(

@@ -288,16 +288,18 @@ class Regroup(DerivedOrder):
         return self.parent.seen(epoch, at.window).stop, concat([rest, waiting])
 
 
-def lengths_of(metadata: Metadata, column: str, ids: Ints, step: str) -> Floats:
+def lengths_of(
+    metadata: Metadata, column: str, ids: Ints, step: str, noun: str = "length"
+) -> Floats:
     """The samples' lengths; NaN for those that were reported and are left out."""
     values = metadata.values(column, ids)
     if (lengths := to_floats(values)) is None:
         raise WdsrayError(
             f"{step} needs numbers, but {column!r} holds {examples(to_python(values[:6]))}. "
-            "Name a column of lengths, such as 'wav.frames', or make one with with_column()"
+            f"Name a column of {noun}s, such as 'wav.frames', or make one with with_column()"
         )
     if (known := lengths >= 0).all():
         return lengths
     if (unknown := ~known & ~metadata.unreadable(column, ids)).any():
-        metadata.reject(ids[unknown], column, "its length is missing or negative", LEAVE_OUT)
+        metadata.reject(ids[unknown], column, f"its {noun} is missing or negative", LEAVE_OUT)
     return np.where(known, lengths, np.nan)

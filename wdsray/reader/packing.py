@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Number
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsray.common.field_names import own_fields
+from wdsray.common.field_names import own_fields, suggestion
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.media.values import kind_of
 from wdsray.reader.collate import (
@@ -28,68 +29,126 @@ IGNORED = -100  # The label that torch's and Hugging Face's losses leave out.
 
 ADDED = ("position_ids", "segment_ids", "cu_seqlens")
 _TARGETS = ("labels", "shift_labels")
+_CHANNELS = (1, 3, 4)
 _PLANNED = itemgetter("__row__", "__start__", "__stop__", "__length__")
 
 
 class Segment(NamedTuple):
-    """A sample with its `sequences`, cut to the `size` items that go in a `row`."""
+    """A sample, and the part of it that goes in a row.
+
+    Attributes:
+        sample: All of it.
+        sequences: Its arrays that have the planned length, cut to that part.
+        unmatched: The lengths of its other arrays, if `fields` does not say what to pack.
+        row: The row of the batch.
+        size: The items in the part.
+    """
 
     sample: Any
     sequences: dict[Any, np.ndarray]
+    unmatched: dict[Any, int]
     row: int
     size: int
 
 
 @dataclass(frozen=True)
 class PackedCollate:
-    """The collate function of `batch_packed`. The reader gives it what `cut` made."""
+    """The collate function of `batch_packed`. The reader gives it what `cut` made.
+
+    `images` are the fields that hold images or videos under names that do not show it.
+    """
 
     column: str
     length: int
     rows: int
     value: Padding
     split: bool
+    fields: tuple[str | int, ...] | None = None
+    images: tuple[str | int, ...] = ()
 
     def cut(self, sample: Any, planned: Mapping[str, Any]) -> Segment:
         """The planned part of a sample. Raises SampleError unless it has the planned length."""
         row, start, stop, length = _PLANNED(planned)
         named, fields = _fields(sample)
-        sequences = {}
-        for name, field in fields.items():
-            if (array := _sequence(field, length)) is None:
-                continue
-            if len(array) != length:
-                raise SampleError(
-                    f"it has {len(array):,} items, but {self.column!r} says {length:,}",
-                    "batch_packed() plans with that column, so compute it from these arrays with "
-                    "with_column(). If this field is not to be packed, leave it out with select()",
-                    field=str(name) if named else None,
-                )
-            sequences[name] = array[start:stop]
+        sequences, unmatched = {}, {}
+        for name, array, required in self._arrays(fields, length):
+            if len(array) == length:
+                sequences[name] = array[start:stop]
+            elif required:
+                raise self._wrong_length(name if named else None, len(array), length)
+            else:
+                unmatched[name] = len(array)
+        if unmatched and not sequences:
+            name, items = next(iter(unmatched.items()))
+            raise self._wrong_length(name if named else None, items, length)
         if not sequences:
             held = {name: type(fields[name]).__name__ for name in own_fields(fields)}
             raise SampleError(
-                f"batch_packed() finds no 1-D array among {examples(held.items(), 8)}",
-                "decode() the stored tokens, or tokenize in map(), before the batch step",
+                f"batch_packed() finds no array to pack among {examples(held.items(), 8)}",
+                "decode() the stored tokens, or tokenize in map(), before the batch step. To pack "
+                "images or frames, name them in fields=",
             )
-        return Segment(sample, sequences, row, stop - start)
+        return Segment(sample, sequences, unmatched, row, stop - start)
+
+    def _arrays(
+        self, fields: Mapping[Any, Any], length: int
+    ) -> Iterator[tuple[Any, np.ndarray, bool]]:
+        """The fields that may be packed, as arrays, and whether each must be."""
+        if self.fields is not None:
+            yield from ((name, _named_array(name, fields), True) for name in self.fields)
+            return
+        for name, field in fields.items():
+            if (array := _array(field, length)) is None:
+                continue
+            if array.ndim == 1:  # Tokens, labels and masks are not floats. Embeddings are.
+                yield name, array, array.dtype.kind != "f" or isinstance(field, list)
+            elif name not in self.images and not _is_image(name, array):
+                yield name, array, False
+
+    def _wrong_length(self, name: Any, items: int, length: int) -> SampleError:
+        return SampleError(
+            f"it has {items:,} items, but {self.column!r} says {length:,}",
+            "batch_packed() plans with that column, so compute it from these arrays with "
+            "with_column(). If this field is not to be packed, name those that are in fields=",
+            field=None if name is None else str(name),
+        )
 
     def __call__(self, segments: list[Segment]) -> Any:
         form, columns = columns_of([segment.sample for segment in segments])
-        if taken := [name for name in ADDED if name in columns]:
-            raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
-        check_padding(self.value, columns)
-        layout = _layout(segments, self)
         # An empty list says nothing of its field's kind, so empty samples count only if all are.
         filled = [segment for segment in segments if segment.size] or segments[:1]
-        packed = {name for segment in filled for name in segment.sequences}
+        packed = {name for name in columns if self._is_packed(name, filled)}
+        layout, batch, owners = _layout(segments, self), {}, {}
+        check_padding(self.value, columns)
         if self.split:
             _refuse_media({name: own for name, own in columns.items() if name not in packed})
-        batch = {
-            name: self._rows(name, filled, layout) if name in packed else stacked(name, column, [])
-            for name, column in columns.items()
-        }
-        return batch | layout if form is dict else (*batch.values(), *layout.values())
+        for name, column in columns.items():
+            if name in packed:
+                batch[name] = self._rows(name, filled, layout)
+            elif set(map(type, column)) - {type(None)} == {list}:
+                batch[name], owners[f"{name}_segments"] = _end_to_end(name, column, segments)
+            else:
+                batch[name] = stacked(name, column, [])
+        added = layout | owners
+        if taken := [name for name in added if name in columns]:
+            raise WdsrayError(f"batch_packed() would overwrite {examples(taken)}. Rename it.")
+        return batch | added if form is dict else (*batch.values(), *added.values())
+
+    def _is_packed(self, name: Any, segments: list[Segment]) -> bool:
+        """Raises if a field has the planned length too often for chance, but not always."""
+        arrays = [segment.sequences[name] for segment in segments if name in segment.sequences]
+        odd = [segment for segment in segments if name in segment.unmatched]
+        if not odd:
+            return len(arrays) == len(segments) or any(array.ndim == 1 for array in arrays)
+        if len(set(map(len, arrays))) > len(odd):
+            key = _fields(odd[0].sample)[1].get("__key__")
+            raise WdsrayError(
+                f"batch_packed() cannot tell whether to pack field {name!r}. It is as long as "
+                f"{self.column!r} says in most samples of a batch, but has "
+                f"{odd[0].unmatched[name]:,} items in {repr(key) if key else 'one'}.\nFix: name "
+                "the fields to pack in fields=. A sample of another length then follows on_error"
+            )
+        return False
 
     def _rows(
         self, name: Any, segments: list[Segment], layout: dict[str, np.ndarray]
@@ -99,7 +158,7 @@ class PackedCollate:
             value = value.get(name, IGNORED) if isinstance(value, Mapping) else IGNORED
             items = items.astype(np.int64) if items.dtype.kind == "u" else items
         fill = filler(value, name, items.dtype)
-        rows = np.full(used.shape, fill)
+        rows = np.full((*used.shape, *items.shape[1:]), fill)
         rows[used] = items
         if targets and name == "labels":  # A model would predict these from the segment before.
             rows[layout["position_ids"] == 0] = fill
@@ -109,9 +168,9 @@ class PackedCollate:
 def _joined(name: Any, segments: list[Segment]) -> np.ndarray:
     """A field's arrays end to end. A list of whole numbers may stand beside one of floats."""
     arrays = [segment.sequences[name] for segment in segments if name in segment.sequences]
-    kinds = {array.dtype.name for array in arrays} | (
-        {"absent"} if len(arrays) < len(segments) else set()
-    )
+    forms = {(array.dtype.name, array.shape[1:]) for array in arrays}
+    kinds = {f"{dtype} items of shape {shape}" if shape else dtype for dtype, shape in forms}
+    kinds |= {"absent"} if len(arrays) < len(segments) else set()
     if len(kinds) == 1:
         return np.concatenate(arrays)
     if kinds == {"int64", "float64"}:
@@ -123,6 +182,21 @@ def _joined(name: Any, segments: list[Segment]) -> np.ndarray:
         f"{' or '.join(sorted(kinds, reverse=True))} in the samples of one batch. Give every "
         "sample that array, with one dtype, in map(), or leave it out with select()."
     )
+
+
+def _end_to_end(name: Any, lists: list[Any], segments: list[Segment]) -> tuple[Any, np.ndarray]:
+    """The items of all samples' lists as one column, and each item's row and segment id."""
+    items = [item for own in lists for item in own or ()]
+    rows = np.array([segment.row for segment in segments], np.int64)
+    ids = np.arange(len(rows)) - np.searchsorted(rows, rows) + 1
+    owners = np.column_stack([rows, ids]).repeat([len(own or ()) for own in lists], axis=0)
+    return stacked(name, items, []) if items else items, owners
+
+
+def _is_image(name: Any, array: np.ndarray) -> bool:
+    """Whether its name or its shape says so. Its height may be the sample's length by chance."""
+    has_channels = array.ndim > 2 and (array.shape[-1] in _CHANNELS or array.shape[-3] == 3)
+    return has_channels or kind_of(str(name)) in ("image", "video")
 
 
 def _refuse_media(columns: Mapping[Any, list[Any]]) -> None:
@@ -155,18 +229,33 @@ def _fields(sample: Any) -> tuple[bool, Mapping[Any, Any]]:
     return (True, dict(enumerate(sample))) if isinstance(sample, tuple) else (False, {0: sample})
 
 
-def _sequence(field: Any, length: int) -> np.ndarray | None:
-    """A field as a 1-D array, if it is one or is a list of numbers."""
+def _array(field: Any, length: int) -> np.ndarray | None:
+    """A field as an array with an axis, if it is one or is a list of numbers."""
     if type(field) is str:
         return None
     if type(field) is np.ndarray:
-        return field if field.ndim == 1 else None
+        return field if field.ndim else None
     if isinstance(field, list):
         if not all(issubclass(kind, Number | np.bool_) for kind in set(map(type, field))):
             return None
         return _exact(field) if field else None if length else np.empty(0, np.int64)
     arrays = as_arrays([field])
-    return arrays[0] if arrays and arrays[0].ndim == 1 else None
+    return arrays[0] if arrays and arrays[0].ndim else None
+
+
+def _named_array(name: Any, fields: Mapping[Any, Any]) -> np.ndarray:
+    """A field that `fields` names. It may also be a list of lists of numbers."""
+    if (array := _array(field := fields.get(name), 0)) is not None:
+        return array
+    with suppress(ValueError):  # The lists are ragged.
+        if isinstance(field, list) and (array := np.array(field)).dtype.kind in "biuf":
+            return array
+    found = "absent" if field is None else f"a {type(field).__name__} and no array of numbers"
+    raise SampleError(
+        f"batch_packed(fields=) names it, but it is {found}",
+        suggestion(str(name), map(str, fields)) or "make it an array, with decode() or in map()",
+        field=str(name),
+    )
 
 
 def _exact(numbers: list[Any]) -> np.ndarray:

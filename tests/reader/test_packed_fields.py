@@ -49,6 +49,23 @@ def test_lists_arrive_end_to_end_with_each_items_row_and_segment(tmp_path):
     assert sum(len(batch["images"]) for batch in batches) == sum(own["images"] for own in facts)
 
 
+def test_the_files_of_a_pattern_are_limited_by_their_count_and_arrive_as_one_array(tmp_path):
+    files = []
+    for number in range(12):
+        files.append((f"{number}.txt", b"text"))
+        image = image_bytes(np.full((6, 6, 3), number, np.uint8))
+        files += [(f"{number}.{n}.png", image) for n in range(number % 4)]
+    samples = wdsray.read(write_tar(tmp_path / "a.tar", files)).select("txt", images="*.png")
+    samples = samples.decode(image=wdsray.image.CenterCrop(4))
+    samples = samples.map(lambda x: {"images": x["images"], "ids": [int(x["__key__"])] * 4})
+    batches = loaded(samples.batch_packed("txt.nbytes", 16, limits={"*.png.count": 3}))
+    assert sum(len(batch["images"]) for batch in batches) == 18
+    for batch in batches:
+        assert len(batch["images"]) <= 3 and batch["images"].shape[1:] == (4, 4, 3)
+        segments = batch["images_segments"][:, 1]
+        assert np.array_equal(batch["images"][:, 0, 0, 0], batch["ids"][0, 4 * segments - 1])
+
+
 def test_lists_that_are_empty_absent_or_ragged_keep_the_batchs_form(tmp_path):
     def make(n):
         ragged = {"ragged": [np.zeros((n, 2))] * 2} if n > 1 else {}

@@ -50,8 +50,9 @@ def pack_within(sizes: Ints, capacities: Ints, rng: np.random.RandomState) -> In
 
 
 def _by_swaps(sizes: Ints, capacities: Ints, rng: np.random.RandomState) -> Ints:
-    needed = (sizes.sum(axis=1) / capacities).max() * (1 + _SLACK)
-    count = max(int(np.ceil(needed)), int((2 * sizes > capacities[:, None]).sum(axis=1).max()), 1)
+    needed = (sizes.sum(axis=1) / capacities).max()
+    large = (2 * sizes > capacities[:, None]).sum(axis=1).max()  # No two of these share a row.
+    count = int(max(np.ceil(needed), needed * (1 + _SLACK), large, 1))
     rows = _dealt(sizes, count, rng)
     excess = np.zeros((len(capacities), count), np.int64) - capacities[:, None]
     for own, amounts in zip(excess, sizes, strict=True):

@@ -248,8 +248,8 @@ def _named_array(name: Any, fields: Mapping[Any, Any]) -> np.ndarray:
     if (array := _array(field := fields.get(name), 0)) is not None:
         return array
     with suppress(ValueError):  # The lists are ragged.
-        if isinstance(field, list) and (array := np.array(field)).dtype.kind in "biuf":
-            return array
+        if isinstance(field, list) and (nested := np.array(field)).dtype.kind in "biuf":
+            return nested
     found = "absent" if field is None else f"a {type(field).__name__} and no array of numbers"
     raise SampleError(
         f"batch_packed(fields=) names it, but it is {found}",

@@ -30,11 +30,12 @@ available_node_types:
           Ebs: {VolumeSize: 300, VolumeType: gp3}
 
   # On demand, since losing a trainer restarts training from its last checkpoint.
+  # The second label keeps reading away, which would otherwise launch these nodes for their CPUs.
   trainer:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 48, GPU: 4}
-    labels: {role: trainer}
+    labels: {role: trainer, wdsray/reads: never}
     node_config:
       InstanceType: g5.12xlarge
       ImageId: *image
@@ -42,7 +43,6 @@ available_node_types:
       BlockDeviceMappings: *disk
 
   # Spot, since a lost reader's tasks run again elsewhere and give the same batches.
-  # Choose these nodes with wdsray.Readers(label_selector={"role": "reader"}).
   reader:
     min_workers: 0
     max_workers: 20
@@ -56,8 +56,9 @@ available_node_types:
       BlockDeviceMappings: *disk
 
 # wdsray is not on PyPI, so every node gets the checkout and installs that.
+# A folder named ~/wdsray would hide the package from programs that start in ~.
 file_mounts:
-  ~/wdsray: .
+  ~/wdsray-checkout: .
 rsync_exclude: ["**/.git", "**/.venv", "**/*.tar"]
 rsync_filter: [.gitignore]
 
@@ -66,8 +67,10 @@ setup_commands:
   - /usr/bin/python3 -m pip install --user uv
   - test -d ~/venv || ~/.local/bin/uv venv --python 3.11.7 ~/venv
   - >-
-    ~/.local/bin/uv pip install --python ~/venv --constraint ~/wdsray/constraints.txt
-    "$HOME/wdsray[all]" boto3
+    ~/.local/bin/uv pip install --python ~/venv --constraint ~/wdsray-checkout/constraints.txt
+    --reinstall-package wdsray --editable "$HOME/wdsray-checkout[all]" boto3
+  # The C extensions are optional, so the installer would not say that one had failed to build.
+  - ~/venv/bin/python -c 'from wdsray.media import _jpeg_window, _png, _resize'
   - grep -q venv/bin/activate ~/.bashrc || echo '. ~/venv/bin/activate' >> ~/.bashrc
 
 # The dashboard and its job server stay on the head's loopback: reach them with `ray dashboard`.

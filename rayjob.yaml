@@ -29,8 +29,9 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
 
     workerGroupSpecs:
+      # The second label keeps reading away, which would otherwise launch these pods for their CPUs.
       - groupName: trainer
-        labels: {role: trainer}
+        labels: {role: trainer, wdsray/reads: never}
         minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}

@@ -1,20 +1,23 @@
-"""cluster.yaml and rayjob.yaml, as far as they can be checked without a cloud."""
+"""The cluster files, as far as they can be checked without a cloud."""
 
 import json
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 import tomllib
+import zipfile
 from importlib.resources import files
-from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
-from ray.autoscaler._private.kuberay.autoscaling_config import (
-    _derive_autoscaling_config_from_ray_cr,
-)
+from ray._private.runtime_env.packaging import create_package
 
-ROOT = Path(__file__).parents[1]
-CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+import wdsray
+from tests.support.autoscaler import CLUSTER, JOB, ON_KUBERNETES, ROOT, launches, request
+
 NODES = CLUSTER["available_node_types"]
 
 
@@ -38,7 +41,8 @@ def test_the_head_runs_no_tasks_and_readers_are_labelled_spot_nodes():
 def test_set_up_installs_the_mounted_checkout_with_every_version_pinned():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     commands = "\n".join(CLUSTER["setup_commands"])
-    folder, extra = re.search(r'install .*"\$HOME/(\w+)\[(\w+)\]"', commands).groups()
+    folder, extra = re.search(r'--editable "\$HOME/([\w-]+)\[(\w+)\]"', commands).groups()
+    assert folder != "wdsray"  # From ~, that would be imported as an empty package.
     assert (ROOT / CLUSTER["file_mounts"][f"~/{folder}"]).resolve() == ROOT.resolve()
     assert extra in project["optional-dependencies"]
     assert f"--constraint ~/{folder}/constraints.txt" in commands
@@ -46,14 +50,51 @@ def test_set_up_installs_the_mounted_checkout_with_every_version_pinned():
 
 
 def test_the_ray_job_describes_the_same_nodes_to_rays_autoscaler():
-    job = yaml.safe_load((ROOT / "rayjob.yaml").read_text())["spec"]
-    cluster = {"metadata": {"name": "a", "namespace": "b"}, "spec": job["rayClusterSpec"]}
-    groups = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    groups = ON_KUBERNETES["available_node_types"]
     by_role = {group["labels"]["role"]: group for group in groups.values()}
     assert by_role.keys() == NODES.keys() and by_role["head"]["resources"]["CPU"] == 0
     for role in ("reader", "trainer"):
         assert by_role[role]["max_workers"] == NODES[role]["max_workers"]
         assert by_role[role]["resources"].get("GPU") == NODES[role]["resources"].get("GPU")
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    assert f"ray=={job['rayClusterSpec']['rayVersion']}" in pins
-    assert (ROOT / job["entrypoint"].split()[1].removeprefix("/opt/wdsray/")).is_file()
+    assert f"ray=={JOB['rayClusterSpec']['rayVersion']}" in pins
+    assert (ROOT / JOB["entrypoint"].split()[1].removeprefix("/opt/wdsray/")).is_file()
+
+
+@pytest.mark.parametrize("config", [CLUSTER, ON_KUBERNETES], ids=["aws", "kubernetes"])
+def test_however_many_read_tasks_wait_only_readers_are_launched(config):
+    def launched(readers):
+        return launches(config, [request(readers.demand(), readers.labels())] * 1000)
+
+    assert launched(wdsray.Readers()) == {"reader": 20}
+    assert launched(wdsray.Readers(resources={"GPU": 1})) == {"trainer": 4}
+    anywhere = wdsray.Readers(label_selector={"role": "in(reader,trainer)"})
+    assert launched(anywhere) == {"reader": 20, "trainer": 4}
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs a compiler")
+def test_the_image_builds_the_extensions_where_workers_import_from(tmp_path, monkeypatch):
+    steps = [shlex.split(line, True) for line in (ROOT / "jobs/Dockerfile").open()]
+    for *names, target in (step[1:] for step in steps if step[:1] == ["COPY"]):
+        for source in map(ROOT.joinpath, names):
+            if source.is_dir():
+                shutil.copytree(source, tmp_path / target, ignore=shutil.ignore_patterns("*.so"))
+            else:
+                shutil.copy(source, tmp_path / target)
+    install, check = (step[1:] for step in steps if step[:1] == ["RUN"])
+
+    # What pip has setuptools do. The dependencies are here already.
+    hook = "build_editable" if "--editable" in install else "build_wheel"
+    build = f"from setuptools import build_meta; build_meta.{hook}('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    built = {path.name.partition(".")[0] for path in tmp_path.glob("wdsray/media/*.so")}
+    assert built == {path.stem for path in ROOT.glob("wdsray/media/csrc/*.c")}
+    assert all(name in check[-1] and name in CLUSTER["setup_commands"][-2] for name in built)
+
+
+def test_a_job_brings_no_copy_of_the_package_that_would_hide_the_extensions(tmp_path):
+    environment = yaml.safe_load((ROOT / "jobs/runtime_env.yaml").read_text())
+    folder, package = str(ROOT / environment["working_dir"]), tmp_path / "job.zip"
+    create_package(folder, package, include_gitignore=True, excludes=environment["excludes"])
+    tops = {name.partition("/")[0] for name in zipfile.ZipFile(package).namelist()}
+    assert {"jobs", "examples"} <= tops and "wdsray" not in tops

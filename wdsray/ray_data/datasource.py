@@ -12,7 +12,7 @@ import ray.data
 from wdsray.columns.indexed import ShardSource
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
-from wdsray.ray_data import rows
+from wdsray.ray_data import autoscaling, rows
 from wdsray.ray_data.read_tasks import Epoch, Planned, Streamed
 from wdsray.reader.resources import Readers
 from wdsray.reader.result import BatchResult
@@ -51,13 +51,21 @@ class SampleDatasource(ray.data.Datasource):
 
 
 def read(
-    source: ray.data.Datasource, readers: Readers, *, ordered: bool, blocks: int | None = None
+    source: ray.data.Datasource,
+    readers: Readers,
+    *,
+    ordered: bool,
+    blocks: int | None = None,
+    final: bool = False,
 ) -> ray.data.Dataset:
-    """`preserve_order` is the only setting of Ray Data that wdsray changes."""
+    """A Dataset whose read tasks run where `readers` says. No operator follows a `final` one."""
     session.connect()
+    autoscaling.start_shared_actors()
     options = {"compute": ray.data.TaskPoolStrategy(readers.concurrency), **readers.options()}
     data = ray.data.read_datasource(source, override_num_blocks=blocks, **options)
     data.context.execution_options.preserve_order |= ordered
+    if final:
+        autoscaling.confine(data, readers)
     return data
 
 

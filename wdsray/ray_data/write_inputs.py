@@ -46,7 +46,7 @@ def _encoder(planner: Planner) -> pipeline_input.Encoder:
     def dataset(request: ReadRequest) -> ray.data.Dataset:
         parts = pipeline_input.tasks_of(request, max(capacity.slots(readers), 1))
         tasks = [reader.task(partial(_read, part)) for part in parts]
-        return datasource.read(_Tasks(tasks), readers, ordered=True, blocks=len(tasks))
+        return datasource.read(_Tasks(tasks), readers, ordered=True, blocks=len(tasks), final=True)
 
     return lambda requests: _stream(map(dataset, requests), readers)
 

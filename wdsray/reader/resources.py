@@ -8,6 +8,9 @@ from typing import Any
 
 from wdsray.common import checks
 
+# The cluster files give GPU nodes this label, so that reading neither launches nor keeps one.
+_UNLESS_LABELLED = {"wdsray/reads": "!never"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Readers:
@@ -23,7 +26,8 @@ class Readers:
         num_cpus: CPUs for each task.
         memory: Bytes of memory to reserve for each task.
         resources: Custom resources for each task, such as `{"reader": 1}`.
-        label_selector: The labels of the nodes to run on, such as `{"role": "reader"}`.
+        label_selector: The labels of the nodes to run on, such as `{"role": "reader"}`. Without
+            this or `resources`, any node that is not labelled `wdsray/reads=never`.
         concurrency: The most tasks at a time for each loader. By default, as many as find room
             on Ray, or a process for each of the rank's cores, up to 16.
         patience: Seconds to wait while no node has room for a task, before giving up. By default
@@ -51,12 +55,16 @@ class Readers:
         if not isinstance(self.label_selector or {}, Mapping):
             raise TypeError(f"label_selector={self.label_selector!r}: give a dict of node labels")
 
+    def labels(self) -> dict[str, str]:
+        """The label selector that applies."""
+        return dict(self.label_selector or ({} if self.resources else _UNLESS_LABELLED))
+
     def options(self) -> dict[str, Any]:
         """The same, as keyword arguments for Ray."""
         given = {
             "memory": self.memory,
             "resources": dict(self.resources or {}),
-            "label_selector": dict(self.label_selector or {}),
+            "label_selector": self.labels(),
         }
         return {"num_cpus": self.num_cpus, **{key: value for key, value in given.items() if value}}
 

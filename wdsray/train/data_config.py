@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import ray.data
 import ray.train
 
+from wdsray.ray_data import autoscaling
 from wdsray.ray_data.batch_source import ORIGIN
 
 
@@ -26,8 +28,7 @@ class DataConfig(ray.train.DataConfig):
         self, datasets_to_split: Any = "all", execution_options: Any = None, **options: Any
     ) -> None:
         super().__init__(datasets_to_split, execution_options, **options)
-        # Ray gives each worker an iterator of its own over a Dataset that it is not to split.
-        self._unsplit = ray.train.DataConfig([], execution_options)
+        self._unsplit = _Unsplit(execution_options)
 
     def configure(
         self, datasets: dict[str, ray.data.Dataset], world_size: int, *args: Any, **kwargs: Any
@@ -38,8 +39,21 @@ class DataConfig(ray.train.DataConfig):
         copies = {name: data.copy(data, _deep_copy=True) for name, data in ours.items()}
         unsplit = self._unsplit.configure(copies, world_size, None, None)
         for shard, own in zip(shards, unsplit, strict=True):
-            for iterator in own.values():
-                context = iterator.get_context()
-                context.set_config(ORIGIN, replace(context.get_config(ORIGIN), own=True))
             shard |= own
+        for data in copies.values():  # Its iterators share its context.
+            origin = data.context.get_config(ORIGIN)
+            data.context.set_config(ORIGIN, replace(origin, own=True))
+            autoscaling.confine(data, origin.pipeline.get().readers)
         return shards
+
+
+class _Unsplit(ray.train.DataConfig):
+    """Ray gives each worker an iterator of its own over a Dataset that it is not to split."""
+
+    def __init__(self, execution_options: Any) -> None:
+        super().__init__([], execution_options)
+
+    @staticmethod
+    def default_ingest_options() -> ray.data.ExecutionOptions:
+        """Ray's version copies a deprecated option, and then warns of it."""
+        return copy.copy(ray.data.DataContext.get_current().execution_options)

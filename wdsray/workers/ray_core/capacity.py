@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,8 +13,8 @@ from wdsray.errors import WdsrayError, warn
 from wdsray.reader.resources import Readers
 from wdsray.workers.ray_core import session
 
-# Ray's cluster launcher and KubeRay set one of these on the nodes that they manage.
-_AUTOSCALER_VARIABLES = ("RAY_NODE_TYPE_NAME", "RAY_CLOUD_INSTANCE_ID", "RAY_CLUSTER_NAME")
+_NODE_GROUP = "ray.io/node-group"  # Ray's cluster launcher and KubeRay give their nodes this label.
+_NODES_A_SECOND = 8  # A waiting rank reads about the cluster's nodes no faster than this.
 _SHORT_SECONDS, _SUSPICIOUS_SECONDS, _LONG_SECONDS = 5, 60, 1200
 
 
@@ -32,11 +31,16 @@ def slots(readers: Readers, *, ignore_others: bool = False) -> int:
                 held.setdefault(node_id, Counter()).update(group["bundles"][number])
     total = 0
     for node in ray.nodes():
-        if node["Alive"] and matches(node["Labels"], readers.label_selector or {}):
+        if node["Alive"] and matches(node["Labels"], readers.labels()):
             has, taken = node["Resources"], held.get(node["NodeID"], Counter())
             fits = [(has.get(name, 0) - taken[name]) / n for name, n in readers.demand().items()]
             total += max(math.floor(min(fits, default=max(has.get("CPU", 1), 1)) + 1e-6), 0)
     return total
+
+
+def autoscales() -> bool:
+    """It asks the nodes, since a driver that a shell starts has none of their variables."""
+    return any(_NODE_GROUP in node["Labels"] for node in ray.nodes())
 
 
 def matches(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
@@ -65,10 +69,22 @@ class Watch:
         self._readers, self._later = distinct(readers), later
         self._fitted = 0.0  # When the tasks last had room.
         self._warned = False
+        self._has_room, self._next_look = True, -math.inf
 
     def check(self, waited: float) -> bool:
         """Call it each second of a wait. It returns whether there is room, or gives up."""
         now = time.monotonic()
+        if now >= self._next_look:
+            self._has_room = self._look(now, waited)
+            self._next_look = now + len(ray.nodes()) // _NODES_A_SECOND
+        return self._has_room
+
+    def wait_for_room(self) -> None:
+        began = time.monotonic()
+        while not self.check(time.monotonic() - began):
+            time.sleep(1)
+
+    def _look(self, now: float, waited: float) -> bool:
         self._fitted = max(self._fitted, now - waited)
         for readers in self._readers:
             if problem := self._problem(readers, ignore_others=False):
@@ -80,20 +96,14 @@ class Watch:
         self._fitted = now
         return True
 
-    def wait_for_room(self) -> None:
-        began = time.monotonic()
-        while not self.check(time.monotonic() - began):
-            time.sleep(1)
-
     def _endure(self, readers: Readers, problem: str, seconds: float) -> None:
         if readers == Readers() and session.in_tune_trial():
             raise session.TrialStarved(
                 "Tune's trials hold every CPU, so this one reads in its own process. For parallel "
                 "reading, leave CPUs free with TuneConfig(max_concurrent_trials=...)"
             )
-        scales = any(name in os.environ for name in _AUTOSCALER_VARIABLES)
         others = not self._problem(readers, ignore_others=True)
-        default = _LONG_SECONDS if scales or others else _SHORT_SECONDS
+        default = _LONG_SECONDS if others or autoscales() else _SHORT_SECONDS
         patience = default if readers.patience is None else readers.patience
         if others:
             problem = "Other jobs, trainers or Tune trials hold the CPUs that read tasks need"
@@ -122,10 +132,12 @@ class Watch:
 
 
 def _message(readers: Readers, problem: str) -> str:
-    labels, cpus = readers.label_selector, ray.cluster_resources().get("CPU", 0)
+    labels, cpus = readers.labels(), ray.cluster_resources().get("CPU", 0)
+    if all(matches(node["Labels"], labels) for node in ray.nodes()):
+        labels = {}  # They are not to blame.
     return (
         f"{problem}. A read task needs {readers.demand()}"
-        f"{f' on a node labelled {dict(labels)}' if labels else ''}; the cluster has {cpus:g} "
+        f"{f' on a node labelled {labels}' if labels else ''}; the cluster has {cpus:g} "
         "CPUs, less those that trainers hold.\nFix: give the trainers fewer, with "
         "ScalingConfig(resources_per_worker={'CPU': 0.5}); run fewer at once, as with "
         "TuneConfig(max_concurrent_trials=...); start Ray with more, with "

@@ -7,7 +7,7 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import cycle
 from typing import Any
@@ -67,7 +67,8 @@ def shared(value: Any) -> Shared:
 
 
 def reader_on_ray(spec: ReadSpec, readers: Sequence[Readers]) -> Reader:
-    return Reader(spec, tuple(readers), tuple(map(PeerFetch, readers)), cloudpickle.CloudPickler)
+    fetches = (PeerFetch(replace(one, label_selector=one.labels())) for one in readers)
+    return Reader(spec, tuple(readers), tuple(fetches), cloudpickle.CloudPickler)
 
 
 def _call(state: Shared, function: Callable[..., Any], *args: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import UserDict
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 from wdsray.loader import cuda
 from wdsray.loader.tensors import Converter
+from wdsray.reader.result import BatchResult
+from wdsray.workers.reading import Reader
 
 
 def on_meta(batch):
@@ -65,6 +68,36 @@ def test_what_has_its_own_pin_memory_pins_itself():
     assert not converter.prepare([Graph()])[0].pinned or torch.cuda.is_available()
     converter.pins = True
     assert converter.prepare([Graph()])[0].pinned
+
+
+class OnGpu(torch.Tensor):
+    """Stands in for a CUDA tensor: it cannot be pinned, nor unpickled where there is no GPU."""
+
+    device, is_cpu = torch.device("cuda", 0), False
+
+    def pin_memory(self):
+        raise RuntimeError("only dense CPU tensors can be pinned")
+
+    def __reduce_ex__(self, protocol):
+        return pytest.fail, ("Attempting to deserialize object on a CUDA device",)
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_what_is_on_a_gpu_already_is_not_pinned():
+    converter, tensor = Converter("torch", None, True), torch.ones(2).as_subclass(OnGpu)
+    converter.pins = True
+    assert converter.prepare({"x": tensor})["x"] is tensor
+
+
+def test_a_worker_sends_its_gpus_tensors_by_way_of_the_cpu():
+    graph, reader = Graph(), Reader(None, (), (), cloudpickle.Pickler)
+    graph.edges = torch.ones(2, requires_grad=True).as_subclass(OnGpu)
+    batch = {"x": torch.arange(3).as_subclass(OnGpu), "graph": graph}
+    [result] = reader.pack([BatchResult(batch=batch)]).results()
+    for tensor, values in ((result.batch["x"], [0, 1, 2]), (result.batch["graph"].edges, [1, 1])):
+        assert (type(tensor), tensor.tolist()) == (torch.Tensor, values)
 
 
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu():

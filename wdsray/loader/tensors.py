@@ -117,7 +117,9 @@ def _writable(value: Any) -> Any:
 
 
 def _pinned(value: Any) -> Any:
-    pinned = value.pin_memory() if has(value, "pin_memory") else None
+    """Only the CPU's memory can be pinned, and a local `map_batches` may have used a GPU's."""
+    on_cpu = getattr(value, "is_cpu", True) if has(value, "__torch_function__") else True
+    pinned = value.pin_memory() if on_cpu and has(value, "pin_memory") else None
     return value if pinned is None else pinned
 
 

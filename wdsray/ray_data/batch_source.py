@@ -22,7 +22,6 @@ from wdsray.pipeline.planner import Planner
 from wdsray.ray_data import datasource, rows
 from wdsray.ray_data.read_tasks import Planned, metadata
 from wdsray.ray_data.task_log import attempt, task_log
-from wdsray.reader.read import map_batch
 from wdsray.reader.result import BatchResult
 from wdsray.workers.ray_core import session
 from wdsray.workers.ray_core.tasks import Shared, reader_on_ray, shared, value_of
@@ -156,8 +155,8 @@ class MapStage:
             output, results = pickle.loads(cell.as_buffer())
             first = next((result.keys[0] for result in results.values() if result.keys), None)
             with attempt(output.log, _STAGE_ATTEMPTS, f"in map_batches, near the key {first!r}"):
-                spec = self.reader.get().spec
-                results = {n: map_batch(spec, self.numbers, one) for n, one in results.items()}
+                reader = self.reader.get()
+                results = {n: reader.map_one(self.numbers, one) for n, one in results.items()}
             yield from replace(output, stages=output.stages - 1)(results)
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import math
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -87,6 +89,10 @@ class Reader:
             mapped = (map_batch(self.spec, numbers, result) for result in packed.results())
             return self.pack(mapped, peak_bytes=packed.peak_bytes)
 
+    def map_one(self, numbers: range, result: BatchResult) -> BatchResult:
+        """As `map`, for a batch that travels on by other means."""
+        return next(self.pack([map_batch(self.spec, numbers, result)]).results())
+
     def results(self, task: Task) -> Iterator[BatchResult]:
         """As `read`, one by one. None follows a fatal one."""
         spec, timeouts = self.spec, [readers.sample_timeout for readers in self.readers]
@@ -106,6 +112,7 @@ class Reader:
     ) -> Packed:
         """As many results as fit the allowance, and at least one."""
         pickles, arrays, nbytes = list[bytes](), list[np.ndarray](), 0
+        pickler = _moving_to_cpu(self.pickler)  # type: ignore[arg-type]
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
             if not (small := buffer.raw().nbytes < _LARGE):
@@ -115,7 +122,7 @@ class Reader:
         for result in results:
             before = len(arrays)
             try:
-                self.pickler(file := io.BytesIO(), 5, buffer_callback=is_small).dump(result)
+                pickler(file := io.BytesIO(), 5, buffer_callback=is_small).dump(result)
             except Exception as error:
                 result = BatchResult(fatal=wrap_error(error, "sending a batch", skippable=False))
                 pickle.dump(result, file := io.BytesIO())
@@ -124,6 +131,20 @@ class Reader:
             if nbytes > allowance or result.fatal:
                 break
         return Packed(pickles, arrays, max(nbytes, peak_bytes))
+
+
+@cache
+def _moving_to_cpu(base: Any) -> type[pickle.Pickler]:
+    """A GPU's tensor would be unpickled onto the receiver's first GPU, which it may not have."""
+
+    class Pickler(base):
+        def reducer_override(self, value: Any) -> Any:
+            tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+            if tensor and isinstance(value, tensor) and value.device.type not in ("cpu", "meta"):
+                return value.detach().cpu().__reduce_ex__(5)
+            return super().reducer_override(value)
+
+    return Pickler
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import wdsray
 from tests.support.datasets import numbered, write_shards
 from tests.support.waiting import eventually, running
 from wdsray.common.caching import cached_property
-from wdsray.workers.processes import ProcessPool
+from wdsray.workers.processes import ProcessPool, size_for_planning
 from wdsray.workers.ray_core.session import is_running
 
 # It has no `__main__` guard, and its function and class can be imported from nowhere, as in a
@@ -214,3 +214,13 @@ def test_a_worker_does_not_collect_its_parents_garbage(tmp_path):
         pool.submit(str).result()
     assert {path.name for path in tmp_path.iterdir()} <= {str(os.getpid())}
     forking.clear()
+
+
+def test_ranks_that_plan_at_once_share_the_cores_and_a_lone_one_has_all(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr("loky.cpu_count", lambda: 12)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with size_for_planning() as first, size_for_planning() as second:
+        assert (first, second) == (12, 3)
+    with size_for_planning() as later:
+        assert later == 12

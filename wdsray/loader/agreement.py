@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from wdsray.errors import WdsrayError
-from wdsray.loader.launcher import launched, process_group
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.plan.batch_with import DISAGREEMENT, BatchWithStep
 from wdsray.plan.ranks import RankSpec
 from wdsray.resume.state import difference
+from wdsray.workers.world import group_store, launched
 
 _broadcasts = itertools.count()
 
@@ -45,11 +45,11 @@ def torch_broadcast(rank_spec: RankSpec) -> Callable[[Any], Any] | None:
     is GPU 0 for every rank that has not yet chosen one.
     """
     rank, world_size = place = rank_spec.rank, rank_spec.world_size
-    if world_size == 1 or not (group := process_group()) or launched() != place:
+    if world_size == 1 or not (store := group_store()) or launched() != place:
         return None
 
     def broadcast(value: Any) -> Any:
-        store, key = group.group.WORLD.get_group_store(), f"wdsray/plan/{next(_broadcasts)}"
+        key = f"wdsray/plan/{next(_broadcasts)}"
         if rank == 0:
             store.set(key, json.dumps(value))
         return json.loads(store.get(key))

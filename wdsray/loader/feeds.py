@@ -9,7 +9,6 @@ from typing import Protocol
 
 from wdsray.errors import warn
 from wdsray.loader.futures_queue import FuturesQueue, StepsLost
-from wdsray.loader.launcher import ranks_on_node
 from wdsray.loader.prefetch import Prefetcher
 from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.recycler import Recycler
@@ -25,6 +24,7 @@ from wdsray.workers.choice import read_pool
 from wdsray.workers.crashes import read_carefully
 from wdsray.workers.ray_core.session import TrialStarved
 from wdsray.workers.read_pool import ReadPool
+from wdsray.workers.world import ranks_on_node
 
 _MOST_PLANNED = 64
 

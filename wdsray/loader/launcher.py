@@ -1,16 +1,13 @@
-"""Finds this process's rank, from torch.distributed or from the launcher's variables."""
+"""A loader's rank: what its arguments say, and for the rest what the launcher does."""
 
 from __future__ import annotations
 
-import os
-import sys
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from wdsray.common import checks
 from wdsray.plan.ranks import RankSpec, Tail
-
-_USUAL_RANKS_ON_NODE = 8
+from wdsray.workers.world import launched
 
 
 @dataclass(frozen=True)
@@ -45,23 +42,3 @@ class Ranks:
         if rank >= world_size:
             raise ValueError(f"rank={rank}: give one below world_size={world_size}")
         return RankSpec(rank, world_size, self.tail)
-
-
-def process_group() -> Any:
-    """The module torch.distributed, if its process group is up."""
-    group = sys.modules.get("torch.distributed")
-    return group if group and group.is_available() and group.is_initialized() else None
-
-
-def launched() -> tuple[int, int]:
-    """This process's rank, and the world size."""
-    if group := process_group():
-        return group.get_rank(), group.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
-
-
-def ranks_on_node() -> int:
-    """How many ranks share this machine's cores. Lightning's own launcher does not say."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or min(launched()[1], _USUAL_RANKS_ON_NODE))

@@ -56,17 +56,26 @@ def run(
     while left and time.monotonic() - began < _QUICK_SECONDS:
         number = next(iter(left))
         yield number, work(left.pop(number))
-    size = min(readers.concurrency or processes.default_size(), len(left)) if left else 0
-    if size > 1 and not local and processes.can_start():
-        pool = processes.ProcessPool(size, pickled(work, cloudpickle.dumps), may_fork=not remote)
-        with closing(pool):
-            pool.start()
-            yield from _in_pool(label, pool, size, 2 * size, left, lambda waited: None)
-    elif left:
+    if len(left) > 1 and not local and processes.can_start():
+        yield from _in_processes(label, work, left, readers, remote)
+    if left:
         with progress(label, len(left)) as advance:
             for number, job in left.items():
                 yield number, work(job)
                 advance(1)
+
+
+def _in_processes(
+    label: str, work: Work, left: dict[int, Any], readers: Readers, remote: bool
+) -> Results:
+    """With only one core to use, this leaves the jobs to the caller."""
+    with processes.size_for_planning() as default:
+        if (size := min(readers.concurrency or default, len(left))) == 1:
+            return
+        pool = processes.ProcessPool(size, pickled(work, cloudpickle.dumps), may_fork=not remote)
+        with closing(pool):
+            pool.start()
+            yield from _in_pool(label, pool, size, 2 * size, left, lambda waited: None)
 
 
 def _on_ray(label: str, work: Work, left: dict[int, Any], readers: Readers) -> Results:

@@ -7,24 +7,28 @@ do: a crash in one ends the trainer, and their Python slows the trainer's.
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
+from wdsray.workers import world
 from wdsray.workers.futures import WorkerDied, then
 from wdsray.workers.housekeeping import keep_freed_memory
 from wdsray.workers.shared_memory import Layout, SharedFile, Slot
@@ -33,6 +37,7 @@ _MOST_WORKERS = 16  # Unless more are asked for. Each takes memory, and time to 
 _NICENESS = 10  # The trainer comes first.
 _LARGEST_REUSED = 256 << 20
 _FORK_SECONDS = 5
+_CORES_LOCK = f"wdsray-cores-{os.getuid()}.lock"
 
 # Our background threads hold this while they work, so that no fork copies a lock that they hold.
 no_fork = threading.RLock()
@@ -52,6 +57,22 @@ def default_size(ranks_on_node: int = 1) -> int:
     from loky import cpu_count
 
     return min(max(cpu_count() // ranks_on_node, 1), _MOST_WORKERS)
+
+
+@contextmanager
+def size_for_planning() -> Iterator[int]:
+    """All of the node's cores for the first rank that asks, and meanwhile its share for any other.
+
+    Ranks that need the same index wait while one of them builds it, so that one has no rival.
+    """
+    with ExitStack() as stack:
+        sharing = world.ranks_on_node()
+        with suppress(OSError):
+            file = stack.enter_context(Path(tempfile.gettempdir(), _CORES_LOCK).open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # Forked workers have a copy of it.
+            sharing = 1
+        yield default_size(sharing)
 
 
 class ProcessPool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +79,9 @@ def get_loader(
     device = _device(device, format)
     if isinstance(batches, Batches):
         options: Any = {"pin_memory": pin_memory, "prefetch_bytes": prefetch_bytes, "local": local}
-        loader = batches.loader(*ranks, format, device, image_format=image_format, **options)
+        shares_index = any(b.leaf.shards.index_dir for b in batches._pipeline.branches())
+        with _first_worker_first() if shares_index and workers > 1 else nullcontext():
+            loader = batches.loader(*ranks, format, device, image_format=image_format, **options)
     elif local or prefetch_bytes:
         raise ValueError(
             "get_loader(): Ray Data runs a Dataset and bounds its memory, so local= and "
@@ -90,6 +93,20 @@ def get_loader(
     if workers > 1:
         agreement.check(loader.state_dict(), worker, broadcast_from_rank_zero)
     return loader
+
+
+@contextmanager
+def _first_worker_first() -> Iterator[None]:
+    """The others then find the index in `index_dir`. Otherwise each node would build it at once."""
+    from ray.train.collective import barrier
+
+    if not (is_first := _place()[0] == 0):
+        barrier()
+    try:
+        yield
+    finally:
+        if is_first:
+            barrier()
 
 
 def _dataset_loader(name: str, ranks: Ranks, converter: Converter) -> Loader:

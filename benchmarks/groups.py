@@ -171,6 +171,15 @@ GROUPS = {
         {
             "8 ranks in step": ("scale.eight_ranks", True),
             "8 ranks, free": ("scale.eight_ranks", False),
+            "8 ranks, no loader": ("scale.eight_idle_ranks",),
+        },
+    ),
+    "world": Group(
+        [],
+        {
+            f"{kind}, simulated: {ranks:,} ranks": ("ranks.simulate", kind, ranks)
+            for kind in ("shuffled", "window")
+            for ranks in (8, 64, 1024)
         },
     ),
 }

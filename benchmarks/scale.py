@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +34,13 @@ def synthetic(shards: int, samples: int) -> wdsray.Samples:
 
 
 def generate(shards: int, samples: int) -> Figures:
-    read, index = _read(shards, samples), _index(shards, samples)
+    link_index(_read(shards, samples), _index(shards, samples))
+    (_index(shards, samples) / "done").touch()
+    return {}
+
+
+def link_index(read: wdsray.Samples, index: Path) -> None:
+    """Index the first shard into the folder `index`, and link the others' files to its."""
     shardset = read._pipeline.root.shards
     folder, (first, *rest) = IndexFolder(shardset), shardset.storage.list(shardset.urls)
     for file, content in build(shardset, IndexJob(first, (GROUP,))).items():
@@ -42,8 +49,6 @@ def generate(shards: int, samples: int) -> Figures:
         (index / folder.index_name(shard)).symlink_to(folder.index_name(first))
         (index / folder.column_name(shard, GROUP)).symlink_to(folder.column_name(first, GROUP))
     Planner(read._pipeline, [GROUP])
-    (index / "done").touch()
-    return {}
 
 
 def _index(shards: int, samples: int) -> Path:
@@ -130,11 +135,33 @@ def fifty_epochs() -> Figures:
     return found
 
 
+def eight_idle_ranks() -> Figures:
+    """What Ray Train and torch take by themselves, to compare with `eight_ranks`."""
+    import ray
+    import torch.distributed
+
+    def loop() -> None:
+        torch.distributed.barrier()
+        time.sleep(5)  # Until Ray Train has started all of its own actors.
+
+    ray.init(num_cpus=2, include_dashboard=False)
+    with tempfile.TemporaryDirectory() as folder:
+        _fit_on_eight(loop, folder)
+    return {}
+
+
+def _fit_on_eight(loop: Callable[[], None], folder: str) -> None:
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    scaling = ScalingConfig(num_workers=8, resources_per_worker={"CPU": 0.125})
+    TorchTrainer(loop, scaling_config=scaling, run_config=RunConfig(storage_path=folder)).fit()
+
+
 def eight_ranks(in_step: bool) -> Figures:
     """Eight Ray Train workers and one spare CPU, with a barrier at each step or with none."""
     import ray.train
     import torch.distributed
-    from ray.train.torch import TorchTrainer
 
     ray.init(num_cpus=2, include_dashboard=False)
     batches = sides.fused(wdsray.read(data.images()).shuffle()).batch(sides.IMAGE_BATCH)
@@ -155,10 +182,7 @@ def eight_ranks(in_step: bool) -> Figures:
         ray.train.report({})
 
     with tempfile.TemporaryDirectory() as folder:
-        scaling = ray.train.ScalingConfig(num_workers=8, resources_per_worker={"CPU": 0.125})
-        TorchTrainer(
-            loop, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=folder)
-        ).fit()
+        _fit_on_eight(loop, folder)
         ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(8)]
     check([rank["labels"] for rank in ranks], data.IMAGES)
     seconds = [rank["times"][-1] - rank["times"][0] for rank in ranks]

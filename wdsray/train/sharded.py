@@ -74,14 +74,17 @@ def _load_optimizer(folder: Path, optimizer: Optimizer, others: Mapping[str, Any
                 f"optimizer lacks: {examples(sorted(missing))}.\nFix: before restore(), give it "
                 "all the parameters that it had, also those that are frozen at first"
             )
+        # Older versions of torch want an entry for each parameter, even with strict=False.
+        stateless: dict[str, Any] = {name: {} for name in state["state"].keys() - saved}
         state["state"] = {name: own for name, own in state["state"].items() if name in saved}
         box = {"state": state}
         dcp.load(box, checkpoint_id=folder)
+        box["state"]["state"] |= stateless
         model, options = _model_of(optimizer, others), states.StateDictOptions(strict=False)
         assert model is not None
         states.set_optimizer_state_dict(model, optimizer, box["state"], options=options)
-    if not saved:
-        optimizer.state.clear()
+    for parameter in [one for one, own in optimizer.state.items() if not (own and saved)]:
+        del optimizer.state[parameter]
 
 
 @contextmanager

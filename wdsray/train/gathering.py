@@ -11,10 +11,10 @@ import numpy as np
 
 from wdsray.errors import WdsrayError, examples
 from wdsray.loader import nested
-from wdsray.loader.launcher import process_group
 from wdsray.loader.loader import Loader
 from wdsray.plan.ranks import Position
 from wdsray.workers import processes
+from wdsray.workers.world import process_group
 
 
 @dataclass(frozen=True)

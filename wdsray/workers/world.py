@@ -9,7 +9,7 @@ from typing import Any
 _USUAL_RANKS_ON_NODE = 8
 
 
-def _process_group() -> Any:
+def process_group() -> Any:
     """The module torch.distributed, if its process group is up."""
     group = sys.modules.get("torch.distributed")
     return group if group and group.is_available() and group.is_initialized() else None
@@ -17,12 +17,12 @@ def _process_group() -> Any:
 
 def group_store() -> Any:
     """The store of torch's process group, if that is up. Torch 2.8 has no public way to it."""
-    return (group := _process_group()) and group.distributed_c10d._get_default_store()
+    return (group := process_group()) and group.distributed_c10d._get_default_store()
 
 
 def launched() -> tuple[int, int]:
     """This process's rank, and the world size."""
-    if group := _process_group():
+    if group := process_group():
         return group.get_rank(), group.get_world_size()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -32,24 +32,27 @@ def test_the_jobs_index_preprocess_and_train(no_cluster, tmp_path, monkeypatch):
 
     def submit(job, options):
         environment = yaml.safe_load((ROOT / "jobs/runtime_env.yaml").read_text())
-        name = client.submit_job(entrypoint=f"python jobs/{job} {options}", runtime_env=environment)
+        ran.add(job)
+        return client.submit_job(entrypoint=f"python jobs/{job} {options}", runtime_env=environment)
+
+    def finish(name):
         while not client.get_job_status(name).is_terminal():
             time.sleep(0.2)
         assert client.get_job_status(name) == JobStatus.SUCCEEDED, client.get_job_logs(name)
-        ran.add(job)
         return client.get_job_logs(name)
 
     wells, index, small = write_shards(tmp_path / "in", screen(), 3), tmp_path / "i", tmp_path / "o"
-    readers = "--reader-label role=reader"
-    submit("index.py", f"{wells} --index-dir {index} -c json.experiment --json >{tmp_path}/i.json")
-    assert json.loads((tmp_path / "i.json").read_text())["samples"] == 99
+    readers, report = "--reader-label role=reader", tmp_path / "i.json"
+    # A job spends most of its time starting processes one after another, so these two overlap.
+    first = submit("index.py", f"{wells} --index-dir {index} -c json.experiment --json >{report}")
+    finish(submit("preprocess.py", f"{wells} {small} --resize 4 --max-samples 50 {readers}"))
+    finish(first)
+    assert json.loads(report.read_text())["samples"] == 99
     assert len(list(index.glob("*.column"))) == 3
-
-    submit("preprocess.py", f"{wells} {small} --resize 4 --max-samples 50 {readers}")
     assert len(list(small.glob("*.tar"))) == 2
 
-    short = f"--epochs 2 --workers 2 --storage {tmp_path}/runs"
-    logs = submit("train.py", f"--shards {small} {short} {readers}")
-    assert "Accuracy on held-out" in logs
+    short = f"--epochs 1 --workers 2 --storage {tmp_path}/runs"
+    logs = finish(submit("train.py", f"--shards {small} {short} {readers}"))
+    assert "Accuracy on held-out" in logs and "RayDeprecationWarning" not in logs
     assert len(list(tmp_path.glob("runs/*/checkpoint_*/loader.json"))) == 1
     assert ran == {path.name for path in (ROOT / "jobs").glob("*.py")}

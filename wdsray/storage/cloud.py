@@ -167,10 +167,12 @@ class S3Store(CloudStore):
             Bucket=self._bucket, Prefix=key and f"{key}/", Delimiter="/", **payer
         )
         found = pages.build_full_result()
-        return [item["Prefix"][:-1] for item in found.get("CommonPrefixes", ())], [
+        prefixes = [item["Prefix"][:-1] for item in found.get("CommonPrefixes", ())]
+        objects = [
             {"path": o["Key"].rstrip("/"), "size": o["Size"], "last_modified": o["LastModified"]}
             for o in found.get("Contents", ())
         ]
+        return prefixes, objects
 
 
 class GcsStore(ArrowStore):
@@ -239,7 +241,7 @@ def _s3(bucket: str, options: dict[str, Any], policy: RetryPolicy, forked: bool)
 
 
 def _configured(options: dict[str, Any]) -> str:
-    """The endpoint that the AWS files name for S3, or "". This sends no request."""
+    """The endpoint that the AWS files name for S3, or ""."""
     configured, default = (
         _botocore_client(options, ignore_files=ignore).meta.endpoint_url for ignore in (False, True)
     )

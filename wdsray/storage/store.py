@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -162,10 +161,10 @@ def by_name(folder: str, listed: Iterable[tuple[str, FileInfo | None]]) -> Entri
     """A bucket's listing as `Store.entries`. Each item is a name, with None for a folder."""
     files, folders = {}, set()
     for name, info in listed:
-        if name in ("", ".", "..") or re.search(r"[\0-\x1f\x7f]", name):
+        if name in ("", ".", ".."):
             warn(
-                f"Passing over keys in {urls.redact(folder)!r} that hold '//', '/./', '/../' or a "
-                "control character. To read them, copy them to plain names."
+                f"Passing over keys in {urls.redact(folder)!r} that hold '//', '/./' or '/../'. To "
+                "read them, copy them to plain names."
             )
         elif info:
             files[name] = info

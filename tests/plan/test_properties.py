@@ -45,6 +45,8 @@ COUNTING = step("repeat", st.none() | st.integers(1, 3)) | step("take", counts)
 COUNTING |= step("with_epoch", counts)
 CHOOSING = step("where", st.just("group"), st.sets(st.integers(0, 4), min_size=3))
 CHOOSING |= step("resample", seed=seeds, balance=st.none() | st.just("group"))
+CHOOSING |= step("resample", weights=st.just("length"), balance=st.none() | st.just("group"))
+CHOOSING |= step("unique", st.sampled_from(["pair", "tokens"]), best=st.none() | st.just("length"))
 GROUPING = {
     "quota": st.none() | st.tuples(st.just("third"), st.sampled_from([{0: 1}, {0: 2, 1: 1}])),
     "groups": st.none() | st.integers(1, 3),

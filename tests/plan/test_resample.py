@@ -57,7 +57,14 @@ def test_draws_after_a_window_stay_within_a_few_of_its_windows(weighted):
     windows = weighted(list(range(1, 201))).window(20, run=5)
     place = {key: n for n, key in enumerate(windows.shuffle().metadata()["__key__"])}
     drawn = windows.resample(weights="weight").take(200).metadata()["__key__"].map(place) // 20
-    assert drawn.is_monotonic_increasing and drawn.nunique() == 10
+    assert drawn.nunique() == 10 and np.count_nonzero(np.diff(drawn)) <= 10
+
+
+def test_the_first_draws_of_an_epoch_are_in_proportion_too(weighted):
+    stream = weighted([1] * 20 + [3] * 20).window(2, run=2).resample(weights="weight")
+    order = stream._planner.order
+    firsts = [order.at(epoch, np.arange(1)).ids[0] for epoch in range(300)]
+    assert np.mean(np.array(firsts) >= 20) == pytest.approx(0.75, abs=0.08)
 
 
 @pytest.mark.parametrize("bad", [-1, None, math.nan, math.inf])

@@ -159,6 +159,7 @@ def test_a_run_goes_on_when_a_source_with_duplicates_joins(source):
     assert sorted(seen + run.rest_of_epoch()) == [*(f"a{n}" for n in range(8)), "b1", "b2"]
 
 
+@pytest.mark.filterwarnings("ignore:mix. source")
 def test_a_function_of_columns_sees_all_sources_and_only_the_samples_that_are_kept(source):
     a, b = source("a", x=[1, 2, 90], y=[1, 1, 0]).where("json.y", 1), source("b", x=[3, 6])
     shares = mixed(a=a, b=b).shuffle().with_column("share", lambda x: x / x.sum(), ["json.x"])
@@ -200,6 +201,13 @@ def test_a_function_of_columns_may_return_any_kind_of_array(source, function, ex
 def test_a_mistake_in_a_function_of_columns_is_named(source, function, column, message):
     with pytest.raises((WdsrayError, ValueError), match=message):
         len(source("a", x=[1, 2, 3]).with_column("y", function, [column]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_samples_give_no_values(source):
+    none = source("a", x=[1, 2]).take(0)
+    for samples in (none, mixed(a=none, b=none)):
+        assert keys(samples.with_column("y", np.sqrt, "json.x").unique("y", best="json.x")) == []
 
 
 def test_a_function_of_columns_draws_alike_on_every_rank(source):

@@ -13,6 +13,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::wdsray.errors.WdsrayWarning")
 
 STOPS = ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement", "never"]
 ORDERS = [lambda s: s, lambda s: s.shuffle(seed=1), lambda s: s.window(8, run=2).shuffle()]
+CHOOSING = {
+    "a": lambda s: s.with_column("third", lambda n: n == 2, "json.n").where("third", False),
+    "b": lambda s: s.unique(["__url__", "json.tokens"], best="json.n"),
+    "c": lambda s: s.where("json.n", lambda n: n % 3 != 1),
+}
+KEPT = {
+    "a": lambda key: key[3:] != "2",
+    "b": lambda key: key not in ("b3-0", "b3-1", "b3-2"),  # Later ones have as many tokens.
+    "c": lambda key: int(key[3:]) % 3 != 1,
+}
 BATCHINGS = [
     lambda samples: samples.batch(4),
     lambda samples: samples.batch_by("json.tokens", 2),
@@ -36,9 +46,7 @@ def short_windows(monkeypatch):
 
 
 def read(rng, name, paths):
-    samples = wdsray.read(paths)
-    samples = samples.where("json.n", lambda n: n % 3 != 1) if name == "c" else samples
-    return rng.choice(ORDERS)(samples)
+    return CHOOSING[name](rng.choice(ORDERS)(wdsray.read(paths)))
 
 
 def kept(shards, chosen):
@@ -46,7 +54,7 @@ def kept(shards, chosen):
         name: [key for path in paths for key in shards[name][path]]
         for name, paths in chosen.items()
     }
-    return {n: {k for k in keys[n] if n != "c" or int(k[3:]) % 3 != 1} for n in keys}
+    return {name: set(filter(KEPT[name], keys[name])) for name in keys}
 
 
 def mixed(rng, sources):

@@ -1,10 +1,13 @@
 """Runs pipelines' plans on an imaginary index, with no files and no Ray."""
 
+from functools import cache, partial
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 import wdsray
+from wdsray.columns.mixed_filter import Answers
 from wdsray.plan.ranks import Position
 from wdsray.plan.selection import ROW_BITS, ROW_MASK
 from wdsray.plan.tree import Plan
@@ -39,6 +42,11 @@ class Imagined:
         urls = [branch.leaf.shards.urls[0] for branch in pipeline.branches()]
         self.counts = [int(url.rpartition("/")[2]) for url in urls]
         self.rejected, self.asked = set(), 0
+        self.chosen = {}  # By leaf and hidden column, the ids that a filter after a mix keeps.
+        for first, branch in enumerate(pipeline.branches()):
+            for one in (one for one in branch.leaf.providers if isinstance(one, Answers)):
+                names = [(first + leaf, one.step.answer) for leaf in range(len(one.filters))]
+                self.chosen |= dict.fromkeys(names, cache(partial(one.chosen, self, first)))
 
     def count(self, leaf):
         return self.counts[leaf]
@@ -48,6 +56,8 @@ class Imagined:
 
     def values(self, column, ids):
         self.asked += len(ids)
+        if column not in COLUMNS:
+            return pa.array(np.isin(ids, self.chosen[ids[0] >> ROW_BITS, column]()))
         return pa.array(COLUMNS[column](ids & ROW_MASK))
 
     def unreadable(self, column, ids):

@@ -112,7 +112,7 @@ class WeightedResample(Resample):
     """Each draw is in proportion to a column, whose sums are taken over the whole pass.
 
     A pass has as many draws as samples. Windows take their turns, and each gets its weight's share
-    of those draws. So a window changes no sample's chance.
+    of those draws. The turns begin at a random point, so that no draw's chances depend on windows.
     """
 
     def __init__(
@@ -163,6 +163,7 @@ class WeightedResample(Resample):
             return sums.searchsorted(points, side="right")
 
         progress = (places + fractions(derive(entropy, "window"), counters)) / len(sums)
-        starts = between(0, sums[-1], progress) // span * span
+        beginning = fractions(derive(entropy, "beginning"), np.array([number]))
+        starts = between(0, sums[-1], (beginning + progress) % 1) // span * span
         low, high = np.where(starts, sums[starts - 1], 0), sums.take(starts + span - 1, mode="clip")
         return self.parent.at(number, between(low, high, fractions(entropy, counters)))

@@ -1,5 +1,6 @@
 """`wdsray plan`: its figures are those of the loader, and its page is inert."""
 
+import json
 import sys
 from html.parser import HTMLParser
 
@@ -103,6 +104,38 @@ def test_packing_shows_its_fill(counted, tmp_path):
     assert "not padding" in Page((tmp_path / "p.html").read_text()).text
 
 
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    sizes = [(10, 10), (10, 10), (10, 25), (10, 20), (10, 8)]
+    facts = [{"height": h, "width": w, "tokens": 1, "<b>": 2} for h, w in sizes]
+    samples = [{"__key__": str(n), "json": json.dumps(f).encode()} for n, f in enumerate(facts)]
+    return write_shards(tmp_path_factory.mktemp("described"), samples, 1)
+
+
+def test_buckets_show_their_samples_batches_and_what_is_cropped(described, tmp_path):
+    options = ("plan", described, "--bucket", "json", "--batch-size", 2, "--shapes")
+    found = data(*options, "8x8, 4x8,32x4")["bucketing"]
+    assert [list(bucket.values()) for bucket in found["buckets"]] == [
+        [[32, 4], 0, 0, 0, 0],
+        [[8, 8], 3, 2, pytest.approx(0.2 / 3), pytest.approx(0.2)],
+        [[4, 8], 2, 1, pytest.approx(0.1), pytest.approx(0.2)],
+    ]
+    assert found["cropped"] == pytest.approx(0.08)
+    printed = text(*options, 256 * 256, "--report", tmp_path / "p.html").stdout
+    assert "192 x 320" in printed and "192 x 320" in Page((tmp_path / "p.html").read_text()).text
+
+
+def test_packing_shows_its_fill_of_each_limit(described, tmp_path):
+    options = ("plan", described, "--length", "json.tokens", "--pack", 9, "--batch-size", 2)
+    options += ("--row-limit", "json.<b>=4")
+    [limit] = data(*options)["packing"]["limits"]
+    rows = [1, 0, 0, 0, 1, 0, 0, 0, 0, 2]
+    assert limit == {"column": "json.<b>", "limit": 4, "fill": 10 / 16, "max": 4, "rows": rows}
+    assert "62.5%" in text(*options, "--report", tmp_path / "p.html").stdout
+    page = Page((tmp_path / "p.html").read_text())
+    assert page.text.count("Limit on json.<b>") == 2 and "b" not in page.tags
+
+
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
@@ -152,6 +185,10 @@ def test_what_cannot_be_planned_is_explained(wells, tmp_path):
         ([wells, "--batch-size", 2, "--even"], 2, "need --group"),
         ([wells, "--group", "cls", "--batch-size", 2, "--quota", "a=1"], 2, "role=negcon:8"),
         ([wells, "--pack", 100], 2, "needs --length"),
+        ([wells, "--batch-size", 2, "--row-limit", "cls=3"], 2, "so does --row-limit"),
+        ([wells, "--pack", 9, "--length", "cls", "--row-limit", "cls"], 2, "COLUMN=NUMBER"),
+        ([wells, "--batch-size", 2, "--bucket", "png"], 2, "go together"),
+        ([wells, "--batch-size", 2, "--bucket", "png", "--shapes", "8*8"], 2, "512x512"),
         ([f"{file}:samples"], 2, "is a Samples"),
         ([f"{file}:absent"], 2, "does not exist"),
         ([f"{file}:endless"], 2, "with_epoch"),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _PIPELINE = re.compile(r"(?!pipe:)([\w.]+|[^:]+\.py):([^\W\d]\w*)")
 _QUOTA = re.compile(r"([^=]+)=(.+):(\d+)")
+_LIMIT = re.compile(r"(.+)=(\d*\.?\d+)")
+_SHAPE = re.compile(r"(\d+)x(\d+)")
 _PANEL = "Batches from flags"
 
 
@@ -64,6 +66,16 @@ class Batching(ReadingOrSkipping):
         int | None, option(_PANEL, "Pack by --length into --batch-size rows this long.", "N")
     ] = None
     split: Annotated[bool, option(_PANEL, "Let --pack cut samples.", None, "--split")] = False
+    row_limit: Annotated[
+        list[str] | None, option(_PANEL, "A row of --pack keeps within this sum.", "COLUMN=NUMBER")
+    ] = None
+    bucket: Annotated[
+        str | None, option(_PANEL, "Batch by the aspect ratio of this image.", "FIELD")
+    ] = None
+    shapes: Annotated[
+        str | None,
+        option(_PANEL, "For --bucket: as in 512x512,384x640, or a pixel count.", "HxW,..."),
+    ] = None
 
     def build(self) -> "Batches":
         name, *others = self.shards
@@ -79,13 +91,23 @@ class Batching(ReadingOrSkipping):
         samples = samples.shuffle(seed=self.seed) if self.shuffle else samples
         if not self.group and (self.quota or self.groups is not None or self.even or self.together):
             raise ValueError("--quota, --groups, --even and --together need --group")
+        if (self.split or self.row_limit) and self.pack is None:
+            raise ValueError("--split needs --pack, and so does --row-limit")
+        if self.bucket or self.shapes:
+            if not (self.bucket and self.shapes) or self.batch_size is None:
+                raise ValueError("--bucket, --shapes and --batch-size go together")
+            if self.group or self.pack is not None or self.budget is not None:
+                raise ValueError("--bucket takes no --group, --pack or --budget")
+            shapes = _shapes(self.shapes)
+            return samples.batch_by_shape(
+                self.bucket, self.batch_size, shapes, drop_last=self.drop_last
+            )
         if self.pack is not None:
             if not length or self.group or self.drop_last or self.budget is not None:
                 raise ValueError("--pack needs --length, and no --group, --budget or --drop-last")
             rows = 1 if self.batch_size is None else self.batch_size
-            return samples.batch_packed(length, self.pack, rows, split=self.split)
-        if self.split:
-            raise ValueError("--split needs --pack")
+            limits = dict(map(_limit, self.row_limit or ()))
+            return samples.batch_packed(length, self.pack, rows, split=self.split, limits=limits)
         if self.budget is not None:
             if not length or self.group or self.drop_last:
                 raise ValueError("--budget needs --length, and takes no --group or --drop-last")
@@ -122,6 +144,23 @@ def _quota(given: list[str]) -> tuple[str, dict[Any, int]]:
     if len(columns) > 1:
         raise ValueError(f"--quota names {examples(sorted(columns))}: give one column")
     return columns.pop(), counts
+
+
+def _limit(text: str) -> tuple[str, float]:
+    if not (found := _LIMIT.fullmatch(text)):
+        raise ValueError(f"--row-limit {text!r}: give COLUMN=NUMBER, such as '*.jpg.count=18'")
+    return found[1], float(found[2])
+
+
+def _shapes(text: str) -> list[tuple[int, int]] | int:
+    if text.isdecimal():
+        return int(text)
+    shapes = []
+    for shape in text.split(","):
+        if not (found := _SHAPE.fullmatch(shape.strip())):
+            raise ValueError(f"--shapes {text!r}: give HxW,..., such as 512x512,384x640, or pixels")
+        shapes.append((int(found[1]), int(found[2])))
+    return shapes
 
 
 def _load(module: str, name: str) -> "Batches":

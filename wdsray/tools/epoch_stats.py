@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import isfinite
 from typing import Any, TypeVar, get_args
 
@@ -17,9 +17,11 @@ from wdsray.pipeline.batch_labels import batch_labels
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.batch_by import BatchByStep
 from wdsray.plan.batch_by_length import BatchByLengthStep
+from wdsray.plan.batch_by_shape import BatchByShapeStep, aspect_ratios
 from wdsray.plan.batch_packed import BatchPackedStep
 from wdsray.plan.groups import encode, group_codes
 from wdsray.plan.ranks import Position, RankSpec, Tail
+from wdsray.plan.regroup import lengths_of
 from wdsray.plan.selection import ROW_BITS, Selection
 from wdsray.plan.step import BatchStep
 
@@ -65,9 +67,13 @@ def measure(
         "purity": None,
         "padding": None,
         "packing": None,
+        "bucketing": None,
     }
     if "row" in picks.marks:
         result["packing"], series["fill"] = _packing(planner, picks, batch, ranks)
+        result["packing"]["limits"] = _limits(planner, picks, batch)
+    if "height" in picks.marks:
+        result["bucketing"] = _bucketing(planner, picks, batch)
     if group:
         pair_batch, counts = _pairs(batch, group_codes(facts, group, ids, "keep") + 1)
         largest = np.zeros_like(sizes)
@@ -151,6 +157,59 @@ def _packing(
         "balance": costs.sum() / slowest if slowest else 1.0,
     }
     return figures, used / np.maximum(places, 1)
+
+
+def _served(planner: Planner, kind: type[S], ids: Ints) -> Iterator[tuple[S, Ints]]:
+    """Each distinct step of a kind that batches some of the samples, and their places."""
+    steps = [next(iter(branch.find(kind)), None) for branch in planner.pipeline.branches()]
+    for step in dict.fromkeys(filter(None, steps)):
+        if len(places := np.flatnonzero(np.array([own == step for own in steps])[ids >> ROW_BITS])):
+            yield step, places
+
+
+def _limits(planner: Planner, picks: Selection, batch: Ints) -> list[dict[str, Any]]:
+    """For each limit, what the rows hold of it. `rows` counts them by the tenths that they use."""
+    found = []
+    for step, places in _served(planner, BatchPackedStep, picks.ids):
+        batches, numbers = np.unique(batch[places], return_inverse=True)
+        rows = numbers * step.rows + picks.mark("row")[places]
+        for column, limit in step.limits:
+            amounts = lengths_of(planner.metadata, column, picks.ids[places], step.method)
+            sums = np.bincount(rows, amounts, len(batches) * step.rows)
+            tenths = np.ceil(10 * sums / limit).clip(1, 10).astype(int) - 1
+            found.append(
+                {
+                    "column": column,
+                    "limit": limit,
+                    "fill": sums.mean() / limit,
+                    "max": sums.max(),
+                    "rows": np.bincount(tenths, minlength=10).tolist(),
+                }
+            )
+    return found
+
+
+def _bucketing(planner: Planner, picks: Selection, batch: Ints) -> dict[str, Any]:
+    """`cropped` is the mean share of an image that the largest crop of its shape leaves out."""
+    buckets, firsts = [], np.diff(batch, prepend=-1) > 0
+    for step, places in _served(planner, BatchByShapeStep, picks.ids):
+        ratios = aspect_ratios(planner.metadata, step, picks.ids[places])
+        heights, widths = (picks.mark(side)[places] for side in ("height", "width"))
+        for height, width in step.buckets:
+            own = (heights == height) & (widths == width)
+            stretch = ratios[own] * height / width
+            cropped = 1 - np.minimum(stretch, 1 / stretch)
+            buckets.append(
+                {
+                    "shape": [height, width],
+                    "samples": len(cropped),
+                    "batches": int(firsts[places[own]].sum()),
+                    "cropped": cropped.mean() if len(cropped) else 0.0,
+                    "most_cropped": cropped.max(initial=0),
+                }
+            )
+    samples, shares = ([bucket[name] for bucket in buckets] for name in ("samples", "cropped"))
+    return {"cropped": np.average(shares, weights=samples), "buckets": buckets}
 
 
 def _dealt(planner: Planner, sizes: Ints, ranks: int, tail: Tail, epoch: int) -> dict[str, Any]:

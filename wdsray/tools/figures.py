@@ -21,6 +21,29 @@ def group_text(group: Any) -> str:
 
 
 def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """The headlines, and then the buckets, for the terminal."""
+    return headlines(plan) + [
+        (f"Bucket {shape}", samples, f"batches: {batches}; {mean} cropped, at most {most}")
+        for shape, samples, batches, mean, most in bucket_lines(plan)
+    ]
+
+
+def bucket_lines(plan: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Each filled bucket's shape, samples and batches, and its mean and largest cropped share."""
+    return [
+        (
+            " x ".join(map(str, bucket["shape"])),
+            f"{bucket['samples']:,}",
+            f"{bucket['batches']:,}",
+            f"{bucket['cropped']:.1%}",
+            f"{bucket['most_cropped']:.1%}",
+        )
+        for bucket in (plan["bucketing"]["buckets"] if plan["bucketing"] else ())
+        if bucket["samples"]
+    ]
+
+
+def headlines(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
     """A name, a value and a remark for each figure."""
     size, steps = plan["batch_size"], [rank["steps"] for rank in plan["ranks"]]
     repeats = plan["samples"] - plan["distinct_samples"]
@@ -56,9 +79,19 @@ def figures(plan: dict[str, Any]) -> list[tuple[str, str, str]]:
         remark = f"{packing['items']:,} of {count(packing['places'], 'place')}"
         remark += f"; {count(packing['cuts'], 'cut')} through samples" if packing["cuts"] else ""
         rows.append(("Fill", f"{packing['fill']:.2%}", remark))
+        for limit in packing["limits"]:
+            remark = f"of {limit['limit']:,} a row is used; the most in one is {limit['max']:,.10g}"
+            rows.append((f"Limit on {limit['column']}", f"{limit['fill']:.1%}", remark))
         if len(steps) > 1:
             remark = "a batch's attention cost, over that of the costliest at its step"
             rows.append(("Attention balance", f"{packing['balance']:.1%}", remark))
+    if bucketing := plan["bucketing"]:
+        buckets = bucketing["buckets"]
+        used = sum(bucket["samples"] > 0 for bucket in buckets)
+        rows.append(("Buckets", f"{used:,}", f"have samples, of {count(len(buckets), 'shape')}"))
+        most = max(bucket["most_cropped"] for bucket in buckets)
+        remark = f"of an image on average, to fit its shape; at most {most:.1%}"
+        rows.append(("Cropped", f"{bucketing['cropped']:.1%}", remark))
     if groups := plan["groups"]:
         first = ", ".join(f"{group_text(group):.60}" for group in groups[:_FIRST_GROUPS])
         changes = sum(one != other for one, other in pairwise(groups))

@@ -42,8 +42,8 @@ def plan(
 
     Returns:
         What `wdsray plan --json` prints: the figures; under "groups" each batch's group after
-        `batch_by`, as text where JSON has no such value; and under "series" the values of up to
-        400 batches, for plots.
+        `batch_by` or `batch_by_shape`, as text where JSON has no such value; and under "series"
+        the values of up to 400 batches, for plots.
     """
     from wdsray.tools.epoch_stats import measure
 

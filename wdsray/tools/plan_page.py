@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from wdsray.errors import printable
-from wdsray.tools.figures import count, figures, group_text
+from wdsray.tools.figures import bucket_lines, count, group_text, headlines
 
 _MOST_GROUPS = 5000
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 230, 58, 14, 10, 40  # Of a chart.
@@ -36,6 +36,8 @@ article { display: flex; flex-direction: column; padding: 14px 18px; background:
   border: 1px solid var(--line); border-radius: 10px }
 .figures h2 { color: var(--soft); font-size: 13px } strong { font-size: 26px }
 ol { margin: 10px 0 0; padding: 0; columns: 200px; list-style-position: inside; font-size: 13px }
+table { margin-top: 10px; border-collapse: collapse; font-size: 13px; text-align: right }
+th { color: var(--soft) } td { border-top: 1px solid var(--line) } th, td { padding: 2px 0 }
 li::marker { color: var(--soft) }
 svg { margin-top: auto; padding-top: 10px; overflow: visible }
 text { fill: var(--soft); font-size: 12px; text-anchor: middle } .y { text-anchor: end }
@@ -52,7 +54,7 @@ def page(plan: dict[str, Any]) -> str:
     steps = "".join(f"<code>{_text(step)}</code>" for step in plan["pipeline"])
     cards = "".join(
         f"<article><h2>{_text(name)}</h2><strong>{value}</strong><p>{_text(remark)}</p></article>"
-        for name, value, remark in figures(plan)
+        for name, value, remark in headlines(plan)
     )
     charts = "".join(
         f"<article><h2>{name}</h2><p>{remark}</p>{chart}</article>"
@@ -65,12 +67,23 @@ def page(plan: dict[str, Any]) -> str:
 <title>wdsray plan: {title}</title><style>{_STYLE}</style></head>
 <body><h1>{title}</h1>{steps}
 <section class="figures">{cards}</section>
-<section class="charts">{charts}</section>{_groups(plan)}</body></html>
+<section class="charts">{charts}</section>{_buckets(plan)}{_groups(plan)}</body></html>
 """
 
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
+
+
+def _buckets(plan: dict[str, Any]) -> str:
+    if not (lines := bucket_lines(plan)):
+        return ""
+    heads = "Height x width", "Samples", "Batches", "Cropped", "At most"
+    rows = "".join(f"<tr><td>{'<td>'.join(line)}" for line in lines)
+    return (
+        "<section><article><h2>Buckets</h2><p>Cropped is the share of an image that does not fit "
+        f"its shape.</p><table><tr><th>{'<th>'.join(heads)}{rows}</table></article></section>"
+    )
 
 
 def _groups(plan: dict[str, Any]) -> str:
@@ -108,6 +121,12 @@ def _charts(plan: dict[str, Any]) -> Iterator[tuple[str, str, Chart]]:
     if fill := series.get("fill"):
         chart = Chart(across, (min(*fill, 0.95), 1), label, shares=True)
         yield "Fill", "The share of each packed batch that is not padding.", chart.dots(xs, fill)
+    for limit in plan["packing"]["limits"] if plan["packing"] else ():
+        chart = Chart((0, 100), (0, max(limit["rows"])), "percent of the limit")
+        for tenth, rows in enumerate(limit["rows"]):
+            chart.box(10 * tenth + 0.5, 10 * tenth + 9.5, 0, rows, "c0")
+        remark = f"Rows, by how much they use of the limit of {limit['limit']:,}."
+        yield f"Limit on {_text(limit['column'])}", remark, chart
     if purity := series.get("purity"):
         chart = Chart(across, (0, 1), label, shares=True)
         yield "Group purity", "The share of each batch's largest group.", chart.dots(xs, purity)

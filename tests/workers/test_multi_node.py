@@ -4,6 +4,7 @@ import gzip
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +84,18 @@ def test_three_nodes_and_four_ranks_fetch_each_byte_once(nodes, server, compress
     assert contents(found) == contents(local)
     assert decoders(found) == {node.node_id for node in nodes.worker_nodes}
     assert (0 if compressed else 0.8) < ratio <= 1.2  # Indexing leaves copies on some nodes.
+
+
+def test_counted_shards_are_scanned_and_fetched_once_per_cluster(nodes, server):
+    def batches(urls):
+        samples = wdsray.read(urls, counts=COUNT // 20, readers=READERS)
+        return samples.window(96).shuffle().batch(16)
+
+    samples = [{"__key__": f"{n:05d}", "bin": b"%5d" % n * 2000} for n in range(COUNT)]
+    folder = Path(write_shards(server.folder / "counted", samples, 20))
+    found = four_ranks(batches(server.url("counted/part-{000..019}.tar")))
+    assert contents(found) == contents(batches(folder).loader(format="numpy", local=True))
+    assert server.bytes == sum(shard.stat().st_size for shard in folder.iterdir())
 
 
 def test_batches_larger_than_the_object_store_arrive(nodes, server):

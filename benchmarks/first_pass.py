@@ -60,23 +60,23 @@ def _theirs(urls: str, window: int) -> Iterable[Any]:
     return sides.in_workers(samples.map(sides.image_sample).batched(sides.IMAGE_BATCH))
 
 
-def delay(side: str, urls: str, kind: str, window: int) -> Figures:
-    """Seconds to the first batch of tensors and to the hundredth, with the imports."""
+def delay(side: str, urls: str, kind: str, window: int, batches: int) -> Figures:
+    """Seconds to the first batch of tensors and to the last, with the imports."""
     began = time.perf_counter()
     loader = _ours(urls, kind, window).loader() if side == "wdsray" else _theirs(urls, window)
-    times = [time.perf_counter() - began for _ in islice(sides.labels_of(loader), 100)]
-    return {"first": times[0], "hundredth": times[99]}
+    times = [time.perf_counter() - began for _ in islice(sides.labels_of(loader), batches)]
+    return {"first": times[0], "last": times[batches - 1]}
 
 
-def first_batch(kind: str, window: int) -> Figures:
+def first_batch(kind: str, window: int, batches: int = 100) -> Figures:
     """Both sides' delays on 10,000 shards, each in a fresh process with empty caches."""
     from tests.support.servers import http_server
 
     with http_server(shards(kind), latency=LATENCY) as server:
-        arguments = server.url(_braces(SHARDS)), kind, window
+        arguments = server.url(_braces(SHARDS)), kind, window, batches
         ours, theirs = (measure("first_pass.delay", side, *arguments) for side in _SIDES)
     figures = {}
-    for batch in ("first", "hundredth"):
+    for batch in ("first", "last"):
         figures |= {f"{batch}, wdsray": ours[batch], f"{batch}, webdataset": theirs[batch]}
         figures[f"{batch}, ratio"] = ours[batch] / theirs[batch]
     return figures

@@ -11,8 +11,12 @@ import pytest
 import wdsray
 from tests.support.datasets import numbered, write_shards, write_tar
 from tests.support.servers import http_server
+from tests.support.trainers import dataset_loader
 from tests.support.waiting import eventually
 from wdsray.errors import ShardError, WdsrayError, WdsrayWarning
+from wdsray.loader.rank_plan import RankPlan
+from wdsray.pipeline.planner import Planner
+from wdsray.plan.ranks import Position, RankSpec
 
 SHARDS, EACH = 40, 24
 KEYS = [sample["__key__"] for sample in numbered(SHARDS * EACH)]
@@ -99,6 +103,12 @@ def test_ranks_scan_ahead_and_share_each_scan_and_a_later_run_scans_nothing(clea
         assert 0 < server.bytes < needed * (clean / NAMES[0]).stat().st_size * 0.8
 
 
+def test_planning_ahead_stops_at_a_shard_that_is_not_indexed_yet(clean):
+    planner = Planner(wdsray.read(clean, counts=EACH).batch(8)._pipeline, local=True)
+    plan = RankPlan(planner, RankSpec(0, 1, "pad"), Position(), read=None)
+    assert [len(plan.advance(10, least)[0]) for least in (0, 1, 0, 0, 1)] == [0, 1, 2, 0, 1]
+
+
 def mixed(folder):
     sources = {"a": folder / "part-00*.tar", "b": folder / "part-0[123]*.tar"}
     reads = {name: wdsray.read(urls, counts=EACH) for name, urls in sources.items()}
@@ -148,7 +158,8 @@ def test_a_state_is_refused_for_other_counts_and_adapts_to_other_steps_and_shard
 def test_looking_at_columns_shows_the_order_of_the_loader(clean, tmp_path):
     samples = shuffled(clean)
     order = flat(keys(loader_of(samples.batch(8))))
-    frame = samples.batch(8).plan(columns="cls")
+    with pytest.warns(WdsrayWarning, match="all shards are indexed, for the column 'cls'"):
+        frame = samples.batch(8).plan(columns="cls")
     assert list(frame["__key__"]) == [KEYS[n] for n in frame["cls"]] == order
     assert [sample["__key__"] for sample in samples] == order
     assert samples[5]["__key__"] == order[5] and samples.get(KEYS[7])["cls"] == b"7"
@@ -172,6 +183,13 @@ def test_a_step_that_needs_the_index_says_so_and_orders_as_without_counts(clean,
         len(steps(wdsray.read(clean, counts=EACH + 1)))
 
 
+def test_rays_datasets_give_the_samples_of_a_loader(clean, cluster):
+    samples = shuffled(clean).take(48)
+    expected = keys(loader_of(samples.batch(8)))
+    assert keys(dataset_loader(samples.batch(8).to_ray())) == expected
+    assert [row["__key__"] for row in samples.to_ray().take_all()] == flat(expected)
+
+
 def test_channels_are_counted_as_stacks(tmp_path):
     write_tar(tmp_path / "a.tar", [(f"s{n}_w{w}.bin", b"x") for n in range(3) for w in "12"])
     with pytest.warns(WdsrayWarning, match="channels= compares"):
@@ -193,6 +211,12 @@ def test_a_wrong_count_names_the_shard_whatever_on_error_says(clean, count):
     counts = dict.fromkeys(NAMES, EACH) | {NAMES[17]: count}
     with pytest.raises(WdsrayError, match=rf"gives {count} samples.*part-017.tar.*holds {EACH}"):
         keys(loader_of(shuffled(clean, counts, on_error="skip").batch(8)))
+
+
+def test_a_short_last_shard_is_found_before_the_first_batch(folder):
+    write_tar(folder / NAMES[-1], [("last.cls", b"1")])
+    with pytest.raises(WdsrayError, match=rf"{NAMES[-1]}', but it holds 1\."):
+        shuffled(folder).batch(8).loader()
 
 
 @pytest.mark.parametrize("order", [lambda s: s, lambda s: s.window(16).shuffle()])

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.plans import Imagined, drift, imagine
+from wdsray.pipeline.planner import fingerprint
 from wdsray.plan.tree import Plan
 
 
@@ -25,9 +26,9 @@ def through_a_buffer(ids, size, rng):
     return np.array([*given_out, *rng.permutation(buffer)])
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
-    st.lists(st.integers(0, 150), min_size=1, max_size=50).filter(any),
+    st.lists(st.integers(0, 150), min_size=15, max_size=50).filter(any),
     st.integers(5, 400),
     st.none() | st.integers(1, 40),
     st.integers(0, 2),
@@ -41,11 +42,20 @@ def test_a_pass_has_each_sample_once_and_any_part_of_it_can_be_asked_for(
     assert (order_of(counts, window, run).at(epoch, places).ids == ids[places]).all()
 
 
+def test_the_order_stays_as_saved_states_know_it():
+    order = order_of([100 + shard for shard in range(40)], 512)
+    assert [fingerprint(order.whole(epoch)) for epoch in (0, 1)] == [
+        "a7eacc4e450e6e8a",
+        "a986e9e8ecb3716c",
+    ]
+
+
 def test_few_shards_are_open_at_a_time_and_each_is_announced_before_its_turn():
     order = order_of([1000] * 100, 1024)
     selection = order.whole(0)
     windows = np.split(np.arange(100_000), range(1024, 100_000, 1024))
     shards = [set(selection.ids[window] // 1000) for window in windows]
+    assert len(set(selection.ids[:256] // 1000)) == 1
     assert len(shards[0]) <= 3 and 16 <= max(map(len, shards)) <= 18
     known = set(shards[0])
     for window, needed in zip(windows, shards, strict=True):

@@ -86,10 +86,11 @@ def test_three_nodes_and_four_ranks_fetch_each_byte_once(nodes, server, compress
     assert (0 if compressed else 0.8) < ratio <= 1.2  # Indexing leaves copies on some nodes.
 
 
-def test_counted_shards_are_scanned_and_fetched_once_per_cluster(nodes, server):
+@pytest.mark.parametrize("shuffled", [True, False])
+def test_counted_shards_are_scanned_and_fetched_once_per_cluster(nodes, server, shuffled):
     def batches(urls):
         samples = wdsray.read(urls, counts=COUNT // 20, readers=READERS)
-        return samples.window(96).shuffle().batch(16)
+        return (samples.window(96).shuffle() if shuffled else samples).batch(16)
 
     samples = [{"__key__": f"{n:05d}", "bin": b"%5d" % n * 2000} for n in range(COUNT)]
     folder = Path(write_shards(server.folder / "counted", samples, 20))

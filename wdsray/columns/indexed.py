@@ -192,6 +192,7 @@ class IndexedSource:
             partial(self.open, leaf),
         )
         if columns:
+            warn(f"Despite counts=, all shards are indexed, for the column {columns[0]!r}.")
             catalog.summary.fields = catalog.indexed.summary.fields
         return catalog
 

@@ -36,6 +36,7 @@ from wdsray.storage.store import Shard
 COUNTED = "#"  # Begins the digest of a shard that a state knows only by its name and count.
 _MOST_NAMES = 10_000_000
 _OPEN_INDEXES = 2048
+_SHORT = 0.9  # Of the first shard's size.
 _STORED_AHEAD = 3  # In stored order, so many shards are scanned before their turn.
 _FEWEST_JUDGED = 20  # The failure budget applies to at least this many shards, or to all.
 
@@ -84,14 +85,20 @@ class CountedCatalog(Catalog):
         counts = counts_of(shardset.counts, [shard.url for shard in self.named], self._storage)
         self.summary, self.starts = _summary(self.named, counts), np.cumsum([0, *counts])
         self._failed: dict[int, ShardError] = {}
-        self._started: set[int] = set()
-        self._lost: set[int] = set()
+        self._started: set[int] = set()  # The shards that a scan has been asked for.
+        self._lost: set[int] = set()  # Those that have given no sample.
         self._whole: dict[int, int] = {}  # The whole samples in each shard that has had its turn.
         self._index = lru_cache(_OPEN_INDEXES)(self._open)
-        self._take_up([number for number, count in enumerate(counts) if not count])
+        # A shard that is said to be empty gets no turn. One number for all is most often wrong for
+        # a short last shard, whose turn may be hours away.
+        doubted = [number for number, count in enumerate(counts) if not count]
+        if isinstance(shardset.counts, int) and self.named[-1].size < _SHORT * self.named[0].size:
+            doubted.append(len(counts) - 1)
+        self._take_up(doubted)
 
     @cached_property
     def shards(self) -> list[Shard]:
+        """With their sizes and versions, which takes a request for each that is only a URL."""
         concurrently(self._look_up, [n for n, shard in enumerate(self.named) if not shard.stamp])
         return self.named
 
@@ -108,7 +115,7 @@ class CountedCatalog(Catalog):
         for (number, places), is_held in zip(groups, held, strict=True):
             local, index = rows[places] - self.starts[number], self._rows(number)
             spans = np.zeros((2, len(local)), np.int64)
-            if is_held:
+            if is_held:  # Readers ask the home of a span's first byte, which has the whole shard.
                 spans[1] = self.named[number].size
             elif neighbours is not None and (whole := self._whole[number]):
                 around = np.clip(neighbours[places] - self.starts[number], 0, whole - 1)
@@ -128,10 +135,10 @@ class CountedCatalog(Catalog):
         self._scan_ahead(numbers)
 
     def pending(self, rows: Ints) -> Mask:
-        of_rows = self.shard_of(rows)
-        new = [number for number in dict.fromkeys(of_rows.tolist()) if number not in self._whole]
         if not self._whole:  # The first shards are not to share the network with later ones.
             return np.ones(len(rows), bool)
+        of_rows = self.shard_of(rows)
+        new = [number for number in dict.fromkeys(of_rows.tolist()) if number not in self._whole]
         self._scan_ahead(new)
         new = self._without_index(new)
         done = self._scanner.done([self.named[number] for number in new])
@@ -171,9 +178,9 @@ class CountedCatalog(Catalog):
         """Index those shards that have not had their turn, check them, and report on them."""
         new = [number for number in numbers if number not in self._whole]
         self._started.update(new)
-        for number, index in zip(new, concurrently(self._index, new), strict=True):
+        summaries = concurrently(lambda n: Summary.of([self._index(n)], all_channels=False), new)
+        for number, own in zip(new, summaries, strict=True):
             shard, count = self.named[number], self.summary.counts[number]
-            own = Summary.of([index], all_channels=False)
             problems, [whole] = [error for _, error in own.errors()], own.counts
             check_count(shard.name, count, whole, problems)
             for problem in problems:
@@ -189,10 +196,11 @@ class CountedCatalog(Catalog):
 
     def _rows(self, number: int) -> pa.RecordBatch:
         """The shard's index, with a row that has no members for each sample that is lost."""
-        whole = self._whole[number]
-        if whole and isinstance(index := self._index(number), ShardError):
-            raise index  # Its index was removed during the run, and the shard cannot be read now.
-        parts = [index.rows] if whole and isinstance(index, ShardIndex) else []
+        parts = []
+        if whole := self._whole[number]:
+            if isinstance(index := self._index(number), ShardError):
+                raise index  # Its index was removed during the run, and cannot be built again.
+            parts.append(index.rows)
         if lost := self.summary.counts[number] - whole:
             nothing = pa.record_batch([[""], [[]]], schema=SCHEMA)
             parts.append(arrow.take(nothing, np.zeros(lost, np.int64)))

@@ -75,6 +75,54 @@ def packed_plates() -> tuple[str, str]:
     return str(folder / "sites"), str(folder / "plate_map.csv")
 
 
+def cell_screen() -> tuple[str, str, str]:
+    """Sites of three channels, each plate's illumination image, and a table of the cells."""
+    rng, sites, lights, rows = np.random.default_rng(0), {}, {}, ["site,cell,x,y"]
+    y, x = np.mgrid[:96, :96]
+    for plate, light in (("P1", 1 + x / 96), ("P2", 2 - x / 96)):
+        lights[plate] = {"light.npy": _array(light[..., None].astype(np.float32))}
+        for site in (f"{plate}/s{number}" for number in range(6)):
+            centres = rng.uniform(0, 95, (20, 2)).round(1)
+            rows += [f"{site},{n},{at[0]},{at[1]}" for n, at in enumerate(centres)]
+            cells = sum(np.exp(-((x - at[0]) ** 2 + (y - at[1]) ** 2) / 12) for at in centres)
+            for channel in range(3):
+                pixels = rng.poisson(light * (300 + 2000 * cells) * (3 if plate == "P2" else 1))
+                file = io.BytesIO()
+                Image.fromarray(pixels.astype(np.uint16)).save(file, "TIFF")
+                sites[f"{site}_w{channel + 1}"] = {"tif": file.getvalue()}
+    shards = _shards("cell-sites", [*sites.values()], 2, [*sites])
+    if not (table := CACHE / "cells.csv").exists():
+        table.write_text("\n".join(rows))
+    return shards, _shards("cell-lights", [*lights.values()], 1, [*lights]), str(table)
+
+
+def captioned() -> str:
+    """300 striped pictures, some in two sizes: `jpg`, `txt`, `json.source` and `json.quality`."""
+    rng, samples = np.random.default_rng(0), []
+    for source in range(300):
+        shape, upright = np.array([(48, 96), (64, 64), (96, 48)][source % 3]), source % 2
+        about = json.dumps({"source": source, "quality": rng.uniform()}).encode()
+        caption = b"upright stripes" if upright else b"level stripes"
+        for scale in (1, 2)[: rng.integers(1, 3)]:
+            stripes = np.sin(np.indices(shape * scale)[upright] / scale / 2)
+            jpg = _image(128 + stripes[..., None] * rng.uniform(40, 120, 3), "JPEG")
+            samples.append({"jpg": jpg, "txt": caption, "json": about})
+    return _shards("captioned", samples, 2)
+
+
+def conversations() -> str:
+    """A `json` with a question and an answer, and none to four pictures: `0.jpg`, `1.jpg`..."""
+    rng, samples = np.random.default_rng(0), []
+    for count in rng.choice([0, 0, 0, 1, 1, 2, 4], 200):
+        dark = rng.random(count) < 0.5
+        answer = ", ".join("dark" if one else "light" for one in dark) or "there are no pictures"
+        turns = {"question": "How do they look" + "?" * rng.integers(1, 30), "answer": answer}
+        pictures = (_image(rng.normal(50 if one else 200, 20, (24, 32, 3)), "JPEG") for one in dark)
+        named = {f"{number}.jpg": jpg for number, jpg in enumerate(pictures)}
+        samples.append({"json": json.dumps(turns).encode(), **named})
+    return _shards("conversations", samples, 2)
+
+
 def photos() -> str:
     """Striped pictures of many sizes: `jpg`, and the stripes' direction in `cls`. Five are bad."""
     rng, samples = np.random.default_rng(0), []
@@ -119,7 +167,13 @@ def _image(pixels: np.ndarray, format: str) -> bytes:
     return file.getvalue()
 
 
-def _shards(name: str, samples: list[Sample], count: int) -> str:
+def _array(values: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, values)
+    return file.getvalue()
+
+
+def _shards(name: str, samples: list[Sample], count: int, keys: list[str] | None = None) -> str:
     """Write the samples, in order, unless an earlier run has. The folder appears whole."""
     folder = CACHE / name
     if not folder.exists():
@@ -128,8 +182,9 @@ def _shards(name: str, samples: list[Sample], count: int) -> str:
         for number, rows in enumerate(np.array_split(np.arange(len(samples)), count)):
             with tarfile.open(draft / f"{name}-{number:03d}.tar", "w") as tar:
                 for row in rows:
+                    key = keys[row] if keys else f"{row:06d}"
                     for field, data in samples[row].items():
-                        member = tarfile.TarInfo(f"{row:06d}.{field}")
+                        member = tarfile.TarInfo(f"{key}.{field}")
                         member.size = len(data)
                         tar.addfile(member, io.BytesIO(data))
         draft.rename(folder)

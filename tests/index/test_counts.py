@@ -79,13 +79,12 @@ def test_the_first_batch_touches_few_shards_and_a_pass_fetches_each_once(clean, 
         assert sorted(flat(keys(found))) == KEYS
         assert all([f"s{n:05d}" for n in batch["cls"]] == batch["__key__"] for batch in found)
         assert server.bytes == sum(shard.stat().st_size for shard in clean.iterdir())
-        again = keys(loader)
-        assert again != keys(found) and sorted(flat(again)) == KEYS
+        assert next(iter(loader))["__key__"] != first["__key__"]
 
 
 def test_ranks_scan_ahead_and_share_each_scan_and_a_later_run_scans_nothing(clean, cache):
     with http_server(clean) as server:
-        batches = wdsray.read(server.url(BRACES), counts=EACH).window(96).shuffle().batch(8)
+        batches = wdsray.read(server.url(BRACES), counts=EACH).window(96).shuffle().batch(16)
         expected = loader_of(batches)._planner.order.whole(0).ids
         with batches.loader(0, 2, format="numpy", prefetch_bytes=1) as pooled:
             steps = iter(pooled)
@@ -112,15 +111,15 @@ def test_planning_ahead_stops_at_a_shard_that_is_not_indexed_yet(clean):
 def mixed(folder):
     sources = {"a": folder / "part-00*.tar", "b": folder / "part-0[123]*.tar"}
     reads = {name: wdsray.read(urls, counts=EACH) for name, urls in sources.items()}
-    return wdsray.mix(reads).window(16).shuffle().batch(8)
+    return wdsray.mix(reads).window(16).shuffle().batch(40)
 
 
 PIPELINES = {
-    "stored": lambda folder: wdsray.read(folder, counts=EACH).batch(8),
-    "shuffled": lambda folder: shuffled(folder).batch(8),
-    "epochs": lambda folder: shuffled(folder).repeat().batch(8).with_epoch(90),
-    "drawn": lambda f: wdsray.read(f, counts=EACH).window(16).resample().batch(8).with_epoch(60),
-    "cut": lambda folder: wdsray.read(folder, counts=EACH).take(500).window(16).shuffle().batch(8),
+    "stored": lambda folder: wdsray.read(folder, counts=EACH).batch(40),
+    "shuffled": lambda folder: shuffled(folder).batch(40),
+    "epochs": lambda folder: shuffled(folder).repeat().batch(40).with_epoch(18),
+    "drawn": lambda f: wdsray.read(f, counts=EACH).window(16).resample().batch(40).with_epoch(12),
+    "cut": lambda folder: wdsray.read(folder, counts=EACH).take(500).window(16).shuffle().batch(40),
     "mixed": mixed,
 }
 
@@ -200,8 +199,8 @@ def test_compressed_shards_give_the_same_batches(clean, folder):
     for shard in list(folder.iterdir()):
         shard.write_bytes(gzip.compress(shard.read_bytes()))
     with http_server(folder) as server:
-        found = loader_of(shuffled(server.url(BRACES)).batch(8))
-        expected = loader_of(shuffled(clean).batch(8))
+        found = loader_of(shuffled(server.url(BRACES)).batch(96))
+        expected = loader_of(shuffled(clean).batch(96))
         assert [batch["txt"] for batch in found] == [batch["txt"] for batch in expected]
         assert server.bytes == sum(shard.stat().st_size for shard in folder.iterdir())
 

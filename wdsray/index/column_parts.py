@@ -82,7 +82,8 @@ def readings(column: str, fields: Collection[str]) -> list[Reading]:
     for alternative in column.split(";"):
         parts = alternative.strip().split(".")
         for end in range(len(parts), 0, -1):
-            if (field := ".".join(parts[:end]).lower()) in fields:
+            name = ".".join(parts[:end])  # The keys of JSON Lines keep their capitals.
+            if (field := name if name in fields else name.lower()) in fields:
                 found.append((field, tuple(parts[end:])))
     return found
 
@@ -100,6 +101,10 @@ def extract(
     lists = index.rows["members"]
     bounds = lists.offsets.to_pylist()
     fields, offsets, sizes, _ = (array.to_pylist() for array in lists.values.flatten())
+    if index.facts.get("lines"):
+        records = (json.loads(pread(offsets[first], sizes[first])) for first in bounds[:-1])
+        rows = [[metadata.of_record(record, column) for column in columns] for record in records]
+        return [ColumnPart(_compact([row[n] for row in rows]), {}) for n in range(len(columns))]
     found: list[list[Any]] = [[None] * len(lists) for _ in columns]
     ranks: dict[tuple[int, int], int] = {}
 

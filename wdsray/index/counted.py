@@ -244,8 +244,8 @@ def _named(shardset: ShardSet) -> list[Shard]:
 
     def is_remote_shard(url: str) -> bool:
         path = urls.split(url).path
-        is_shard = urls.SHARD_SUFFIX.search(path) and not urls.WILDCARD.search(path)
-        return bool(is_shard) and not storage.is_local(url)
+        is_shard = urls.names_shard(path) and not urls.WILDCARD.search(path)
+        return is_shard and not storage.is_local(url)
 
     if not (2 < len(names) < _MOST_NAMES and all(map(is_remote_shard, names))):
         return storage.list(shardset.urls)

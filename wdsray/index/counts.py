@@ -76,7 +76,7 @@ def _endings(url: str) -> list[str]:
     if url.startswith(urls.PIPE):
         url = next(iter(urls.paths_named(url)), url)
     path = urls.split(url).path
-    parts = (path if urls.SHARD_SUFFIX.search(path) else urls.redact(url)).split("/")
+    parts = (path if urls.names_shard(path) else urls.redact(url)).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
@@ -100,7 +100,7 @@ def _file_for(pattern: str, shard: str) -> str:
     folder, name = urls.parent(shard)
     if "/" in pattern:
         folder, pattern = urls.parent(pattern)
-    return urls.join(folder, pattern.replace("*", urls.SHARD_SUFFIX.sub("", name)))
+    return urls.join(folder, pattern.replace("*", urls.stem(name)))
 
 
 def _load(file: str, storage: Storage) -> _Table | int:

@@ -19,15 +19,16 @@ from wdsray.common.caching import cached_property
 from wdsray.errors import DataError, ShardError
 from wdsray.index import column_parts
 from wdsray.index.folder import IndexFolder
+from wdsray.index.lines import scan_lines
 from wdsray.index.shard_index import ShardIndex, index_listing, scan
 from wdsray.index.shardset import ShardSet
 from wdsray.index.tar.headers import BLOCK, written_header
 from wdsray.index.tar.keys import KeyRule
 from wdsray.index.tar.members import Listing, list_members
+from wdsray.storage import urls
 from wdsray.storage.ranges import fetch
 from wdsray.storage.shard_reader import ShardReader
 from wdsray.storage.store import Shard
-from wdsray.storage.urls import PIPE
 
 _EDGE = 16 << 10  # A sidecar holds a hash of this much of each end of its shard.
 _SCANS_AT_A_TIME = 4
@@ -53,11 +54,11 @@ def build(shards: ShardSet, job: IndexJob) -> dict[str, bytes] | ShardError:
             # Columns need a second pass over the shard, so download it into the cache once.
             whole = job.keep or (bool(job.columns) and not _needs_only_audio_headers(shards, job))
             with shards.storage.reader(shard, whole=whole) as reader:
-                index = index or scan_shard(shards, reader)
+                index = index or scan_shard(shards, shard, reader)
                 parts = column_parts.extract(index, job.columns, reader.pread, shards.limits)
     except ShardError as error:
         return error.at(shard=shard.name)
-    if shard.url.startswith(PIPE):
+    if shard.url.startswith(urls.PIPE):
         index = replace(index, problems=tuple(map(_with_pipe_advice, index.problems)))
     files = {folder.index_name(shard): index.to_bytes()}
     for column, part in zip(job.columns, parts, strict=True):
@@ -130,11 +131,13 @@ def _with_pipe_advice(error: DataError) -> DataError:
     return ShardError(error.problem, fix) if isinstance(error, ShardError) else error
 
 
-def scan_shard(shards: ShardSet, reader: ShardReader) -> ShardIndex:
-    """The index of an open shard, from its headers."""
-    index = scan(
-        reader.pread, reader.size, rule=shards.rule, limits=shards.limits, damage=reader.damage
-    )
+def scan_shard(shards: ShardSet, shard: Shard, reader: ShardReader) -> ShardIndex:
+    """The index of an open shard, from its headers or its lines."""
+    if shard.has_lines:
+        index = scan_lines(reader, urls.stem(shard.url), shards.limits)
+    else:
+        rule, limits = shards.rule, shards.limits
+        index = scan(reader.pread, reader.size, rule=rule, limits=limits, damage=reader.damage)
     return replace(index, facts={**index.facts, "packed": reader.compressed})
 
 
@@ -150,7 +153,7 @@ def sidecar_facts(size: int, edges: list[bytes]) -> dict[str, object]:
 
 def sidecar_index(shards: ShardSet, shard: Shard) -> ShardIndex | None:
     """The index that was written beside the shard, if it is undamaged and matches the shard."""
-    if not shard.sidecar or shard.compressed or shards.rule.key != KeyRule().key:
+    if not shard.sidecar or shard.compressed or shard.has_lines or shards.rule.key != KeyRule().key:
         return None
     if (data := shards.storage.read_sidecar(shard)) is None:
         return None

@@ -146,17 +146,9 @@ def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
     position, sample = grouping.position[served], grouping.sample[served]
     field, channel = grouping.field[served], grouping.channel[served]
     starts = np.flatnonzero(np.diff(sample, prepend=-1))
-    members = [
-        _strings(grouping.fields, field),
-        arrow.from_numbers(np.fromiter(tar.offsets, np.int64)[position]),
-        arrow.from_numbers(np.fromiter(tar.sizes, np.int64)[position]),
-        arrow.from_numbers(channel),
-    ]
-    bounds = arrow.from_numbers(np.append(starts, len(served)).astype(np.int32))
-    lists = pa.ListArray.from_arrays(bounds, pa.StructArray.from_arrays(members, fields=MEMBER))
-    rows = pa.RecordBatch.from_arrays(
-        [_strings(grouping.keys, sample[starts]), lists], schema=SCHEMA
-    )
+    offsets, sizes = (np.fromiter(n, np.int64)[position] for n in (tar.offsets, tar.sizes))
+    members = strings(grouping.fields, field), offsets, sizes, channel
+    rows = index_rows(strings(grouping.keys, sample[starts]), starts, *members)
 
     counts = np.bincount(field[channel <= 0], minlength=len(grouping.fields)).tolist()
     fields = {name: count for name, count in zip(grouping.fields, counts, strict=True) if count}
@@ -171,7 +163,19 @@ def index_listing(tar: Listing, rule: KeyRule, limits: Limits) -> ShardIndex:
     )
 
 
-def _strings(values: list[str], indices: np.ndarray) -> pa.Array:
+def index_rows(
+    keys: pa.Array, starts: np.ndarray, fields: pa.Array, *numbers: np.ndarray
+) -> pa.RecordBatch:
+    """Rows whose members begin at `starts`. `numbers` are their offsets, sizes and channels."""
+    members = pa.StructArray.from_arrays([fields, *map(arrow.from_numbers, numbers)], fields=MEMBER)
+    bounds = arrow.from_numbers(np.append(starts, len(fields)).astype(np.int32))
+    return pa.RecordBatch.from_arrays(
+        [keys, pa.ListArray.from_arrays(bounds, members)], schema=SCHEMA
+    )
+
+
+def strings(values: list[str], indices: np.ndarray) -> pa.Array:
+    """Some of `values` as an array. `pa.array` would import pandas."""
     encoded = list(map(str.encode, values))
     bounds = pa.py_buffer(np.fromiter(map(len, [b"", *encoded]), np.int32).cumsum(dtype=np.int32))
     array = pa.StringArray.from_buffers(len(values), bounds, pa.py_buffer(b"".join(encoded)))
@@ -182,9 +186,9 @@ def _content(rows: pa.RecordBatch) -> Iterator[bytes]:
     """The values in `rows`, as bytes that do not depend on how Arrow pads or slices them."""
     field, *numbers = rows["members"].flatten().flatten()
     yield np.diff(arrow.numbers(rows["members"].offsets)).tobytes() if len(rows) else b""
-    for strings in filter(len, (rows["key"], field)):
-        _, offsets, data = strings.buffers()
-        bounds = np.frombuffer(offsets, np.int32, len(strings) + 1, strings.offset * 4)
+    for texts in filter(len, (rows["key"], field)):
+        _, offsets, data = texts.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(texts) + 1, texts.offset * 4)
         yield np.diff(bounds).tobytes()
         yield data[int(bounds[0]) : int(bounds[-1])].to_pybytes()
     for array in numbers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from wdsray.common.field_names import FieldName, counted
 from wdsray.common.limits import Limits
 from wdsray.errors import SampleError, WdsrayError, examples
 from wdsray.media import array_files, values
@@ -49,6 +50,22 @@ def extract(field: str, data: bytes, path: tuple[str, ...], limits: Limits) -> A
     if not path:
         raise SampleError(f"{field!r} has no small value to use as a column", f"use one of {known}")
     raise WdsrayError(f"There is no column {'.'.join((field, *path))!r}. Use one of {known}.")
+
+
+def of_record(record: dict[str, Any], column: str) -> Any:
+    """A column's value for a line of JSON: a path into it, or the size of what is there."""
+    if pattern := counted(column):
+        return sum(map(pattern.matches, record))
+    for name in FieldName(column).spellings:
+        *parent, fact = path = tuple(name.split("."))
+        if (found := _follow(record, path)) is not _ABSENT and found is not None:
+            return found
+        whole = _follow(record, tuple(parent))
+        if fact == "length" and isinstance(whole, str | list):
+            return len(whole)
+        if fact == "nbytes" and isinstance(whole, str):
+            return len(whole.encode(errors="replace"))
+    return None
 
 
 def is_column(field: str, path: tuple[str, ...]) -> bool:

@@ -131,7 +131,7 @@ class ReadJob:
             try:
                 if (index := sidecar_index(shardset, shard)) is None:
                     with shardset.storage.reader(shard, whole=True) as reader:
-                        index = scan_shard(shardset, reader)
+                        index = scan_shard(shardset, shard, reader)
                 problems, samples = index.problems, index.rows
             except ShardError as error:
                 problems, samples = (error,), []

@@ -29,6 +29,7 @@ from wdsray.reader.steps import (
 
 _PARSED = {"text", "label", "json", "msgpack", "npy", None}  # None of them draws or adds a field.
 _SPECIAL = {type(None), bytes, Channels}  # Steps treat a value of these types in its own way.
+_OF_LINES = {str, int, float, bool, list, dict}
 
 
 class _Uneven(Exception):
@@ -72,6 +73,8 @@ def apply_to_all(
                 stored[token] = values
             elif kinds == {type(None)}:
                 stand_in[name] = None
+            elif kinds <= _OF_LINES:
+                stand_in[name] = _Column(values)
             else:
                 return None
         context = Context(0, {name: _checked(values) for name, values in joined.items()}, {})

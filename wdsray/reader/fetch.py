@@ -98,17 +98,20 @@ def _fetch(
     shard, leaf = (arrow.numbers(request.samples[name]) for name in ("shard", "leaf"))
     runs = np.column_stack([arrow.numbers(request.samples[name]) for name in ("start", "stop")])
 
+    in_line = np.array([one.has_lines for one in request.shards], bool)[shard[owner]]
+    lines = np.flatnonzero(in_line & (sizes > 0))  # Each holds all the fields of its sample.
+
     # A field that no step needs is not fetched; None stands in for it until it is dropped.
     data, nbytes, repeats = np.full(len(codes), None, object), 0, False
     for number, places in by_label(leaf[owner]):
         source, chosen = sources[number], np.arange(len(codes))[places]
         stored, fetch = sizes[chosen].sum(), fetches[number] if fetches else fetch_directly
-        if source.recipe.needed is not None:
-            chosen = chosen[np.array([source.recipe.needs(n) for n in names])[codes[chosen]]]
+        needed = np.array(list(map(source.recipe.needs, names)), bool)[codes[chosen]]
+        chosen = chosen[np.where(in_line[chosen], sizes[chosen] > 0, needed)]
         if (decoder := source.recipe.first_decoder) and (
             joined := _bounds(request, number, decoder)
         ):
-            seeks = np.array(list(map(decoder.seeks, names)))[codes[chosen]]
+            seeks = np.array(list(map(decoder.seeks, names)))[codes[chosen]] & ~in_line[chosen]
             in_part = seeks & (sizes[chosen] > LONG) & (arrow.numbers(channels)[chosen] < 0)
             long, chosen = chosen[in_part], chosen[~in_part]
             members = [
@@ -141,6 +144,7 @@ def _fetch(
         channels=list(zip(stacked.tolist(), owner[stacked].tolist(), strict=True)),
         repeats=repeats,
     )
+    samples.parse_lines(owner[lines].tolist())
     for side in request.attached:
         extra = _fetch([replace(s, storage=side.storage) for s in sources], side.request, fetches)
         samples.attached.append((side, extra.stored))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -21,7 +22,8 @@ class StoredSamples:
         urls: The name of its shard.
         bounds: Where each sample's members begin, and where the last one's end.
         fields: Each member's field.
-        payloads: Its bytes, its shard's error, or None if no step needs it.
+        payloads: Its bytes, its shard's error, or None if no step needs it. For a key of a line of
+            JSON, its value.
         channels: The members that are one channel of their field, each with its sample's row.
         repeats: Whether some members are one and the same file.
         attached: More fields, from other shards.
@@ -35,6 +37,18 @@ class StoredSamples:
     channels: list[tuple[int, int]]
     repeats: bool = False
     attached: list[tuple[Attached, StoredSamples]] = field(default_factory=list)
+
+    def parse_lines(self, rows: list[int]) -> None:
+        """Give each field of these samples its value. Their first members hold their lines."""
+        fields, payloads = self.fields, self.payloads
+        for row in rows:
+            first, stop = self.bounds[row : row + 2]
+            if type(line := payloads[first]) is bytes:
+                try:
+                    payloads[first:stop] = map(json.loads(line).__getitem__, fields[first:stop])
+                except (ValueError, LookupError, TypeError, AttributeError):
+                    fix = "touch the file, so that it is indexed again"
+                    payloads[first] = ShardError("has changed since it was indexed", fix)
 
     @cached_property
     def samples(self) -> list[Any]:

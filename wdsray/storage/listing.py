@@ -29,8 +29,9 @@ from wdsray.storage.store import Entries, FileInfo, Shard, Store
 _MOST_NAMES = 10_000_000
 _WORTH_LISTING = 3  # Fewer names in a folder are asked for singly, as the folder may be huge.
 _RANGE = re.compile(r"\{[^{},]+\.\.[^{},]+}")
+_LINES = re.compile(r"\.((jsonl|ndjson)(\.(gz|bz2|xz|zstd?))?|json\.(gz|bz2|xz|zstd?))$", re.I)
 _CLUTTER = re.compile(
-    r"\.(idx|tmp|temp|part|partial|crdownload|lock|csv|tsv|parquet|xlsx|jsonl?|txt|md|ya?ml"
+    r"\.(idx|tmp|temp|part|partial|crdownload|lock|csv|tsv|parquet|xlsx|json|txt|md|ya?ml"
     r"|md5|sha\d+)$|~$|^_SUCCESS$",
     re.IGNORECASE,
 )
@@ -52,9 +53,9 @@ class FileKind(NamedTuple):
 
 SHARDS = FileKind(
     "shard",
-    (urls.SHARD_SUFFIX,),
-    "A folder gives only the .tar files directly in it, compressed or not; 'folder/**/*.tar' "
-    "looks deeper, and 'folder/*' takes other names.",
+    (urls.SHARD_SUFFIX, _LINES),
+    "A folder gives only the .tar files directly in it, or else its .jsonl files, compressed or "
+    "not; 'folder/**/*.tar' looks deeper, and 'folder/*' takes other names.",
 )
 
 
@@ -166,10 +167,19 @@ class Lister:
         steps = parts.path.rstrip("/").split("/")
         first = next(at for at, step in enumerate(steps) if urls.WILDCARD.search(step))
         root = "/".join(steps[:first]) or ("/" if first else "")
-        for folder, name, info in self._walk(str(parts._replace(path=root)), steps[first:]):
-            clutter = _CLUTTER.search(name) and not any(p.search(name) for p in self._kind.names)
-            if not info or not (parts.path.endswith("/") or (parts.path.endswith("*") and clutter)):
+        found = list(self._walk(str(parts._replace(path=root)), steps[first:]))
+        unwanted = self._clutter([name for _, name, info in found if info])
+        for folder, name, info in found:
+            is_clutter = parts.path.endswith("*") and name in unwanted
+            if not info or not (parts.path.endswith("/") or is_clutter):
                 yield urls.join(folder, name), info
+
+    def _clutter(self, names: list[str]) -> set[str]:
+        """JSON Lines beside tars are their metadata. By themselves, they are the shards."""
+        own = {name for name in names if any(one.search(name) for one in self._kind.names)}
+        clutter = {name for name in names if name not in own and _CLUTTER.search(name)}
+        lines = set(filter(_LINES.search, names)) if self._kind is SHARDS else set()
+        return clutter | lines if set(names) - clutter - lines else clutter
 
     def _walk(self, folder: str, steps: list[str]) -> Iterator[tuple[str, str, FileInfo | None]]:
         """The (folder, name, info) of all that matches `steps`, which are a glob's segments."""

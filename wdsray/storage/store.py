@@ -18,7 +18,7 @@ from wdsray.storage.retry import PermanentError, RangeIgnored, RetryPolicy, T
 
 @dataclass(frozen=True, repr=False)
 class Shard:
-    """One version of one tar file.
+    """One version of one tar or JSON Lines file.
 
     Attributes:
         url: Where it is. This may hold secrets: show and store `name` instead.
@@ -44,6 +44,11 @@ class Shard:
     def id(self) -> str:
         """A digest of location, size and stamp, which re-signing the URL does not change."""
         return digest(f"{urls.location(self.url)}\0{self.size}\0{self.stamp}")
+
+    @cached_property
+    def has_lines(self) -> bool:
+        """Whether it is named as JSON Lines are, and not as a tar."""
+        return bool(urls.LINES_SUFFIX.search(urls.split(self.url).path))
 
     @property
     def version(self) -> str:

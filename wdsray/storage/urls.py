@@ -17,6 +17,7 @@ Headers = tuple[tuple[str, str, str], ...]  # Each is (origin, name, value).
 PIPE = "pipe:"
 WEB = ("http", "https")
 SHARD_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+LINES_SUFFIX = re.compile(r"\.(jsonl|ndjson|json)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
 WILDCARD = re.compile(r"[*?]|\[.+]")
 
 # Not urllib.parse: a password may hold slashes, as AWS keys do, and "?" may be a wildcard.
@@ -149,6 +150,17 @@ def parent(url: str) -> tuple[str, str]:
     return str(parts._replace(path=folder or slash)), name
 
 
+def names_shard(path: str) -> bool:
+    """Whether it ends as the name of a tar or of JSON Lines does."""
+    return bool(SHARD_SUFFIX.search(path) or LINES_SUFFIX.search(path))
+
+
+def stem(url: str) -> str:
+    """A shard's file name without its suffix."""
+    name = re.split(r"[/\s]", split(url).path)[-1] if url.startswith(PIPE) else parent(url)[1]
+    return LINES_SUFFIX.sub("", SHARD_SUFFIX.sub("", name))
+
+
 def sidecar_url(url: str) -> str:
     """Where the index that comes with a shard is written. Other tools pass over hidden files."""
     return sidecar_urls(url)[0]
@@ -178,7 +190,7 @@ def location(url: str) -> str:
         return _URL_IN_TEXT.sub(lambda match: location(match[0]), url)
     parts = split(url)
     kept = [item for item in parts.query.split("&") if not _SIGNING.match(item)]
-    if SHARD_SUFFIX.search(parts.path):  # In /download?token=..., the token is the file.
+    if names_shard(parts.path):  # In /download?token=..., the token is the file.
         kept = [item for item in kept if not item.startswith("token=")]
     return str(parts._replace(user="", query="&".join(sorted(kept))))
 

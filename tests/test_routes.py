@@ -97,6 +97,16 @@ def test_random_pipelines_on_every_route(cluster, samples, order, batching, plac
     np.testing.assert_equal(seen[1:], seen[:-1])
 
 
+def test_deep_tensors_of_several_sizes_arrive_on_every_route(cluster, tmp_path):
+    images = [np.full((4 + n, 5), 40_000 + n, np.uint16) for n in range(2)]
+    wdsray.write([{"png": image} for image in images], tmp_path)
+    batches = wdsray.read(tmp_path).decode(image="tensor").batch(2)
+    for route in ROUTES.values():
+        with route(batches, 0, 1, "pad") as loader:
+            [batch] = loader
+        np.testing.assert_equal([np.asarray(one)[0] for one in batch["png"]], images)
+
+
 PINNED, PIPELINES = json.loads(released.PINNED.read_text()), released.pipelines()
 TUPLES = {"lengths"}
 

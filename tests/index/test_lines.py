@@ -104,7 +104,8 @@ def test_remote_lines_mix_with_tars_and_resume(corpus, tmp_path, counts):
     tars = wdsray.read(write_shards(tmp_path / "tars", numbered(12), 2)).rename(text="txt")
     with http_server(corpus) as server:
         text = wdsray.read(server.url("{a.jsonl,b.00.jsonl.gz}"), counts=counts)
-        mixed = wdsray.mix([text.window(4).shuffle(), tars]).decode().select("text").batch(4)
+        mixed = wdsray.mix([text.window(4).shuffle(), tars], max_passes=1)
+        mixed = mixed.decode().select("text").batch(4)
         first, second = mixed.loader(local=True), mixed.loader(local=True)
         texts = next(iter(first))["text"]
         second.load_state_dict(first.state_dict())

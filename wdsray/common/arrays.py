@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,3 +37,13 @@ def inverse(places: Sequence[Ints | slice]) -> Ints:
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return back
+
+
+def is_tensor(value: Any) -> bool:
+    """It imports nothing: no tensor can exist unless torch is loaded."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_unpicklable_tensor(value: Any) -> bool:
+    """torch cannot unpickle its own unsigned integers of 16 bits and more."""
+    return is_tensor(value) and str(value.dtype) in ("torch.uint16", "torch.uint32", "torch.uint64")

@@ -12,6 +12,7 @@ from ray.data.block import BlockAccessor
 from ray.data.extensions import ArrowTensorArray
 
 from wdsray.common import arrow
+from wdsray.common.arrays import is_unpicklable_tensor
 from wdsray.errors import WdsrayError, examples
 from wdsray.ray_data import exact
 from wdsray.reader.collate import stacked
@@ -156,6 +157,13 @@ def _joined(columns: Sequence[Any]) -> pa.Array:
     return ArrowTensorArray.from_numpy(whole) if whole.ndim > 1 else pa.array(whole)
 
 
+def _picklable(cell: Any) -> Any:
+    """Tensors that Ray could not hand on become arrays, also in lists of images."""
+    if type(cell) is list and not set(map(type, cell)) <= _SCALARS.keys():
+        return list(map(_picklable, cell))
+    return cell.numpy(force=True) if is_unpicklable_tensor(cell) else cell
+
+
 def _column(cells: list[Any]) -> pa.Array:
     kinds = set(map(type, cells))
     present = kinds - {type(None)}
@@ -170,7 +178,7 @@ def _column(cells: list[Any]) -> pa.Array:
     if all(map(_is_dense, cells)) and len({(cell.dtype, cell.ndim) for cell in cells}) == 1:
         alike = len({cell.shape for cell in cells}) == 1
         return ArrowTensorArray.from_numpy(np.stack(cells) if alike else np.fromiter(cells, object))
-    return exact.objects(cells)
+    return exact.objects(list(map(_picklable, cells)))
 
 
 def _cells(part: pa.Table, name: str, lists_are_arrays: bool) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from wdsray.common.arrays import is_tensor
 from wdsray.errors import WdsrayError, examples
 from wdsray.loader import nested
 from wdsray.loader.loader import Loader
@@ -71,8 +71,7 @@ def gather(loader: Loader, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _detached(value: Any) -> Any:
     """A row of a tensor would be pickled with all of its batch, and unpickled onto its GPU."""
-    torch = sys.modules.get("torch")
-    return value.detach().to("cpu", copy=True) if torch and torch.is_tensor(value) else value
+    return value.detach().to("cpu", copy=True) if is_tensor(value) else value
 
 
 def _own_samples(loader: Loader) -> list[tuple[int, int, str]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import pickle
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.common.arrays import is_tensor, is_unpicklable_tensor
 from wdsray.errors import DataError, wrap_error
 from wdsray.reader.fetch import Fetch
 from wdsray.reader.read import map_batch, read
@@ -112,7 +112,7 @@ class Reader:
     ) -> Packed:
         """As many results as fit the allowance, and at least one."""
         pickles, arrays, nbytes = list[bytes](), list[np.ndarray](), 0
-        pickler = _moving_to_cpu(self.pickler)  # type: ignore[arg-type]
+        pickler = _sending_tensors(self.pickler)  # type: ignore[arg-type]
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
             if not (small := buffer.raw().nbytes < _LARGE):
@@ -134,17 +134,24 @@ class Reader:
 
 
 @cache
-def _moving_to_cpu(base: Any) -> type[pickle.Pickler]:
+def _sending_tensors(base: Any) -> type[pickle.Pickler]:
     """A GPU's tensor would be unpickled onto the receiver's first GPU, which it may not have."""
 
     class Pickler(base):
         def reducer_override(self, value: Any) -> Any:
-            tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-            if tensor and isinstance(value, tensor) and value.device.type not in ("cpu", "meta"):
+            if is_unpicklable_tensor(value):
+                return _tensor_of, (value.numpy(force=True),)
+            if is_tensor(value) and value.device.type not in ("cpu", "meta"):
                 return value.detach().cpu().__reduce_ex__(5)
             return super().reducer_override(value)
 
     return Pickler
+
+
+def _tensor_of(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(np.require(array, requirements="W"))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from wdsray.common.arrays import is_tensor
 from wdsray.common.field_names import PLACE
 from wdsray.errors import DataError, WdsrayError, examples
-from wdsray.writer.entries import Entry, entry, is_tensor
+from wdsray.writer.entries import Entry, entry
 
 _KEEP_KEYS = (
     "return it from map_batches() and any collate function, as in "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import date, time, timedelta
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from wdsray.columns.indexed import ShardSource
+from wdsray.common.arrays import is_tensor
 from wdsray.common.field_names import PLACE
 from wdsray.errors import DataError, WdsrayError, wrap_error
 from wdsray.media.encoder import encode, needs_other_extension
@@ -145,10 +145,6 @@ def _files(
                 )
             except DataError as error:
                 raise error.at(field=str(name)) from None
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _widened(field: str, value: Any) -> Any:

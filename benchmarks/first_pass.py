@@ -61,7 +61,9 @@ def _theirs(urls: str, window: int) -> Iterable[Any]:
 
 
 def delay(side: str, urls: str, kind: str, window: int, batches: int) -> Figures:
-    """Seconds to the first batch of tensors and to the last, with the imports."""
+    """Seconds to the first batch of tensors and to the last, with each side's own imports."""
+    import torch  # noqa: F401  Every trainer has paid for this before it loads anything.
+
     began = time.perf_counter()
     loader = _ours(urls, kind, window).loader() if side == "wdsray" else _theirs(urls, window)
     times = [time.perf_counter() - began for _ in islice(sides.labels_of(loader), batches)]

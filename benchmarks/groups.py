@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import data, object_storage
+from benchmarks import cells, data, first_pass, object_storage
 
 Call = tuple[Any, ...]  # A function, as "module.name" within this package, and its arguments.
 
@@ -46,6 +47,7 @@ _TEXT = {
     "webdataset": ("sides.webdataset_text",),
 }
 _SITES = {"wdsray": ("sites.wdsray_sites",), "webdataset": ("sites.webdataset_sites",)}
+_CELLS = {"wdsray": ("cells.wdsray_cells",), "by hand": ("cells.by_hand",)}
 _TOKENS = {"wdsray": ("tokens.wdsray_tokens",), "webdataset": ("tokens.webdataset_tokens",)}
 _VIEWS = {"wdsray": ("media.wdsray_views",), "webdataset": ("media.webdataset_views",)}
 _STORAGE = {
@@ -66,6 +68,14 @@ GROUPS = {
     "photographs": Group([data.photographs], _race("photographs", data.PHOTOGRAPHS, _PHOTOGRAPHS)),
     "text": Group([data.texts], _race("text", data.TEXTS, _TEXT)),
     "sites": Group([data.sites], _race("sites", data.SITES, _SITES)),
+    "cells": Group([data.sites], _race("cells", cells.COUNT, _CELLS)),
+    "shapes": Group(
+        [data.proportions],
+        {
+            "shapes: buckets": ("buckets.pixels_a_second", True),
+            "shapes: one square": ("buckets.pixels_a_second", False),
+        },
+    ),
     "tokens": Group([data.documents], _race("tokens", data.DOCUMENTS, _TOKENS)),
     "views": Group([data.images], _race("views", data.IMAGES, _VIEWS)),
     "video": Group([], {"video: times a full decode": ("media.video",)}),
@@ -87,6 +97,17 @@ GROUPS = {
     ),
     "s3": Group(
         [data.image_copies, object_storage.indexed_copies, object_storage.bucket], _STORAGE
+    ),
+    "counts": Group(
+        [partial(first_pass.shards, kind) for kind in first_pass.KINDS],
+        {
+            "counted, first batch: 22 MB": ("first_pass.first_batch", "small", 1000),
+            "counted, first batch: 106 MB": ("first_pass.first_batch", "ImageNet", 8192),
+            "counted, first batch: 269 MB": ("first_pass.first_batch", "LAION", 8192),
+            "counted, whole pass": ("first_pass.whole_pass", "small", 64, 1000, 2),
+            "counted, drift: shards of 1,251": ("first_pass.drift", 1251, 8192),
+            "counted, drift: shards of 10,000": ("first_pass.drift", 10_000, 8192),
+        },
     ),
     "placement": Group(
         [], {f"placement, simulated: {n} nodes": ("placement.simulate", n) for n in (3, 20, 200)}

@@ -47,6 +47,8 @@ RATIOS = {
     **_against("text: wdsray", "webdataset"),
     **_against("text: wdsray", "webdataset", figure="first batch"),
     **_against("sites: wdsray", "webdataset"),
+    **_against("cells: wdsray", "by hand"),
+    **_against("shapes: buckets", "one square", figure="megapixels"),
     **_against("tokens: wdsray", "webdataset"),
     **_against("tokens: wdsray", "webdataset", figure="batches"),
     **_against("views: wdsray", "webdataset"),

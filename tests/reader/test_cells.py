@@ -17,6 +17,7 @@ from wdsray.image import CenterCrop, Crop, RandomResizedCrop
 from wdsray.media.encoder import encode
 from wdsray.media.imaging import images
 from wdsray.reader import fetch
+from wdsray.reader.read import read
 
 HEIGHT, WIDTH = 30, 44
 
@@ -191,6 +192,14 @@ def test_every_mode_and_transform_works_on_the_tile(slides):
     assert torch.equal(last("tensor"), torch.from_numpy(expected).permute(2, 0, 1))
     assert np.array_equal(last(Crop(4)), expected[6:10, 6:10])
     assert np.array_equal(last(CenterCrop(8)), CenterCrop(8)(image_bytes(expected)))
+
+
+def test_a_large_images_tiles_are_not_parted_by_its_bytes(slides, work, monkeypatch):
+    monkeypatch.setattr(fetch, "_PART_BYTES", 1000)
+    tiles = slides().select("png").tile("png", 8).decode().batch(4)
+    request = tiles._planner.request(0, np.arange(12))
+    assert sum(len(result.keys) for result in read(tiles._planner.spec, request)) == 48
+    assert work == {"decoded": 2, "fetched": 2}
 
 
 def test_channels_are_tiled_together(sites):

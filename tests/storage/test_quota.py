@@ -24,7 +24,7 @@ def test_a_cluster_resolves_each_shard_once(shards, tmp_path, monkeypatch, in_ru
 
     monkeypatch.setattr(peers, "STRETCH", 10_000)
     monkeypatch.setattr(peers, "_Call", call)
-    monkeypatch.setattr(peers.PeerFetch, "_nodes", lambda _: list(nodes))
+    monkeypatch.setattr(peers.PeerFetch, "nodes", lambda _: list(nodes))
     with serving(Cdn(folder=shards)) as cdn, serving(Hub(folder=shards, cdn=cdn)) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
         listed = Storage().list(f"hf://{REPO}/*.tar")

@@ -127,4 +127,4 @@ class Chain:
             return result.batch
         if error := result.fatal or next((error for _, error in result.errors), None):
             raise error
-        raise WdsrayError("filter() has dropped what stands at this index")
+        raise WdsrayError("What stands at this index was dropped by filter(), or is damaged")

@@ -43,7 +43,7 @@ def read(
     limits: Limits | None = None,
     readers: Readers | None = None,
 ) -> Samples:
-    """The samples in some tar shards. Nothing is opened until they are used.
+    """The samples in some tar shards or JSON Lines files. Nothing is opened until they are used.
 
     Example:
         >>> samples = wdsray.read("screen/part-{000..002}.tar", on_error="warn")

@@ -18,7 +18,7 @@ from wdsray.common.arrays import Ints, inverse
 from wdsray.common.seeds import Seeds
 from wdsray.plan.selection import ROW_BITS, ROW_MASK, Selection
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.request import Attached, Lost, ReadRequest
+from wdsray.reader.request import Attached, ReadRequest
 from wdsray.storage.store import Shard
 
 
@@ -61,7 +61,7 @@ def request_for(
             joined[number, name] = metadata.gather(selection.ids, partial(_joined, leaf, name))
     request = ReadRequest(shards, samples, joined, sizes)
     sides = (s for leaf, _, at in groups for s in _attached(leaf, request, selection, at))
-    return replace(request, attached=(*sides, *Lost.among(request)))
+    return replace(request, attached=tuple(sides))
 
 
 def _with(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:

@@ -14,7 +14,7 @@ from wdsray.common.concurrency import concurrently
 from wdsray.errors import ShardError, WdsrayError
 from wdsray.index.column_parts import ColumnPart
 from wdsray.index.folder import IndexFolder
-from wdsray.index.indexer import IndexJob, build
+from wdsray.index.indexer import IndexJob, build, sidecar_index
 from wdsray.index.shard_index import ShardIndex
 from wdsray.index.shardset import ShardSet
 from wdsray.index.summary import Summary
@@ -28,6 +28,7 @@ Distribute = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[tuple[int,
 _OPEN_FILES = 2048  # Memory maps: they hold no descriptor, and only the pages that were touched.
 _FEW_FILES = 16
 _LARGE_COLUMN = 256 << 10
+_MOST_SIDECARS = 1024  # More are worth spreading over workers.
 
 
 class IndexFiles:
@@ -126,6 +127,7 @@ class IndexFiles:
         return jobs
 
     def _build(self, jobs: dict[int, IndexJob]) -> None:
+        jobs = self._take_sidecars(jobs)
         numbers = list(jobs)
         results = self._distribute(partial(build, self._shardset), [*jobs.values()]) if jobs else ()
         for place, files in results:
@@ -134,6 +136,24 @@ class IndexFiles:
                 continue
             for name, data in files.items():
                 self._folder.save(name, data)
+
+    def _take_sidecars(self, jobs: dict[int, IndexJob]) -> dict[int, IndexJob]:
+        """Return the jobs that are left. A remote sidecar is mostly waiting, so threads do it."""
+        storage = self._shardset.storage
+
+        def is_done(job: IndexJob) -> bool:
+            if job.columns or storage.is_local(job.shard.url):
+                return False
+            with suppress(ShardError):  # A worker will report it.
+                if index := sidecar_index(self._shardset, job.shard):
+                    self._folder.save(self._folder.index_name(job.shard), index.to_bytes())
+                    return True
+            return False
+
+        if len(jobs) > _MOST_SIDECARS or not any(job.shard.sidecar for job in jobs.values()):
+            return jobs
+        done = concurrently(is_done, list(jobs.values()))
+        return {n: job for (n, job), taken in zip(jobs.items(), done, strict=True) if not taken}
 
     def _indexes(self) -> Iterator[ShardIndex | ShardError]:
         for number in self.ensure(range(len(self._shards))):

@@ -140,7 +140,7 @@ class FuturesQueue:
                 self._pending.append(_Pending(steps))
                 return True
             self._unsent = steps, request, 0
-        if (most := self._sizer.most_tasks) and len(self._unfinished()) >= most:
+        if (most := self._pool.most_tasks) and len(self._unfinished()) >= most:
             return False
         steps, request, start = self._unsent
         shares, allowance = self._sizer.next_task(request, start, self._submitted)
@@ -162,7 +162,7 @@ class FuturesQueue:
     def _wait(self, future: Future[Packed], steps: int, meanwhile: Callable[[], None]) -> Packed:
         while not future.done():
             # Where tasks are limited, the end of any makes room for another.
-            others = self._unfinished() if self._sizer.most_tasks else []
+            others = self._unfinished() if self._pool.most_tasks else []
             wait([future, *others], _POLL_SECONDS, FIRST_COMPLETED)
             if self._stopped.is_set():
                 future.cancel()

@@ -14,7 +14,7 @@ import numpy as np
 from wdsray.common import arrow
 from wdsray.common.arrays import Floats
 from wdsray.reader.request import ReadRequest
-from wdsray.workers.read_pool import ProcessReadPool, ReadPool
+from wdsray.workers.read_pool import ReadPool
 
 _FIRST_SECONDS = 0.1  # A trainer that runs dry waits as long as a task takes, so those start short.
 _BLOCK_BYTES = 64 << 20  # Well under what a worker keeps of its freed memory.
@@ -60,18 +60,6 @@ class RequestSizer:
         self._cost: _Cost | None = None
         self._observed = 0
         self.cpus, self._looked = 1.0, -math.inf
-
-    @property
-    def most_tasks(self) -> int | None:
-        """How many tasks may be unfinished.
-
-        A task for a process holds a result's memory even while it is queued. So where prefetching
-        is deep, only a few are queued, and more memory is taken only if finished batches pile up.
-        """
-        pool = self._pool
-        if isinstance(pool, ProcessReadPool) and pool.ahead_seconds > 1 and not pool.stages:
-            return 2 * math.ceil(self.cpus) + 1
-        return pool.most_tasks
 
     def observe(self, request: ReadRequest, batches: int, seconds: float, nbytes: int) -> None:
         """Note what the first `batches` of a request have cost."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from wdsray.common.arrays import Floats, Ints
 from wdsray.common.arrow import to_floats, to_python
+from wdsray.common.field_names import FieldName
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.batch_by import BatchBy, BatchByStep
 from wdsray.plan.carry import Carry, GroupCarry
@@ -36,8 +37,7 @@ class BatchByShapeStep(BatchStep):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        names = [name.strip() for name in self.field.split(";")]
-        return tuple(";".join(f"{name}.{side}" for name in names) for side in ("height", "width"))
+        return tuple(map(FieldName(self.field).column, ("height", "width")))
 
     @property
     def buckets(self) -> list[Shape]:

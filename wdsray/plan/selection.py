@@ -25,8 +25,9 @@ class Selection:
         sizes: The size of each batch, or None if the items are single samples.
         marks: What a batch step says of each sample; a mark that is absent counts as 0.
             `reused` is 1 for a sample's extra turns in a pass. Packing puts items `start` to
-            `stop` of the sample's `length` in a `row` of the batch. `upcoming` is one more than
-            the id of a sample whose shard will be needed soon, and so should be indexed.
+            `stop` of the sample's `length` in a `row` of the batch. `height` and `width` are its
+            bucket's. `upcoming` is one more than the id of a sample whose shard will be needed
+            soon, and so should be indexed.
     """
 
     ids: Ints

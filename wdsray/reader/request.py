@@ -14,7 +14,6 @@ from wdsray.common import arrow
 from wdsray.common.arrays import Ints
 from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
-from wdsray.reader.steps import Filtered
 from wdsray.storage.access import Storage
 from wdsray.storage.store import Shard
 
@@ -49,14 +48,20 @@ class ReadRequest:
     @cached_property
     def nbytes(self) -> Ints:
         """The stored bytes of each batch."""
+        return self._stored_bytes(pieces_once=False)
+
+    def _stored_bytes(self, *, pieces_once: bool) -> Ints:
+        """With `pieces_once`, neighbouring pieces of a sample count for the last of them alone."""
         members = self.samples["members"]
-        before = np.append(0, np.cumsum(arrow.numbers(members.values.field("size"))))
-        nbytes = np.diff(before[arrow.numbers(members.offsets)[self.bounds]])
+        bounds = arrow.numbers(members.offsets)
+        offsets, sizes = (arrow.numbers(members.values.field(n)) for n in ("offset", "size"))
+        own = np.diff(np.append(0, np.cumsum(sizes))[bounds])
+        if pieces_once:
+            firsts, shards = np.append(offsets, -1)[bounds[:-1]], self.samples["shard"]
+            own[:-1] *= (np.diff(firsts) != 0) | (np.diff(arrow.numbers(shards)) != 0)
         for side in self.attached:
-            np.add.at(
-                nbytes, np.searchsorted(self.bounds, side.rows, "right") - 1, side.request.nbytes
-            )
-        return nbytes
+            own[side.rows] += side.request._stored_bytes(pieces_once=pieces_once)
+        return np.diff(np.append(0, np.cumsum(own))[self.bounds])
 
     def place(self, row: int) -> dict[str, str]:
         """The shard and the key of a sample, for an error."""
@@ -86,8 +91,11 @@ class ReadRequest:
         )
 
     def cuts(self, nbytes: float, samples: float) -> Iterator[tuple[int, int]]:
-        """The bounds of parts that hold about that many stored bytes, or that many samples."""
-        shares = np.maximum(self.nbytes / nbytes, self.sizes / samples)
+        """The bounds of parts that hold about that many stored bytes, or that many samples.
+
+        Bytes alone do not part the pieces of a sample, since each part would decode it again.
+        """
+        shares = np.maximum(self._stored_bytes(pieces_once=True) / nbytes, self.sizes / samples)
         before = np.floor(np.cumsum(shares) - shares + 1e-9)
         return pairwise([*np.flatnonzero(np.diff(before, prepend=-1)).tolist(), len(self)])
 
@@ -103,9 +111,7 @@ class Attached:
     def part(self, first: int, last: int) -> Attached:
         """What belongs to the samples from row `first` up to `last`."""
         start, stop = np.searchsorted(self.rows, [first, last]).tolist()
-        return replace(
-            self, rows=self.rows[start:stop] - first, request=self.request.part(start, stop)
-        )
+        return Attached(self.storage, self.rows[start:stop] - first, self.request.part(start, stop))
 
     def merge(self, fetched: list[Any], into: list[Any]) -> None:
         """Add the fetched fields to their samples, which keep their own key and URL."""
@@ -114,24 +120,3 @@ class Attached:
                 into[row] = fields
             elif not isinstance(into[row], ShardError):
                 into[row] = into[row] | fields | {"__url__": into[row]["__url__"]}
-
-
-class _Reported(ShardError, Filtered):
-    """Drops a sample without an error, since its shard's problems have been reported."""
-
-
-class Lost(Attached):
-    """The samples that a count has promised, but that are withheld or hidden by damage."""
-
-    @classmethod
-    def among(cls, request: ReadRequest) -> list[Lost]:
-        """One for the request's samples that have no members, if there are any."""
-        rows = np.flatnonzero(np.diff(arrow.numbers(request.samples["members"].offsets)) == 0)
-        if not len(rows):
-            return []
-        samples = arrow.take(request.samples, rows)
-        return [cls(Storage(), rows, ReadRequest(request.shards, samples, {}, np.ones_like(rows)))]
-
-    def merge(self, fetched: list[Any], into: list[Any]) -> None:
-        for row in self.rows.tolist():
-            into[row] = _Reported("is withheld, or hidden by damage")

@@ -10,7 +10,11 @@ from typing import Any
 from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
 from wdsray.reader.request import Attached
-from wdsray.reader.steps import Channels
+from wdsray.reader.steps import Channels, Filtered
+
+
+class _Lost(ShardError, Filtered):
+    """Stands for a sample that a count promised. Its shard's problems have been reported."""
 
 
 @dataclass
@@ -58,7 +62,9 @@ class StoredSamples:
             sample = {"__key__": key, "__url__": url}
             for member in range(*span):
                 sample[fields[member]] = payloads[member]
-            samples.append(sample)
+            samples.append(
+                sample if span[0] < span[1] else _Lost("is withheld, or hidden by damage")
+            )
         for member, row in self.channels:
             sample, name = samples[row], fields[member]
             if payloads[member] is not None:

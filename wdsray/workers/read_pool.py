@@ -99,6 +99,9 @@ class ProcessReadPool(ReadPool):
         self._pools = [processes.ProcessPool(n, state, may_fork=not remote) for n in sizes]
         if not remote:
             self.task_seconds, self.ahead_seconds = _SHORT_TASK_SECONDS, _SHORT_AHEAD_SECONDS
+        elif not self.stages:
+            # A queued task already holds its result's memory, so only a few are queued.
+            self.most_tasks = 2 * self._size + 1
 
     def cpus(self) -> float:
         return self._size

@@ -21,7 +21,7 @@ from wdsray.writer.lock import OutputLock
 from wdsray.writer.output import Output
 from wdsray.writer.shards import Bounds, ShardPlan, cut
 
-# A complete shard waits at most this long for more, so that several are stored in parallel.
+# Complete shards are stored together, and so in parallel, by the first samples after this long.
 _FLUSH_SECONDS = 2
 
 

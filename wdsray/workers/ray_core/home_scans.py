@@ -55,7 +55,7 @@ class HomeScans:
     """Asks the home node of each shard. Where that is lost, the caller does without it."""
 
     def __init__(self, shardset: ShardSet, readers: Readers) -> None:
-        self._shardset, self._nodes = shardset, PeerFetch(readers)._nodes
+        self._shardset, self._nodes = shardset, PeerFetch(readers).nodes
         self._actors: dict[str, Any] = {}
 
     def has_other_nodes(self) -> bool:

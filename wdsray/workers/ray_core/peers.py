@@ -87,7 +87,7 @@ class PeerFetch:
         shared = one_home | (in_run & storage.cache().keeps_ranges)
         if shared.any():
             shared &= np.array([not storage.is_local(shard.url) for shard in shards])[which]
-        if not shared.any() or len(nodes := self._nodes()) < 2:
+        if not shared.any() or len(nodes := self.nodes()) < 2:
             return fetch(storage, shards, which, offsets, sizes, ahead)
 
         def arguments(places: np.ndarray) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class PeerFetch:
             results[places] = call.result(deadline) or fetch(storage, *arguments(places))
         return results.tolist()
 
-    def _nodes(self) -> list[str]:
+    def nodes(self) -> list[str]:
         return [
             node["NodeID"]
             for node in _cluster(time.time() // _REFRESH_SECONDS)

@@ -53,6 +53,17 @@ def test_a_pages_examples_run_in_order(page, workplace, cluster):
             exec(compile(block, str(page), "exec"), names)
 
 
+def test_the_torchvision_recipe_runs_and_repeats(workplace):
+    pytest.importorskip("torchvision", reason="the dev extra leaves torchvision out")
+    page, names = ROOT / "docs" / "recipes.md", {"__name__": "__main__"}
+    for block in [*blocks(page, "python")[:2], *blocks(page, "py")]:
+        exec(block, names)
+    first, again = names["scenes"][3], names["scenes"][3]
+    assert first["boxes"].equal(again["boxes"]) and first["boxes"].max() <= 32
+    assert len(first["boxes"]) == len(first["labels"])
+    assert set(first["mask"].unique().tolist()) <= {0, 7, 20}
+
+
 @pytest.fixture
 def shell(tmp_path, monkeypatch, capsys, cluster):
     """Runs commands of the README in this process, and gives what the examples printed.

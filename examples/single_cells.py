@@ -15,10 +15,10 @@ import toy_data
 import wdsray
 
 
-def corrected(cell: dict[str, Any]) -> dict[str, Any]:
-    """The crop has moved the site and its plate's illumination image together."""
-    light = np.where(cell["light.npy"] > 0, cell["light.npy"], 1)  # It is 0 beyond the edge.
-    return {"image": (cell["tif"] / light).astype(np.float32)}
+def corrected(sample: dict[str, Any]) -> dict[str, Any]:
+    """A site or a cell. One crop moves a site and its plate's illumination image together."""
+    light = np.where(sample["light.npy"] > 0, sample["light.npy"], 1)  # It is 0 beyond the edge.
+    return {**sample, "image": (sample["tif"] / light).astype(np.float32)}
 
 
 class Embed:
@@ -40,10 +40,12 @@ def main(out: str) -> None:
     sites = wdsray.read(shards, channels=r"_w(\d+)", key_pattern=r"(?P<plate>.+)/")
     sites = sites.attach(wdsray.read(lights), on="plate")
 
+    stats = sites.decode().map(corrected).stats("image", by="plate")  # Crops would add padding.
+    sites = sites.join(stats, on=["plate"], columns=["mean", "std"])
+
     crop = wdsray.image.Crop(16, center=("x", "y"), depth="keep")
     cells = sites.join(table, on="site", duplicates="expand", id="cell")
     cells = cells.decode(image={"tif": crop, "light.npy": crop}).map(corrected)
-    cells = cells.join(cells.stats("image", by="plate"), on=["plate"], columns=["mean", "std"])
 
     # A site's cells are neighbours, so a batch fetches and decodes each of its sites once.
     wdsray.write(cells.batch(64).map_batches(Embed), out)

@@ -20,7 +20,7 @@ def tokenize(sample: dict[str, Any]) -> dict[str, Any]:
     question, answer = (list(sample["json"][turn].encode()) for turn in ("question", "answer"))
     prompt = [IMAGE] * PATCHES * len(sample["images"]) + question
     labels = [-100] * len(prompt) + answer
-    return {"input_ids": prompt + answer, "labels": labels, "images": sample["images"]}
+    return {"input_ids": prompt + answer, "labels": labels, "pixel_values": sample["images"]}
 
 
 def conversations() -> wdsray.Samples:
@@ -46,7 +46,7 @@ def small_model() -> LlavaForConditionalGeneration:
 def loss_of(model: Any, batch: dict[str, Any], answers: float) -> torch.Tensor:
     """Without a cache or a mask, the model attends only within what `position_ids` marks."""
     tokens = {name: batch[name] for name in ("input_ids", "position_ids", "labels")}
-    images = batch["images"] if len(batch["images"]) else None
+    images = batch["pixel_values"] if len(batch["pixel_values"]) else None
     return model(**tokens, pixel_values=images, use_cache=False, num_items_in_batch=answers).loss
 
 

@@ -48,16 +48,20 @@ def test_the_loss_on_two_ranks_is_that_of_the_conversations_one_by_one(example, 
         batch = next(iter(loader))
         losses.append(demo.loss_of(model, batch, loader.info.total_of("answers") / 2))
         keys += batch["__key__"]
-        assert batch["images_segments"][:, 0].bincount().max() <= 8
+        assert batch["pixel_values_segments"][:, 0].bincount().max() <= 8
     (sum(losses) / 2).backward()  # As DDP averages them.
     together = [weight.grad.clone() for weight in model.parameters() if weight.grad is not None]
 
     model.zero_grad()
     alone, total = [talks.get(key) for key in keys], 0
-    assert {len(talk["images"]) for talk in alone} >= {0, 1, 2}
+    assert {len(talk["pixel_values"]) for talk in alone} >= {0, 1, 2}
     for talk in alone:
         tokens = {name: torch.tensor([talk[name]]) for name in ("input_ids", "labels")}
-        images = demo.FLOATS(torch.tensor(np.stack(talk["images"]))) if talk["images"] else None
+        images = (
+            demo.FLOATS(torch.tensor(np.stack(talk["pixel_values"])))
+            if talk["pixel_values"]
+            else None
+        )
         share = talk["answers"] / sum(one["answers"] for one in alone)
         total += share * model(**tokens, pixel_values=images).loss
     total.backward()
@@ -67,3 +71,25 @@ def test_the_loss_on_two_ranks_is_that_of_the_conversations_one_by_one(example, 
 
     demo.main(epochs=2)
     assert float(capsys.readouterr().out.split()[-1]) < total.item() / 2
+
+
+def test_the_trainer_takes_the_examples_images_and_refuses_them_under_another_name(
+    example, tmp_path
+):
+    from transformers import TrainingArguments
+
+    from wdsray.train.huggingface import Trainer
+
+    demo = example("vision_language")
+    arguments = TrainingArguments(tmp_path, max_steps=1, report_to=[], save_strategy="no")
+
+    def train(talks):
+        model, packed = demo.small_model(), talks.batch_packed("tokens", 256)
+        before = model.model.multi_modal_projector.linear_1.weight.clone()
+        loader = packed.loader(local=True, image_format=demo.FLOATS)
+        Trainer(model, arguments, train_dataset=loader).train()
+        return not model.model.multi_modal_projector.linear_1.weight.equal(before)
+
+    assert train(demo.conversations())
+    with pytest.raises(wdsray.WdsrayError, match=r"rename\(pixel_values='images'\)"):
+        train(demo.conversations().rename(images="pixel_values"))

@@ -4,12 +4,14 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wdsray
+from tests.support import command_line
 from tests.support.datasets import numbered, write_shards
 from tests.support.servers import http_server
 
@@ -44,7 +46,30 @@ def corpus(tmp_path):
 def test_a_line_is_a_sample_and_its_keys_are_fields(corpus, pattern):
     samples = loaded(wdsray.read(corpus / pattern).decode())
     assert fields(samples) == RECORDS
-    assert [samples[n]["__key__"] for n in (0, 6, 7)] == ["a/1", "a/7", "b.00/1"]
+    keys = [re.sub(r"-\w{8}/", "/", samples[n]["__key__"]) for n in (0, 6, 7)]
+    assert keys == ["a/1", "a/7", "b.00/1"]
+
+
+def test_keys_differ_between_files_of_one_name_and_survive_a_move(tmp_path):
+    for folder, records in {"en": RECORDS[:2], "de": RECORDS[2:4]}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "train.jsonl").write_text(lines(records))
+    keys = wdsray.read(tmp_path / "*/*.jsonl").metadata()["__key__"].tolist()
+    (tmp_path / "train.jsonl.gz").write_bytes(gzip.compress(lines(RECORDS[2:4], "\r\n").encode()))
+    assert len(set(keys)) == 4
+    assert wdsray.read(tmp_path).metadata()["__key__"].tolist() == keys[:2]
+
+
+def test_keys_that_are_named_like_types_hold_values_also_for_the_commands(tmp_path):
+    (tmp_path / "x.jsonl").write_text(
+        lines([{"index": "007", "jpg": "a.jpg", "text": "b", "n": 1}])
+    )
+    samples = wdsray.read(tmp_path / "x.jsonl")
+    wdsray.write(samples, tmp_path / "out")
+    written = {"index.txt": "007", "jpg.txt": "a.jpg", "text": "b", "n.json": 1}
+    assert fields(loaded(wdsray.read(tmp_path / "out").decode())) == [written]
+    assert "not decoded" not in command_line.text("verify", tmp_path / "x.jsonl").out
+    assert re.search(r"jpg +JSON value", command_line.text("inspect", tmp_path / "x.jsonl").out)
 
 
 @pytest.mark.parametrize("pattern", ["", "*"])
@@ -123,7 +148,7 @@ def test_a_broken_line_follows_on_error_and_is_named_by_its_number(tmp_path, bro
     with pytest.raises(wdsray.SampleError, match=r"(?s)x\.jsonl.*line 3: .*Fix: mend or remove"):
         len(wdsray.read(path))
     kept = loaded(wdsray.read(path, on_error="skip"))
-    assert [(one["__key__"], one["a"]) for one in kept] == [("x/1", 1), ("x/4", 2)]
+    assert [(one["__key__"][-2:], one["a"]) for one in kept] == [("/1", 1), ("/4", 2)]
 
 
 @pytest.mark.parametrize("indent", [None, 2])

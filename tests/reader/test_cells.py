@@ -284,3 +284,27 @@ def test_attaching_by_columns_names_what_does_not_match(sites, lights):
         len(sites().attach(other, on={"json.plate": "json.scope"}))
     with pytest.raises(wdsray.WdsrayError, match="has no column 'barcode'"):
         len(sites().attach(other, on={"json.plate": "barcode"}))
+
+
+def test_what_was_written_for_each_tile_is_attached_uncut(slides, tmp_path):
+    tiles = slides().select("png").tile("png", 16)
+    wdsray.write(tiles.decode().map(lambda s: {"pred.png": 255 - s["png"]}), tmp_path / "pred")
+    both = slides().tile("png", 16).attach(wdsray.read(tmp_path / "pred"))
+    for image in ("native", "tensor", Crop(4)):
+        decoded = both.decode(image={"png": image, "pred.png": image})
+        photo, predicted, parent = decoded.to_tuple("png", "pred.png", "__parent__")[10]
+        assert np.array_equal(255 - photo, predicted) and parent == "s1"
+
+
+def test_tiles_are_refused_where_they_would_be_wrong(sites, tmp_path):
+    with pytest.raises(wdsray.WdsrayError, match=r"tile\(\) has cut that up"):
+        cells_of(sites(), CENTRES).tile("png", 16).decode(image=AROUND)[0]
+    stored = [{"__key__": "a", "npy": encode("npy", site(0).transpose(2, 0, 1)), "mp4": b"\0"}]
+    odd = wdsray.read(write_shards(tmp_path / "odd", stored, 1))
+    with pytest.raises(wdsray.WdsrayError, match="is a video"):
+        len(odd.tile("mp4", 16))
+    for pipeline in (odd.tile("npy", 16).decode(), odd.decode(image={"npy": Crop(4).nearest()})):
+        with pytest.raises(wdsray.SampleError, match="channels first"):
+            pipeline[0]
+    with pytest.raises(wdsray.WdsrayError, match="name the axis"):
+        odd.decode().stats("npy")

@@ -94,3 +94,13 @@ def test_the_count_is_a_column_also_beside_a_source_of_text(talks, tmp_path):
 def test_a_pattern_with_the_wrong_extension_is_refused(talks):
     with pytest.raises(wdsray.WdsrayError, match=r"(?s)\*\.jpeg.*match their extension"):
         talks.select(images="*.jpeg")[0]
+
+
+@pytest.mark.parametrize("form", [lambda s: s, lambda s: s.batch(2)], ids=["samples", "batches"])
+@pytest.mark.parametrize("decoded", [False, True])
+def test_a_list_is_written_as_a_file_for_each_item(talks, tmp_path, form, decoded):
+    listed = talks.select("txt", images=BOTH)
+    wdsray.write(form(listed.decode() if decoded else listed), tmp_path / "out")
+    written = wdsray.read(tmp_path / "out").decode().to_tuple("*.npy" if decoded else BOTH)
+    for (images,), places in zip(written, ORDERED, strict=True):
+        assert len(images) == len(places) and all(map(np.array_equal, images, map(picture, places)))

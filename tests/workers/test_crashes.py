@@ -89,6 +89,7 @@ SLOW_MODULE = """
 import pathlib, signal, time
 here = pathlib.Path(__file__).parent
 handler = signal.getsignal(signal.SIGINT)
+handler = handler if callable(handler) else signal.default_int_handler  # As in a background job.
 signal.signal(signal.SIGINT, lambda *a: ((here / "cancelled").touch(), handler(*a)))
 with open(here / "began", "a") as file:
     file.write(".")

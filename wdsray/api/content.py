@@ -71,9 +71,7 @@ class ContentMethods(Chain):
             New `Samples`.
         """
         _wanted([*fields, *named.values()])
-        patterns = {name: name for name in fields if _is_list(name)}
-        renamed = self.rename(**patterns, **named) if patterns or named else self
-        return renamed._content(content.Select(_wanted([*fields, *named])))
+        return self._gathered(fields, named)._content(content.Select(_wanted([*fields, *named])))
 
     def rename(self, **fields: str) -> Self:
         """Give fields new names. They still decode by the type that they were stored as.
@@ -107,7 +105,8 @@ class ContentMethods(Chain):
         Returns:
             New `Samples`, whose batches are tuples.
         """
-        return self._content(content.ToTuple(_wanted(fields)))
+        wanted = _wanted(fields)
+        return self._gathered(fields)._content(content.ToTuple(wanted))
 
     def map(self, fn: Callable[[Any], Any]) -> Self:
         """Apply a function to each sample.
@@ -142,6 +141,12 @@ class ContentMethods(Chain):
             New `Samples`.
         """
         return self._content(content.Filter(checks.function("fn", fn)))
+
+    def _gathered(self, fields: Sequence[str], named: Mapping[str, str] | None = None) -> Self:
+        """With a list for each pattern among `fields`, and with the new names."""
+        names = {FieldName(name).spellings[0]: name for name in fields if _is_list(name)}
+        names |= named or {}
+        return self.rename(**names) if names else self
 
     def _content(self, step: content.ContentStep) -> Self:
         return type(self)(self._pipeline.with_content(lambda _: step))

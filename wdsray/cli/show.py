@@ -25,7 +25,8 @@ def inspect(console: Console, result: Result) -> None:
         _say(console, f"{count(ignored, 'file')} not named KEY.FIELD, and ignored")
     rows = []
     for name, field in result["fields"].items():
-        sizes = [decimal(round(field["bytes"][part])) for part in ("mean", "max")]
+        nbytes = field["bytes"]
+        sizes = [decimal(round(nbytes[part])) if nbytes else "" for part in ("mean", "max")]
         rows.append([name, field["type"], f"{field['samples']:,}", *sizes, field["example"] or ""])
     _table(console, ["Field", "Type", ">Samples", ">Mean", ">Largest", "First sample"], rows)
     for name, field in result["fields"].items():

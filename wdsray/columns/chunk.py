@@ -93,8 +93,8 @@ class Chunk(ColumnProvider, FilterStep):
         # Stored write jobs hold a digest of this, so it must not follow the display text.
         return f"chunk({json.dumps(self.column)}, {self.size}, overlap={self.overlap})"
 
-    def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
-        return _with_slice_placed(recipe, fields)
+    def adjusted(self, recipe: Recipe, source: IndexedSource) -> Recipe:
+        return _with_slice_placed(recipe, source.fields)
 
     def _lengths(self, values: pa.Array) -> np.ndarray:
         """With -1 where there is none."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -74,7 +74,7 @@ class ColumnProvider(ABC):
         """Add what needs other reads too. `sources` are its own, and then all those after it."""
         return
 
-    def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
+    def adjusted(self, recipe: Recipe, source: IndexedSource) -> Recipe:
         """The content steps as the reader must run them, now that the stored fields are known."""
         return recipe
 
@@ -236,7 +236,7 @@ class IndexedSource:
 
         recipe = selected.with_selected(recipe, self._selectable, is_column)
         for provider in self.leaf.providers:
-            recipe = provider.adjusted(recipe, self.fields)
+            recipe = provider.adjusted(recipe, self)
         return recipe
 
     def leave_out(self, errors: Sequence[DataError]) -> None:
@@ -261,6 +261,12 @@ class IndexedSource:
     def names(self) -> list[str]:
         """The stored fields and the added columns."""
         return [*self.fields, *self._added]
+
+    @property
+    def line_keys(self) -> set[str]:
+        """The fields of catalogs that hold only JSON Lines. They are values, and no files."""
+        lines = (one for one in self.catalogs if all(shard.has_lines for shard in one.named))
+        return {name for catalog in lines for name in catalog.summary.fields}
 
     def knows(self, column: str) -> bool:
         return self._is_stored(self.stored_name(column))

@@ -132,7 +132,9 @@ class _Moments:
         if (axis := self.axis) is None:
             if array.ndim < 3:
                 return array.reshape(1, -1)
-            if array.shape[axis := -3 if is_tensor else -1] > _MOST_CHANNELS:
+            count = array.shape[axis := -3 if is_tensor else -1]
+            # The pages of a TIFF come first, and are then far fewer than its columns.
+            if count > _MOST_CHANNELS or (array.ndim == 3 and count > max(2 * array.shape[0], 4)):
                 raise WdsrayError(
                     f"stats(): {self.field!r} has the shape {array.shape}, so axis {axis} seems "
                     "not to hold its channels.\nFix: name the axis that does, with axis="

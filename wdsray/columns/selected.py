@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wdsray.columns.read_rows import PARENT
 from wdsray.common.field_names import FieldName, counted
 from wdsray.media.metadata import is_column
 from wdsray.reader.recipe import Recipe
@@ -46,7 +47,7 @@ def _named(step: ContentStep) -> list[FieldName]:
 
 def _is_path(name: str) -> bool:
     """Whether it reads as a path into a field, or a fact of one."""
-    if counted(name):
+    if counted(name) or name == PARENT:
         return True
     parts = name.split(".")
     readings = ((".".join(parts[:end]).lower(), tuple(parts[end:])) for end in range(1, len(parts)))

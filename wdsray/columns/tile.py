@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from wdsray.columns.indexed import ColumnProvider, IndexedSource
-from wdsray.columns.read_rows import Column, PieceRows
+from wdsray.columns.read_rows import Column, PieceRows, Rows
 from wdsray.common.arrays import Ints, Mask
 from wdsray.common.field_names import FieldName
 from wdsray.errors import WdsrayError
 from wdsray.media.crops.resize import Region
 from wdsray.media.cutouts import Tile
+from wdsray.media.values import kind_of
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Expand, Subset, piece_columns
@@ -49,6 +50,11 @@ class TileStep(ColumnProvider, FilterStep):
 
     def apply(self, source: IndexedSource) -> str:
         names = [source.stored_name(column) for column in self.reads]
+        if any(kind_of(name.rpartition(".")[0]) == "video" for name in names[0].split(";")):
+            raise WdsrayError(
+                f"tile() cuts images, and {self.field!r} is a video. To crop its frames, use "
+                "decode(video=wdsray.Video(image=wdsray.image.Crop(...)))"
+            )
         sides = np.array([source.rows.whole(n).cast(pa.int64()).fill_null(0) for n in names])
         strides = np.array(self.shape)[:, None] - self.overlap
         down, across = np.maximum(-((self.overlap - sides) // strides), 1)
@@ -71,14 +77,19 @@ class TileStep(ColumnProvider, FilterStep):
             pieces.columns[name] = _constant(side)
         return f"tile({self.field!r}, {self.shape}, {self.overlap})"
 
-    def adjusted(self, recipe: Recipe, fields: Collection[str]) -> Recipe:
+    def adjusted(self, recipe: Recipe, source: IndexedSource) -> Recipe:
         """The cut moves into `decode`, so that a transform there works on the tile."""
         marks = [step for step in recipe.steps if isinstance(step, CutTile)]
         if not marks or not recipe.decoders:
             return recipe
-        field = FieldName(recipe.stored_name(self.field))
+        if any(decoder.centres for decoder in recipe.decoders):
+            raise WdsrayError(
+                "Crop(center=) takes places in the whole image, but tile() has cut that up. Use "
+                "one of the two"
+            )
+        field, own = FieldName(recipe.stored_name(self.field)), _attached_to_tiles(source.rows)
         steps = (
-            _DecodeTile(step.decoder, step.counted, field=field, shape=self.shape)
+            _DecodeTile(step.decoder, step.counted, field=field, shape=self.shape, own=own)
             if isinstance(step, Decode)
             else step
             for step in recipe.steps
@@ -98,6 +109,15 @@ class TileStep(ColumnProvider, FilterStep):
             fix = "leave it out with where() before tile(), or pass read(limits=...)"
             metadata.reject(bad[~metadata.unreadable(column, bad)], self.field, problem, fix)
         return keep
+
+
+def _attached_to_tiles(rows: Rows) -> frozenset[str]:
+    """The fields that were attached after `tile`, and so may each be a tile's own."""
+    level = rows
+    while isinstance(level, PieceRows) and level.cut_by != TileStep.method:
+        level = level.parent
+    before = len(level.parent.sides) if isinstance(level, PieceRows) else len(rows.sides)
+    return frozenset(name for side in rows.sides[before:] for name in side.fields)
 
 
 def _constant(value: int) -> Column:
@@ -124,9 +144,10 @@ class CutTile(AddColumns):
 class _DecodeTile(Decode):
     field: FieldName
     shape: tuple[int, int]
+    own: frozenset[str]
 
     def tile(self, context: Context) -> Tile:
         joined, (height, width) = context.joined, self.shape
         left, top = joined[_LEFT], joined[_TOP]
         region = Region(left, top, left + width, top + height)
-        return Tile(self.field, region, (joined[_WIDTH], joined[_HEIGHT]))
+        return Tile(self.field, region, (joined[_WIDTH], joined[_HEIGHT]), self.own)

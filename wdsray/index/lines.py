@@ -9,13 +9,15 @@ from __future__ import annotations
 import codecs
 import hashlib
 import io
+import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from wdsray.common.field_names import PLACE
+from wdsray.common.field_names import own_fields
+from wdsray.common.hashing import digest
 from wdsray.common.limits import Limits
 from wdsray.errors import DataError, SampleError, ShardError
 from wdsray.index.shard_index import ShardIndex, index_rows, strings
@@ -30,28 +32,35 @@ _BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks, i
 
 
 def scan_lines(reader: ShardReader, stem: str, limits: Limits) -> ShardIndex:
-    """Index a file of lines. A line without a `__key__` is keyed `stem/NUMBER`, counting from 1."""
+    """Index a file of lines. A line without a `__key__` is keyed `STEM-TAG/NUMBER`.
+
+    The tag is a hash of the first object. It tells en/train.jsonl from de/train.jsonl, as their
+    folders would, but stays the same when they are moved.
+    """
     keys, names = list[str](), list[str]()
     starts, offsets, sizes = list[int](), list[int](), list[int]()
     problems: list[DataError] = [ShardError(reader.damage, REPLACE)] if reader.damage else []
-    digest = hashlib.sha256()
+    content = hashlib.sha256()
     for number, offset, line in _lines(reader):
-        key = f"{stem}/{number}"
         try:
-            own, fields = _key_and_fields(line, limits)
+            record = _record(line, limits)
         except SampleError as error:
             if not (keys or problems) and _opens_document(line):
                 problems.append(_not_lines())
                 break
             if not (reader.damage and offset + len(line) == reader.size):  # That one is only cut.
-                problems.append(SampleError(f"line {number}: {error.problem}", _MEND, key=key))
+                problem = f"line {number}: {error.problem}"
+                problems.append(SampleError(problem, _MEND, key=f"{stem}/{number}"))
             continue
-        keys.append(own or key)
+        if not keys:
+            stem = f"{stem}-{digest(json.dumps(record), 4)}"
+        key, fields = record.get("__key__"), own_fields(record)
+        keys.append(f"{stem}/{number}" if key in (None, "") else str(key))
         starts.append(len(names))
         names += fields
         offsets += [offset] + [offset + len(line)] * (len(fields) - 1)
         sizes += [len(line)] + [0] * (len(fields) - 1)
-        digest.update(keys[-1].encode() + line)
+        content.update(keys[-1].encode() + line)
     counts = dict(Counter(names))
     codes = {name: code for code, name in enumerate(counts)}
     rows = index_rows(
@@ -61,7 +70,7 @@ def scan_lines(reader: ShardReader, stem: str, limits: Limits) -> ShardIndex:
         *(np.array(numbers, np.int64) for numbers in (offsets, sizes)),
         np.full(len(names), -1, np.int32),
     )
-    return ShardIndex(rows, counts, tuple(problems), digest.hexdigest(), facts={"lines": True})
+    return ShardIndex(rows, counts, tuple(problems), content.hexdigest(), facts={"lines": True})
 
 
 def _opens_document(line: bytes) -> bool:
@@ -75,19 +84,19 @@ def _not_lines() -> ShardError:
     return ShardError("is one JSON document, and not JSON Lines", fix)
 
 
-def _key_and_fields(line: bytes, limits: Limits) -> tuple[str | None, list[str]]:
+def _record(line: bytes, limits: Limits) -> dict[str, Any]:
     limits.check("member_bytes", len(line), "its size")
     record = from_json(line, limits)
     if type(record) is not dict:
         raise SampleError(f"it holds a {type(record).__name__}, and not an object", None)
-    key, fields = record.get("__key__"), [name for name in record if name not in PLACE]
+    key, fields = record.get("__key__"), own_fields(record)
     if not fields or type(key) not in (str, int, type(None)):
         raise SampleError("its __key__ is no text" if fields else "it has no fields", None)
     try:
         f"{key}{''.join(fields)}".encode()
     except UnicodeEncodeError:
         raise SampleError("a name in it is not valid Unicode", None) from None
-    return None if key is None else str(key), fields
+    return record
 
 
 def _lines(reader: ShardReader) -> Iterator[tuple[int, int, bytes]]:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from wdsray.common.limits import Limits
+from wdsray.errors import SampleError
 from wdsray.media.values import damaged, needs_pickle
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -28,6 +29,16 @@ TEN_MAGIC = b"~TenBin~"
 TEN_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _MOST_EXPANDED = 128 << 20
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
+
+
+def image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The height and width of an array that is taken for an image."""
+    if len(shape) == 3 and shape[2] > 4 and 4 * shape[0] <= min(shape[1:]):
+        raise SampleError(
+            f"an array of shape {shape} seems to have its channels first",
+            "store it as (H, W, channels), or as a TIFF with a page for each channel",
+        )
+    return shape[:2]
 
 
 def npy_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +22,20 @@ Size = tuple[int, int]  # Width and height.
 
 
 class Tile(NamedTuple):
-    """A `region` of the image in the stored `field`, whose whole is of that `size`."""
+    """A `region` of the image in the stored `field`, whose whole is of that `size`.
+
+    The fields in `own` may have the tile's size already, as predictions that were attached do.
+    """
 
     field: FieldName
     region: Region
     size: Size
+    own: frozenset[str]
+
+    def is_cut(self, field: str, size: tuple[int, ...]) -> bool:
+        """Whether an image of this width and height is the tile itself."""
+        left, top, right, bottom = self.region[:4]
+        return field in self.own and size == (right - left, bottom - top) != self.size
 
 
 def cut_out(
@@ -54,9 +62,10 @@ def cut_out(
                 if tile or cropper.centred:
                     wholes = [_whole(cropper, view, field, files) for view in cropper.views]
                     first = first or (field, wholes[0].size)
-                    if wholes[0].size != first[1]:
+                    is_cut = tile and tile.is_cut(field, wholes[0].size)
+                    if wholes[0].size != first[1] and not is_cut:
                         raise _misfit(field, wholes[0].size, *first)
-                    made[name] = _views(cropper, wholes, seed, joined, tile)
+                    made[name] = _views(cropper, wholes, seed, joined, None if is_cut else tile)
             elif tile and decoder.gives_array(field, name, custom=True):
                 made[name] = _tiled(_decoded(decoder, field, name, files, seed), field, tile)
             elif sharing.is_shared(files) and decoder.gives_array(field, name):
@@ -117,20 +126,22 @@ def _views(
 def _tiled(value: Any, field: str, tile: Tile) -> Any:
     """The tile of an image or an array. An array that is neither image nor mask stays whole."""
     if hasattr(value, "crop"):  # A Pillow image.
+        if tile.is_cut(field, value.size):
+            return value.copy()
         if value.size != tile.size:
             raise _misfit(field, value.size, tile.field.text, tile.size)
         return value.crop(tile.region[:4])
     shape, is_tensor = tuple(getattr(value, "shape", ())), hasattr(value, "numpy")
     axes = [axis for axis in range(len(shape)) if shape[axis : axis + 2] == tile.size[::-1]]
     if not axes:
-        if len(shape) > 1 and (values.kind_of(field) == "image" or describes_image(field)):
-            found = shape[:-3:-1] if is_tensor else shape[1::-1]
+        is_image = len(shape) > 1 and (values.kind_of(field) == "image" or describes_image(field))
+        found = shape[:-3:-1] if is_tensor else shape[1::-1]
+        if is_image and not tile.is_cut(field, found):
             raise _misfit(field, found, tile.field.text, tile.size)
         return copy.deepcopy(value)
-    cut = partial(Pixels.cut, region=tile.region)
     if is_tensor:
-        return value.new_tensor(cut(Pixels(value.numpy(), axes[-1])))
-    return cut(Pixels(np.asarray(value), axes[0]))
+        return value.new_tensor(Pixels(value.numpy(), axes[-1]).cut(tile.region))
+    return Pixels(np.asarray(value), axes[0]).cut(tile.region)
 
 
 def _misfit(field: str, size: tuple[int, ...], image: str, wanted: Size) -> SampleError:

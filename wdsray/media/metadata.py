@@ -45,6 +45,9 @@ def extract(field: str, data: bytes, path: tuple[str, ...], limits: Limits) -> A
     if len(path) == 1 and path[0] in facts:
         if kind == "video":
             return _video_fact(path[0], data, limits)
+        if kind == "npy" and path[0] != "length":
+            sides = array_files.image_shape(array_files.npy_header(data)[0])
+            return sides[facts.index(path[0]) - 1] if len(sides) == 2 else None
         return _header(kind, data)[facts.index(path[0])]
     known = examples(f"{field}.{fact}" for fact in (*facts, "nbytes"))
     if not path:
@@ -84,7 +87,7 @@ def _header(kind: str, data: bytes) -> tuple[Any, ...]:
     shape = array_files.npy_header(data)[0]
     if not shape:
         raise SampleError("the array is a single number, with no length", "save it with an axis")
-    return shape[0], *(shape[:2] if len(shape) > 1 else (None, None))
+    return shape
 
 
 def _video_fact(fact: str, data: bytes, limits: Limits) -> Any:

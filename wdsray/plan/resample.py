@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
+import pyarrow as pa
 
 from wdsray.common.arrays import Floats, Ints
 from wdsray.common.arrow import to_floats, to_python
@@ -125,6 +126,7 @@ class WeightedResample(Resample):
     def _weights(self, ids: Ints) -> Floats:
         """With 0 for the samples that were reported and are left out."""
         column, values = self._column, self.metadata.values(self._column, ids)
+        values = values.cast(pa.int8()) if pa.types.is_boolean(values.type) else values
         if (weights := to_floats(values)) is None:
             raise WdsrayError(
                 f"resample(weights={column!r}) needs numbers, but the column holds "

@@ -293,6 +293,7 @@ class Gather:
             if any(isinstance(item, _UNDECODED) for item in made[new]):
                 made[new], context.has_lists = lists.FileList(made[new]), True
                 made[new].fields = tuple(context.stored_as.get(name, name) for name in names)
+            context.stored_as[new] = pattern.text
             for suffix in context.companions:
                 if any(name + suffix in fields for name in names):
                     made[new + suffix] = [fields.get(name + suffix) for name in names]

@@ -49,6 +49,7 @@ class Inventory:
         self._ids = np.sort(self._planner.order.whole(0).ids)
         self._limits = self._leaf.leaf.shards.limits
         self._fields = dict(sorted(_fields(self._leaf, self._ids).items()))
+        self._of_lines = self._leaf.line_keys
 
     def totals(self) -> dict[str, Any]:
         sizes = [shard.size for shard in self._leaf.catalog.shards]
@@ -74,14 +75,15 @@ class Inventory:
             lacking = np.setdiff1d(self._ids, having, assume_unique=True)
             keys = leaf.values("__key__", lacking[:_EXAMPLES]).to_pylist() if len(lacking) else []
             first = _stored(self._planner, having[:1], problems) if number < _DECODED_FIELDS else ()
+            in_lines = name in self._of_lines
             described[name] = {
-                "type": kind_of(name) or "bytes",
+                "type": "JSON value" if in_lines else kind_of(name) or "bytes",
                 "example": next((_example(decode, name, s, problems) for _, s in first), None),
                 "channels": channels.get(name),
                 "samples": len(having),
                 "missing": len(lacking),
                 "missing_from": keys,
-                "bytes": {**_spread(sizes), "total": int(sizes.sum())},
+                "bytes": None if in_lines else {**_spread(sizes), "total": int(sizes.sum())},
             }
         return described
 
@@ -91,7 +93,8 @@ class Inventory:
 
     def draw(self, path: str) -> None:
         """Save a contact sheet, with the columns' values as captions."""
-        pictured = [name for name in self._fields if kind_of(name) in ("image", "video")]
+        files = (name for name in self._fields if name not in self._of_lines)
+        pictured = [name for name in files if kind_of(name) in ("image", "video")]
         if not pictured:
             raise WdsrayError("A contact sheet needs images or videos, and these samples have none")
         having = np.concatenate([ids for name in pictured for ids in self._fields[name].ids])

@@ -52,7 +52,7 @@ def verify(samples: Samples, *, allow_pickle: bool = False) -> dict[str, Any]:
                     advance(done - before)
             advance(total - done)
     listed, decoder = problems.listed(), Decoder(video=video)
-    fields = {name for leaf in leaves for name in leaf.fields}
+    fields = {name for leaf in leaves for name in leaf.fields.keys() - leaf.line_keys}
     return {
         "shards": sum(len(leaf.catalog.shards) for leaf in leaves),
         "good_samples": good,

@@ -145,7 +145,27 @@ class Trainer(transformers.Trainer):
         if not self.args.remove_unused_columns:
             return {name: value for name, value in batch.items() if name not in PLACE}
         self._set_signature_columns_if_needed()
-        return {name: batch[name] for name in batch if name in (self._signature_columns or ())}
+        known = self._signature_columns or ()
+        if "pixel_values" in known and "pixel_values" not in batch:
+            _refuse_images({name: batch[name] for name in batch if name not in known})
+        return {name: batch[name] for name in batch if name in known}
+
+
+def _refuse_images(dropped: Mapping[str, Any]) -> None:
+    """A model that is given no images trains on the text alone, and does not complain."""
+    for name, column in dropped.items():
+        if _holds_images(column):
+            raise WdsrayError(
+                f"The model takes `pixel_values`, but the batch has {name!r}, so it would get no "
+                f"images.\nFix: add rename(pixel_values={name!r}) before the batch step, or leave "
+                "the field out with select()"
+            )
+
+
+def _holds_images(column: Any, axes: int = 4) -> bool:
+    if isinstance(column, list):
+        return any(_holds_images(item, 3) for item in column)
+    return getattr(column, "ndim", 0) >= axes
 
 
 class _Steps:

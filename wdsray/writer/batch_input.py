@@ -26,7 +26,7 @@ from wdsray.plan.selection import Selection
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import BatchMap
-from wdsray.reader.steps import Rename
+from wdsray.reader.steps import Gather, Rename
 from wdsray.writer.batch_rows import EncodeRows
 from wdsray.writer.entries import Encoded, Entry
 from wdsray.writer.inputs import Stretch, WriteInput
@@ -82,11 +82,13 @@ def of_batches(pipeline: Pipeline) -> WriteInput:
 def _encoder(pipeline: Pipeline) -> EncodeRows:
     """With what the content steps say of the fields. One with alternatives has no former name."""
     recipes = [branch.leaf.recipe for branch in pipeline.branches()]
-    renames = [step for recipe in recipes for step in recipe.steps if isinstance(step, Rename)]
+    renames = [
+        step for recipe in recipes for step in recipe.steps if isinstance(step, Rename | Gather)
+    ]
     stored_as: dict[str, str] = {}
     for name in (name for step in renames for name in step.wanted):
         was, *others = {was for recipe in recipes for was in recipe.stored_name(name).split(";")}
-        stored_as |= {} if others else {name: was}
+        stored_as |= {} if others and "*" not in was else {name: min([was, *others])}
     decoders = (decoder for recipe in recipes for decoder in recipe.decoders)
     options = (one for decoder in decoders for one in (decoder.image, *decoder.named.values()))
     views = {len(option) for option in options if isinstance(option, tuple)}

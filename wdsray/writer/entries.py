@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -20,6 +21,7 @@ from wdsray.media.encoder import encode, needs_other_extension
 from wdsray.media.values import kind_of
 from wdsray.reader.result import BatchResult
 from wdsray.reader.steps import Channels, Context, Decode, Map
+from wdsray.storage.urls import LINES_SUFFIX
 from wdsray.writer import tar
 
 POSITION = "__position__"  # A joined value: the sample's place in the input.
@@ -110,18 +112,21 @@ def _files(
     Args:
         stored_as: The former names of renamed fields.
         columns: Fields that came from a table, where "id" or "class" is a name and not a type.
+            So it is for the texts in a line of JSON.
         verbatim: Whether all bytes are as they were stored, and so need no compressing.
     """
-    named = {}
+    named, is_line = {}, LINES_SUFFIX.search(str(sample.get("__url__")))
+    sample, stored_as = _without_lists(sample, stored_as)
     for name, value in sample.items():
         if value is None or name in PLACE:
             continue
         field, was = str(name), stored_as.get(name, "")
-        if name in columns:
+        is_text = is_line and type(value) is str and kind_of(field) not in ("text", "json")
+        if is_column := is_text or name in columns:
             field, value = _NOT_IN_NAMES.sub("_", field), _cell(value)
         rate = sample.get(f"{name}.rate")
         is_typed = _has_type(field) and not needs_other_extension(field, value, rate)
-        if not (_is_label_or_text(field, value) if name in columns else is_typed):
+        if not (_is_label_or_text(field, value) if is_column else is_typed):
             field += _extension(value, was, rate)
         elif was and isinstance(value, _BYTES | Channels):
             field = _typed_like(was, field)
@@ -145,6 +150,24 @@ def _files(
                 )
             except DataError as error:
                 raise error.at(field=str(name)) from None
+
+
+def _without_lists(
+    sample: Mapping[Any, Any], stored_as: Mapping[Any, str]
+) -> tuple[Mapping[Any, Any], Mapping[Any, str]]:
+    """With a field for each item of a list of files: `images` becomes `images.0` and so on."""
+    patterns = {name: was for name, was in stored_as.items() if "*" in was}
+    if not (lists := [name for name in patterns if isinstance(sample.get(name), list)]):
+        return sample, stored_as
+    fields, types = dict(sample), dict(stored_as)
+    for name in lists:
+        items, rates = fields.pop(name), fields.pop(f"{name}.rate", None) or repeat(None)
+        stored = chain(getattr(items, "fields", ()), repeat(patterns[name].partition(";")[0]))
+        for number, (item, rate, was) in enumerate(zip(items, rates, stored, strict=False)):
+            own = str(number) if "*" in name else f"{name}.{number}"
+            fields |= {own: item, f"{own}.rate": rate}
+            types[own] = ".".join(was.split(".")[-2 if was.endswith(".gz") else -1 :])
+    return fields, types
 
 
 def _widened(field: str, value: Any) -> Any:

@@ -321,6 +321,7 @@ def stored_values(data: bytes, limits: Limits, is_mask: bool, upright: bool) -> 
         if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
             problem = f"{array.dtype} of shape {array.shape} is not an image"
             raise SampleError(problem, "store numbers of shape (H, W) or (H, W, channels)")
+        array_files.image_shape(array.shape)
         return Pixels(array)
     array = images.native(data, limits, indexes=is_mask, upright=upright)
     if array.ndim == 2:

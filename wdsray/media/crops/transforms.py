@@ -74,7 +74,8 @@ class Transform(ABC):
         if self.size is None:
             raise WdsrayError(
                 f"{type(self).__name__}() has no size, and only the batches of batch_by_shape() "
-                f"give it one.\nFix: batch so, or give a size, as in {type(self).__name__}(224)"
+                f"give it one.\nFix: give a size, as in {type(self).__name__}(224). With buckets, "
+                "put with_column() and stats() before this decode(), and look at batches[i]"
             )
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 

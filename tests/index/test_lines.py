@@ -68,8 +68,8 @@ def test_keys_that_are_named_like_types_hold_values_also_for_the_commands(tmp_pa
     wdsray.write(samples, tmp_path / "out")
     written = {"index.txt": "007", "jpg.txt": "a.jpg", "text": "b", "n.json": 1}
     assert fields(loaded(wdsray.read(tmp_path / "out").decode())) == [written]
-    assert "not decoded" not in command_line.text("verify", tmp_path / "x.jsonl").out
-    assert re.search(r"jpg +JSON value", command_line.text("inspect", tmp_path / "x.jsonl").out)
+    assert "not decoded" not in command_line.text("verify", tmp_path / "x.jsonl").stdout
+    assert re.search(r"jpg +JSON value", command_line.text("inspect", tmp_path / "x.jsonl").stdout)
 
 
 @pytest.mark.parametrize("pattern", ["", "*"])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import ContextVar
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,6 +31,24 @@ def concurrently(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
             future.result()
         return [future.result() for future in futures]
     except BaseException:
+        cancelled.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_order(function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """`map` with that many calls in flight. Each result is given as soon as it is next."""
+    cancelled = cancellation.get(threading.Event())
+    pool = ThreadPoolExecutor(ahead, "wdsray-storage", cancellation.set, (cancelled,))
+    futures = (pool.submit(function, item) for item in items)
+    try:
+        running = deque(islice(futures, ahead))
+        while running:
+            result = running.popleft().result()
+            running.extend(islice(futures, 1))
+            yield result
+    except KeyboardInterrupt:
         cancelled.set()
         raise
     finally:

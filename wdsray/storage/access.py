@@ -153,6 +153,10 @@ class Storage:
         """Whether `url` is a path in the node's own file tree. Connects to nothing."""
         return self.filesystem is None and url_rules.is_path(url)
 
+    def survives_fork(self) -> bool:
+        """Whether a forked child can read as fast. Clients of clouds lose their threads there."""
+        return self.filesystem is None and "wdsray.storage.cloud" not in sys.modules
+
     def cache(self) -> Cache:
         """The cache of the node that this runs on."""
         return Cache(self.cache_dir, self.cache_bytes)

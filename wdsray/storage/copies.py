@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from wdsray.common.concurrency import in_order
 from wdsray.errors import ShardError, WdsrayError, warn
 from wdsray.storage import compression, urls
 from wdsray.storage.cache import Cache, CheckedFile, CorruptFile
@@ -16,7 +17,7 @@ from wdsray.storage.disk import AtomicFile
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store, past_the_end
 
-LONG_READ = 32 << 20
+_PART, _PARTS_AT_A_TIME = 8 << 20, 4  # One connection to a bucket is far slower than the network.
 
 # A decompressed shard's file name says how its stream ended.
 _DAMAGE = {
@@ -92,8 +93,13 @@ def _ranges(store: Store, shard: Shard, head: bytes) -> Generator[bytes, None, N
         raise RangeIgnored
     if head:
         yield head
-    for start in range(len(head), shard.size, LONG_READ):
-        yield bytes(store.get(shard, start, min(start + LONG_READ, shard.size)))
+
+    def part(start: int) -> bytes:
+        return bytes(store.get(shard, start, min(start + _PART, shard.size)))
+
+    starts = range(len(head), shard.size, _PART)
+    yield from map(part, starts[:1])  # Alone, since the server may ignore ranges.
+    yield from in_order(part, starts[1:], _PARTS_AT_A_TIME)
 
 
 def _make(cache: Cache, shard: Shard, source: Generator[bytes, None, None]) -> CheckedFile:

@@ -14,7 +14,7 @@ from wdsray.storage.cache import Cache
 from wdsray.storage.retry import RangeIgnored
 from wdsray.storage.store import Shard, Store
 
-_FIRST_READ, _SHORT_READ = 256 << 10, 64 << 10
+_FIRST_READ, _SHORT_READ, _LONG_READ = 256 << 10, 64 << 10, 32 << 20
 _FAR = 4 << 20  # Skipping this far with a new request is cheaper than reading through.
 
 
@@ -58,7 +58,7 @@ class _ReadAhead:
             return bytes(self._get(offset, stop))
         if stop > self._start + len(self._buffer):
             far = offset > self._start + len(self._buffer) + _FAR
-            self._ahead = _SHORT_READ if far else min(4 * self._ahead, copies.LONG_READ)
+            self._ahead = _SHORT_READ if far else min(4 * self._ahead, _LONG_READ)
             kept = self._buffer[offset - self._start :]
             ahead = min(max(stop, offset + self._ahead), self._shard.size)
             self._start, self._buffer = offset, kept + self._get(offset + len(kept), ahead)

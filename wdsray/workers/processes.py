@@ -111,7 +111,7 @@ class ProcessPool:
             # Also when a process from multiprocessing ends, which would wait for its children.
             self._kill = Finalize(self, _kill, (executor,), exitpriority=100)
             for _ in range(self._size):
-                executor.submit(int)  # It starts its workers only when it has work.
+                executor.submit(_load_state)  # It starts its workers only when it has work.
         finally:
             if collects:
                 gc.enable()
@@ -193,6 +193,12 @@ def _end_with(parent: int) -> None:
 @cache
 def _state() -> Any:
     return pickle.loads(_pickled_state)
+
+
+def _load_state() -> None:
+    """While the caller plans. A state that cannot be loaded fails again in the first call."""
+    with suppress(Exception, SystemExit):
+        _state()
 
 
 def _call(slot: Slot) -> Layout:

@@ -96,7 +96,8 @@ class ProcessReadPool(ReadPool):
         state, size = pickled(reader, cloudpickle.dumps), processes.default_size(ranks_on_node)
         self._size = min(filter(None, (one.concurrency for one in readers)), default=size)
         sizes = [self._size, *(s.needs.concurrency or s.most_tasks or size for s in self.stages)]
-        self._pools = [processes.ProcessPool(n, state, may_fork=not remote) for n in sizes]
+        may_fork = not remote or all(source.storage.survives_fork() for source in spec.sources)
+        self._pools = [processes.ProcessPool(n, state, may_fork=may_fork) for n in sizes]
         if not remote:
             self.task_seconds, self.ahead_seconds = _SHORT_TASK_SECONDS, _SHORT_AHEAD_SECONDS
         elif not self.stages:

@@ -21,6 +21,9 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo",
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
+    RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",  # One more process for each start of the workers.
+    RAY_TRAIN_METRICS_ENABLED="0",
+    RAY_worker_niceness="0",  # The tests that use Ray take longest, so they must not give way.
     # Ray tells every program on the shared cluster this, on standard output.
     RAY_DEDUP_LOGS_SKIP_REGEX="worker processes have been started",
     # Reports for the dashboard would keep dozens of idle workers busy.

@@ -42,11 +42,16 @@ def workplace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES[1:] if blocks(p, "python") and p.name not in RUN_ELSEWHERE],
-    ids=lambda p: p.name,
+    ("page", "workers"),
+    [
+        (page, "ray" if re.search(r"\bray\b|to_ray|\.train\.|Readers", code) else "pool")
+        for page in PAGES[1:]
+        if (code := "".join(blocks(page, "python"))) and page.name not in RUN_ELSEWHERE
+    ],
+    ids=lambda value: getattr(value, "name", value),
+    indirect=["workers"],
 )
-def test_a_pages_examples_run_in_order(page, workplace, cluster):
+def test_a_pages_examples_run_in_order(page, workplace, workers):
     names = {"__name__": "__main__", "wdsray": wdsray, "samples": wdsray.read("screen")}
     with trainers.in_this_process():
         for block in blocks(page, "python"):

@@ -55,7 +55,7 @@ def npy(array):
         ("png", saved(LABELS[1:], "PNG"), replace(CROP, size=7).nearest()),
         ("png.gz", gzip.compress(saved(LABELS[:36], "PNG")), CROP.nearest()),
         ("depth.png", saved(noise(60, 60), "PNG"), CROP),
-        ("npy", npy(np.zeros((3, 72, 96), "f4")), replace(CROP, depth="keep")),
+        ("npy", npy(np.zeros((30, 72, 96), "f4")), replace(CROP, depth="keep")),
         ("npy", npy(LABELS.T), CROP.nearest()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -104,3 +104,10 @@ def test_a_list_is_written_as_a_file_for_each_item(talks, tmp_path, form, decode
     written = wdsray.read(tmp_path / "out").decode().to_tuple("*.npy" if decoded else BOTH)
     for (images,), places in zip(written, ORDERED, strict=True):
         assert len(images) == len(places) and all(map(np.array_equal, images, map(picture, places)))
+
+
+def test_screenshots_of_one_size_are_not_taken_for_each_others_masks(tmp_path):
+    shot = image_bytes(np.kron(picture(0), np.ones((9, 9, 1), np.uint8)))
+    talk = wdsray.read(write_shards(tmp_path, [{"__key__": "a", "0.png": shot, "1.png": shot}], 1))
+    images = talk.select(images="*.png").decode(image=CenterCrop(20))[0]["images"]
+    assert len(images) == 2 and all(np.array_equal(one, CenterCrop(20)(shot)) for one in images)

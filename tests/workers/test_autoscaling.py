@@ -14,6 +14,7 @@ from tests.support.datasets import write_shards
 from tests.support.trainers import dataset_loader
 from tests.support.waiting import eventually
 from wdsray.workers.ray_core import capacity
+from wdsray.workers.ray_core.peers import PeerFetch
 
 
 def node(kind, **resources):
@@ -65,6 +66,7 @@ def test_reading_waits_for_a_reader_and_asks_for_no_gpu_node(nodes, samples, mon
         finally:
             reader = nodes.add_node(**node("reader", num_cpus=1))
     assert reading.result() == {reader.node_id}
+    assert nodes.trainer.node_id not in PeerFetch(wdsray.Readers()).nodes()
     assert warnings[0].startswith("Waiting up to 1,200 s")
     assert launches(CLUSTER, waiting * 1000) == {"reader": 20}
 

@@ -14,6 +14,8 @@ from ray.cluster_utils import Cluster
 import wdsray
 from tests.support.datasets import write_shards
 from tests.support.servers import http_server
+from wdsray.reader.read import read
+from wdsray.workers.ray_core import peers
 
 COUNT, SHARDS = 1920, 12
 READERS = wdsray.Readers(label_selector={"role": "reader"})
@@ -97,6 +99,19 @@ def test_counted_shards_are_scanned_and_fetched_once_per_cluster(nodes, server, 
     found = four_ranks(batches(server.url("counted/part-{000..019}.tar")))
     assert contents(found) == contents(batches(folder).loader(format="numpy", local=True))
     assert server.bytes == sum(shard.stat().st_size for shard in folder.iterdir())
+
+
+def test_a_server_that_dies_while_it_is_looked_up_changes_no_batch(nodes, server, monkeypatch):
+    def lost(**_):
+        raise ValueError("Failed to look up actor")
+
+    monkeypatch.setattr(peers._Server, "options", lost)
+    monkeypatch.setattr(peers, "_silent", {})
+    planner = pipeline(server.s3_url("*.tar"))._planner
+    fetches, request = [peers.PeerFetch(READERS)], planner.request(0, np.arange(1))
+    [result] = read(planner.spec, request, fetches=fetches)
+    assert contents([result.batch]) == contents([pipeline(server.folder / "*.tar")[0]])
+    assert peers._silent
 
 
 def test_batches_larger_than_the_object_store_arrive(nodes, server):

@@ -10,8 +10,10 @@ from wdsray.columns.indexed import ShardSource
 from wdsray.common import checks
 from wdsray.common.field_names import FieldName, counted
 from wdsray.media.audio_video.decode_options import Audio, Video
-from wdsray.media.decoder import Decoder, ImageOption
+from wdsray.media.decoder import Decoder
+from wdsray.media.decoder_arguments import ImageOption
 from wdsray.reader import steps as content
+from wdsray.reader.decode_step import Decode
 
 
 class ContentMethods(Chain):
@@ -48,9 +50,9 @@ class ContentMethods(Chain):
             New `Samples`.
         """
 
-        def step(leaf: ShardSource) -> content.Decode:
+        def step(leaf: ShardSource) -> Decode:
             options = image, codecs, allow_pickle, leaf.shards.limits, audio, video, upright
-            return content.Decode(Decoder(*options))
+            return Decode(Decoder(*options))
 
         return type(self)(self._pipeline.with_content(step))
 

@@ -20,9 +20,10 @@ from wdsray.media.decoder import Decoder
 from wdsray.media.imaging.thumbnails import thumbnail
 from wdsray.pipeline.pipeline import Pipeline
 from wdsray.pipeline.planner import Planner
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.failures import Policy
 from wdsray.reader.read import read_locally
-from wdsray.reader.steps import Decode, apply
+from wdsray.reader.steps import apply
 
 _SAMPLES = 6
 _SIDE = 160  # Of a thumbnail.

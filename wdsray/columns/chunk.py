@@ -20,8 +20,10 @@ from wdsray.media.values import kind_of
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Expand, Subset, piece_columns
+from wdsray.reader.context import Context
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.steps import AddColumns, ContentStep, Context, Decode, Map
+from wdsray.reader.steps import AddColumns, ContentStep, Map
 
 _WHOLE = "__chunk_whole__"
 _MOST_PIECES = 10_000_000  # Of one sample. More than that means a damaged length.

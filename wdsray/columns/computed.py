@@ -33,11 +33,12 @@ from wdsray.plan.order import Metadata, Order
 from wdsray.plan.selection import Selection
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Filters, Subset, kept_by
+from wdsray.reader.context import Context
 from wdsray.reader.read import read
 from wdsray.reader.recipe import Recipe
 from wdsray.reader.request import ReadRequest
 from wdsray.reader.spec import ReadSpec, SourceSpec
-from wdsray.reader.steps import AddColumns, ContentStep, Context, Map
+from wdsray.reader.steps import AddColumns, ContentStep, Map
 
 _JOB_BYTES, _JOB_SAMPLES = 64 << 20, 4096
 _WAVE_SAMPLES = 1 << 20  # Their requests are in memory together.

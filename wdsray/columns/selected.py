@@ -9,16 +9,10 @@ from typing import Any
 from wdsray.columns.read_rows import PARENT
 from wdsray.common.field_names import FieldName, counted
 from wdsray.media.metadata import is_column
+from wdsray.reader.context import Context
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.steps import (
-    AddColumns,
-    ContentStep,
-    Context,
-    Decode,
-    Rename,
-    Select,
-    ToTuple,
-)
+from wdsray.reader.steps import AddColumns, ContentStep, Rename, Select, ToTuple
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,10 @@ from wdsray.media.values import kind_of
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.step import FilterStep, PlanStep
 from wdsray.plan.subset import Expand, Subset, piece_columns
+from wdsray.reader.context import Context
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.recipe import Recipe
-from wdsray.reader.steps import AddColumns, Context, Decode
+from wdsray.reader.steps import AddColumns
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = (f"__tile_{name}__" for name in ("left", "top", "width", "height"))
 

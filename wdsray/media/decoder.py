@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from wdsray.common import checks
 from wdsray.common.caching import cached_property
 from wdsray.common.field_names import FieldName, list_name
 from wdsray.common.limits import Limits
@@ -27,13 +26,12 @@ from wdsray.media.crops.cropper import Boxed, Cropper
 from wdsray.media.crops.normalize import Layout, layout_by_name
 from wdsray.media.crops.render import ImageField, size_of, stored_values
 from wdsray.media.crops.transforms import Crop, Transform
+from wdsray.media.decoder_arguments import ImageOption, checked_codecs, checked_images, with_size
 from wdsray.media.imaging import images, labels
 
 FieldDecoder = Callable[..., Any]  # Takes the bytes, the seed and, optionally, the joined values.
-ImageOption = str | Transform | Sequence[Transform]
 
 _AS_STORED = Audio()
-_IMAGE_MODES = ("native", "rgb", "gray", "mask", "pil", "tensor")
 _DEFAULT_LIMITS = Limits()
 
 
@@ -73,8 +71,8 @@ class Decoder:
                 raise TypeError(f"decode({name}={flag!r}): give True or False")
         if not isinstance(limits, Limits):
             raise TypeError(f"limits={limits!r}: give a wdsray.Limits(...)")
-        self.image, self.allow_pickle, self.limits = _checked_images(image), allow_pickle, limits
-        self.codecs = _checked_codecs({} if codecs is None else codecs)
+        self.image, self.allow_pickle, self.limits = checked_images(image), allow_pickle, limits
+        self.codecs = checked_codecs({} if codecs is None else codecs)
         per_field = self.image if isinstance(self.image, dict) else {}
         self.named = {FieldName(name): option for name, option in per_field.items()}
         self._chosen: dict[tuple[str, Any], FieldDecoder | None] = {}
@@ -113,8 +111,8 @@ class Decoder:
         """The decoder for batches of this height and width."""
         if shape not in self._sized:
             image, *options, video, upright = self.__reduce__()[1]
-            video = video and replace(video, image=_sized(video.image, shape))
-            self._sized[shape] = Decoder(_sized(image, shape), *options, video, upright)  # type: ignore[call-arg]
+            video = video and replace(video, image=with_size(video.image, shape))
+            self._sized[shape] = Decoder(with_size(image, shape), *options, video, upright)  # type: ignore[call-arg]
         return self._sized[shape]
 
     @property
@@ -386,49 +384,6 @@ def _tensor(pixels: np.ndarray, row_axis: int) -> Any:
 
 def _kind(name: str) -> str | None:
     return values.KINDS.get(name.rpartition(".")[2])
-
-
-def _sized(option: Any, shape: tuple[int, int]) -> Any:
-    if isinstance(option, dict):
-        return {name: _sized(one, shape) for name, one in option.items()}
-    if isinstance(option, tuple):
-        return tuple(view.sized(shape) for view in option)
-    return option.sized(shape) if isinstance(option, Transform) else option
-
-
-def _checked_images(image: Any) -> Any:
-    if not isinstance(image, Mapping):
-        return _checked_image(image)
-    checks.names("decode(image=...)", list(image), empty=True)
-    return {name: _checked_image(option) for name, option in image.items()}
-
-
-def _checked_image(option: Any) -> Any:
-    views = tuple(option) if isinstance(option, list | tuple) else ()
-    if views and all(isinstance(view, Transform) for view in views):
-        return views
-    if isinstance(option, Transform) or (isinstance(option, str) and option in _IMAGE_MODES):
-        return option
-    raise (ValueError if isinstance(option, str) else TypeError)(
-        f"decode(image={option!r}): give one of {examples(_IMAGE_MODES)}, a transform such as "
-        "wdsray.image.CenterCrop(224), a list of transforms, or a dict of these by field. Other "
-        "functions belong in map()"
-    )
-
-
-def _checked_codecs(codecs: Any) -> dict[str, Callable[[bytes], Any]]:
-    fix = "give a dict from field names or extensions to functions, such as {'xml': parse}"
-    if not isinstance(codecs, Mapping):
-        raise TypeError(f"decode(codecs={codecs!r}): {fix}")
-    checked = {}
-    for name, function in codecs.items():
-        if not isinstance(name, str) or not callable(function):
-            raise TypeError(f"decode(codecs={{{name!r}: {function!r}}}): {fix}")
-        plain = name.lower().lstrip(".")
-        if not plain or plain in checked:
-            raise ValueError(f"decode(codecs=...): the name {name!r} is empty or repeated; {fix}")
-        checked[plain] = function
-    return checked
 
 
 def stack_channels(channels: Sequence[np.ndarray]) -> np.ndarray:

@@ -18,12 +18,13 @@ from wdsray.errors import DataError, ShardError, wrap_error
 from wdsray.media import sharing
 from wdsray.reader import columnwise
 from wdsray.reader.collate import Columns, collate, columns_of
+from wdsray.reader.context import Context
 from wdsray.reader.fetch import Fetched
 from wdsray.reader.fused import FusedImages, fuses
 from wdsray.reader.packing import PackedCollate
 from wdsray.reader.result import BatchResult
 from wdsray.reader.spec import SourceSpec
-from wdsray.reader.steps import ContentStep, Context, Filtered, Map, apply
+from wdsray.reader.steps import ContentStep, Filtered, Map, apply
 
 
 class Monitor:

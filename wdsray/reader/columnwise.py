@@ -16,16 +16,9 @@ from wdsray.common.field_names import PLACE
 from wdsray.media.decoder import FieldDecoder
 from wdsray.media.values import kind_of, label, text
 from wdsray.reader.collate import Columns
-from wdsray.reader.steps import (
-    AddColumns,
-    Channels,
-    ContentStep,
-    Context,
-    Decode,
-    Rename,
-    Select,
-    ToTuple,
-)
+from wdsray.reader.context import Channels, Context
+from wdsray.reader.decode_step import Decode
+from wdsray.reader.steps import AddColumns, ContentStep, Rename, Select, ToTuple
 
 _PARSED = {"text", "label", "json", "msgpack", "npy", None}  # None of them draws or adds a field.
 _SPECIAL = {type(None), bytes, Channels}  # Steps treat a value of these types in its own way.

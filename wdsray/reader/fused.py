@@ -23,7 +23,9 @@ from wdsray.media.crops.render import ANY_IMAGE, ImageField, Renderer
 from wdsray.media.crops.transforms import Transform
 from wdsray.media.imaging.containers import JPEG
 from wdsray.reader import lists
-from wdsray.reader.steps import ContentStep, Context, Decode, Map
+from wdsray.reader.context import Context
+from wdsray.reader.decode_step import Decode
+from wdsray.reader.steps import ContentStep, Map
 
 
 def fuses(steps: Sequence[ContentStep]) -> bool:

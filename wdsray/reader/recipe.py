@@ -14,11 +14,11 @@ from wdsray.media.crops.normalize import Layout, layout_by_name, telling
 from wdsray.media.decoder import Decoder
 from wdsray.media.values import kind_of
 from wdsray.reader.collate import collate, pad
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.packing import PackedCollate
 from wdsray.reader.steps import (
     AddColumns,
     ContentStep,
-    Decode,
     Filter,
     Gather,
     Map,

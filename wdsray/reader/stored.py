@@ -9,8 +9,9 @@ from typing import Any
 
 from wdsray.common.caching import cached_property
 from wdsray.errors import ShardError
+from wdsray.reader.context import Channels
 from wdsray.reader.request import Attached
-from wdsray.reader.steps import Channels, Filtered
+from wdsray.reader.steps import Filtered
 
 
 class _Lost(ShardError, Filtered):

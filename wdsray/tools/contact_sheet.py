@@ -16,7 +16,8 @@ from wdsray.media.audio_video.decode_options import Video
 from wdsray.media.decoder import Decoder
 from wdsray.media.imaging.thumbnails import thumbnail
 from wdsray.media.values import kind_of
-from wdsray.reader.steps import Decode, apply
+from wdsray.reader.decode_step import Decode
+from wdsray.reader.steps import apply
 from wdsray.tools.problems import Problems
 
 _ACROSS, _DOWN, _SIDE, _GAP, _LINE = 8, 5, 160, 12, 16

@@ -21,8 +21,9 @@ from wdsray.media.values import NeedsPickle, kind_of
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.groups import encode
 from wdsray.plan.selection import Selection
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.read import read_locally
-from wdsray.reader.steps import Decode, apply
+from wdsray.reader.steps import apply
 from wdsray.tools import contact_sheet
 from wdsray.tools.problems import Problems
 

@@ -25,7 +25,7 @@ from wdsray.media.imaging import containers, images, labels, orientation, tiff
 from wdsray.media.imaging.image_encoding import encode_image
 from wdsray.media.imaging.pixels import is_animated
 from wdsray.media.values import gunzip, kind_of
-from wdsray.reader.steps import Channels
+from wdsray.reader.context import Channels
 
 _FILTER = Image.Resampling.BILINEAR  # Antialiased, and it never leaves the range of the values.
 _KEPT = ("icc_profile", "exif", "transparency")

@@ -19,8 +19,10 @@ from wdsray.common.field_names import PLACE
 from wdsray.errors import DataError, WdsrayError, wrap_error
 from wdsray.media.encoder import encode, needs_other_extension
 from wdsray.media.values import kind_of
+from wdsray.reader.context import Channels, Context
+from wdsray.reader.decode_step import Decode
 from wdsray.reader.result import BatchResult
-from wdsray.reader.steps import Channels, Context, Decode, Map
+from wdsray.reader.steps import Map
 from wdsray.storage.urls import LINES_SUFFIX
 from wdsray.writer import tar
 

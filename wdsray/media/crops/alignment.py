@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from wdsray.common.field_names import list_name
 from wdsray.errors import SampleError
 from wdsray.media.crops.cropper import Cropper
 from wdsray.media.imaging import labels
@@ -31,14 +32,14 @@ def align(fields: Mapping[Any, Cropped]) -> dict[Any, Cropper]:
     """Croppers for those of a sample's fields that depend on another.
 
     A mask or an array must have the proportions of an image that the same crop moves. Pictures need
-    not fit each other, since a sample may hold unrelated ones.
+    not fit each other, since a sample may hold unrelated ones, as the items of one list are.
     """
     croppers = {}
     for name, field in fields.items():
         others = [
             other
-            for other in fields.values()
-            if other is not field and other.cropper.moves_like(field.cropper)
+            for other_name, other in fields.items()
+            if list_name(other_name) != list_name(name) and other.cropper.moves_like(field.cropper)
         ]
         images = [other for other in others if _rank(other) < _rank(field)]
         if images and all(image.size != field.size for image in images):

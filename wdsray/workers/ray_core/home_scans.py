@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from wdsray.common.arrays import by_label
 from wdsray.errors import ShardError, WdsrayError
@@ -21,7 +20,7 @@ from wdsray.index.shardset import ShardSet
 from wdsray.reader.resources import Readers
 from wdsray.storage import copies
 from wdsray.storage.store import Shard
-from wdsray.workers.ray_core.peers import PeerFetch, homes
+from wdsray.workers.ray_core.peers import PeerFetch, actor_on, homes, unanswered
 
 
 @ray.remote(num_cpus=0, max_concurrency=256)
@@ -93,14 +92,10 @@ class HomeScans:
         return [(nodes[n], np.arange(len(shards))[at].tolist()) for n, at in by_label(numbers)]
 
     def _call(self, node: str, method: str, argument: Any) -> Future[Any]:
-        if node not in self._actors:
-            self._actors[node] = _Node.options(  # type: ignore[attr-defined]
-                name=f"scans-{ray.get_runtime_context().get_job_id()}-{node}",
-                namespace="wdsray",
-                get_if_exists=True,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-            ).remote()
-        return getattr(self._actors[node], method).remote(self._shardset, argument).future()
+        if (actor := self._actors.get(node) or actor_on(node, _Node, "scans")) is None:
+            return unanswered()
+        self._actors[node] = actor
+        return getattr(actor, method).remote(self._shardset, argument).future()
 
     def _result(self, node: str, call: Future[Any]) -> Any:
         with suppress(RayError):

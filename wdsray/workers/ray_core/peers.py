@@ -118,7 +118,7 @@ class PeerFetch:
             node["NodeID"]
             for node in _cluster(time.time() // _REFRESH_SECONDS)
             if node["Alive"]
-            and matches(node["Labels"], self.readers.label_selector or {})
+            and matches(node["Labels"], self.readers.labels())
             and all(
                 node["Resources"].get(name, 0) >= n for name, n in self.readers.demand().items()
             )
@@ -135,6 +135,26 @@ def _is_silent(node: str) -> bool:
     return time.monotonic() < _silent.get(node, -np.inf) + 2 * _REFRESH_SECONDS
 
 
+def actor_on(node: str, actor_class: Any, name: str, lifetime: str | None = None) -> Any:
+    """The job's actor of this name on a node. None if it died while it was being looked up."""
+    with suppress(ValueError):
+        return actor_class.options(
+            name=f"{name}-{ray.get_runtime_context().get_job_id()}-{node}",
+            namespace="wdsray",
+            get_if_exists=True,
+            lifetime=lifetime,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        ).remote()
+    return None
+
+
+def unanswered() -> Future[Any]:
+    """What a call to a dead actor gives."""
+    future = Future[Any]()
+    future.set_exception(RayActorError())
+    return future
+
+
 class _Call:
     """A request to a node's server. Futures hold on to the task's CPU, as `ray.get` would not."""
 
@@ -143,14 +163,11 @@ class _Call:
         self._future = self._send()
 
     def _send(self) -> Future[Members]:
-        if (server := _servers.get(self._node)) is None:
-            server = _servers[self._node] = _Server.options(  # type: ignore[attr-defined]
-                name=f"cache-{ray.get_runtime_context().get_job_id()}-{self._node}",
-                namespace="wdsray",
-                get_if_exists=True,
-                lifetime="detached",  # It must outlive the worker that happens to start it.
-                scheduling_strategy=NodeAffinitySchedulingStrategy(self._node, soft=False),
-            ).remote()
+        # It is detached, to outlive the worker that happens to start it.
+        server = _servers.get(self._node) or actor_on(self._node, _Server, "cache", "detached")
+        if server is None:
+            return unanswered()
+        _servers[self._node] = server
         self._reference = server.fetch.remote(*self._arguments)
         return self._reference.future()
 

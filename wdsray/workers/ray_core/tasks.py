@@ -7,7 +7,7 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import cycle
 from typing import Any
@@ -67,8 +67,7 @@ def shared(value: Any) -> Shared:
 
 
 def reader_on_ray(spec: ReadSpec, readers: Sequence[Readers]) -> Reader:
-    fetches = (PeerFetch(replace(one, label_selector=one.labels())) for one in readers)
-    return Reader(spec, tuple(readers), tuple(fetches), cloudpickle.CloudPickler)
+    return Reader(spec, tuple(readers), tuple(map(PeerFetch, readers)), cloudpickle.CloudPickler)
 
 
 def _call(state: Shared, function: Callable[..., Any], *args: Any) -> Any:

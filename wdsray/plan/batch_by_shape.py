@@ -14,14 +14,18 @@ from wdsray.common.field_names import FieldName
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.batch_by import BatchBy, BatchByStep
 from wdsray.plan.carry import Carry, GroupCarry
+from wdsray.plan.look_ahead import LookAhead
 from wdsray.plan.order import Metadata, Order
 from wdsray.plan.regroup import LEAVE_OUT, Partition, Pool
+from wdsray.plan.selection import Selection
 from wdsray.plan.step import BatchStep, PlanStep
 
 Shape = tuple[int, int]  # A height and a width.
 
 # The shapes made from a pixel count have sides in these steps, and at most this aspect ratio.
 SIDE_STEP, _WIDEST = 64, 4
+
+_MARKED = 2  # Is added to a bucket's number, or to -1, so that a mark of 0 means unknown.
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,26 @@ class BatchByShape(BatchBy):
         shapes = np.array(step.buckets)
         # Every sample gets a copy of its shape, so small numbers save memory.
         self._heights, self._widths = shapes.astype(np.min_scalar_type(shapes.max())).T
+        self._ahead = LookAhead(super().fresh, self._marks, parent.span)
+
+    def fresh(self, epoch: int, window: int) -> Selection:
+        return (self._ahead.window if self.traits.scans else super().fresh)(epoch, window)
+
+    def _marks(self, ids: Ints) -> dict[str, Ints]:
+        return {"bucket": self._buckets(ids) + _MARKED if len(ids) else ids}
 
     def carry(self) -> Carry:
         return GroupCarry(self._buckets, self._bucketing.size)
 
     def cut(self, pool: Pool, rng: np.random.RandomState) -> Partition:
-        buckets = self._buckets(pool.samples.ids)
+        ids, marks = pool.samples.ids, pool.samples.marks.get("bucket")
+        buckets = self._buckets(ids) if marks is None else marks - _MARKED
+        if marks is not None and not marks.all():  # Leftovers that piled up have lost their marks.
+            buckets[marks == 0] = self._buckets(ids[marks == 0])
         partition = self.cut_groups(buckets, pool, rng)
-        own = buckets[partition.places]
-        return replace(partition, marks={"height": self._heights[own], "width": self._widths[own]})
+        own, waiting = buckets[partition.places], buckets[partition.leftovers]
+        shapes = {"height": self._heights[own], "width": self._widths[own]}
+        return replace(partition, marks=shapes, leftover_marks={"bucket": waiting + _MARKED})
 
     def _buckets(self, ids: Ints) -> Ints:
         """Each sample's bucket; -1 for those that were reported and are left out.

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
 from math import frexp, ldexp
 
 import numpy as np
@@ -12,9 +11,10 @@ import numpy as np
 from wdsray.common.arrays import Floats, Ints, ranges
 from wdsray.errors import WdsrayError, examples
 from wdsray.plan.bin_packing import pack, rising
+from wdsray.plan.look_ahead import LookAhead
 from wdsray.plan.order import Order
 from wdsray.plan.regroup import LEAVE_OUT, SIMILAR_BATCHES, Partition, Pool, Regroup, lengths_of
-from wdsray.plan.selection import Selection, concat
+from wdsray.plan.selection import Selection
 from wdsray.plan.shuffle import renewed
 from wdsray.plan.step import BatchStep, PlanStep, call
 from wdsray.plan.vector_packing import pack_within
@@ -33,9 +33,6 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 # With limits, a row's length and each limit are counted in about 2 to this power units.
 _UNIT_BITS = 36
-
-# The most samples whose lengths are looked up before their window is cut.
-_MOST_AHEAD = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -83,23 +80,10 @@ class _Pack(Regroup):
     ) -> None:
         super().__init__(parent, same_length=same_length, varies=varies)
         self._step = step
-        self._ahead: dict[tuple[int, int], Selection] = {}
-        self._next, self._stride = (0, 0), 1
+        self._ahead = LookAhead(super().fresh, self.marks, parent.span)
 
     def fresh(self, epoch: int, window: int) -> Selection:
-        # A window touches hundreds of shards, so a walk looks up more and more windows at once.
-        if (epoch, window) not in self._ahead:
-            count = self._stride if self._next == (epoch, window) else 1
-            keys = [(epoch, number) for number in range(window, window + count)]
-            parts = [Regroup.fresh(self, *key) for key in keys]
-            bounds = pairwise([0, *accumulate(len(part.ids) for part in parts)])
-            marks, self._ahead = self.marks(concat(parts).ids), {}
-            for key, part, (start, stop) in zip(keys, parts, bounds, strict=True):
-                own = {name: mark[start:stop] for name, mark in marks.items()}
-                self._ahead[key] = replace(part, marks={**part.marks, **own})
-            self._next = epoch, window + count
-            self._stride = min(2 * count, max(_MOST_AHEAD // self.parent.span(epoch), 1))
-        return self._ahead.pop((epoch, window))
+        return self._ahead.window(epoch, window)
 
     def marks(self, ids: Ints) -> dict[str, Ints]:
         """What `cut` needs to know of the samples."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import ray.data
+from ray.data.expressions import col
 
 import wdsray
 from tests.support.datasets import numbered, screen, write_shards
@@ -119,6 +120,8 @@ def test_a_class_of_ours_gets_its_actors_before_the_users_operators(numbers):
         (lambda data: data.map_batches(lambda t: t[::-1], batch_format="pyarrow"), "reordered"),
         (lambda data: data.map_batches(backwards, batch_size=4), "reordered"),
         (lambda data: data.limit(6), r"limit\(\)"),
+        (lambda data: data.limit(23), r"limit\(\)"),  # Every batch is read, and one row is cut.
+        (lambda data: data.filter(expr=col("cls") > 0).limit(22), r"limit\(\)"),
         (lambda data: data.map(lambda row: 1 / 0), "ZeroDivisionError"),
     ],
 )

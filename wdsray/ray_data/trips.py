@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import re
 import threading
 import uuid
 from collections.abc import Generator, Iterator, Sequence
@@ -29,7 +30,7 @@ from wdsray.loader.rank_plan import Delivery, RankPlan
 from wdsray.loader.tensors import Converter
 from wdsray.pipeline.planner import Planner
 from wdsray.plan.ranks import Position, RankSpec
-from wdsray.ray_data.batch_source import ORIGIN, Origin, Output
+from wdsray.ray_data.batch_source import ORIGIN, Origin, Output, cut_short
 from wdsray.ray_data.exact import allow_objects
 from wdsray.ray_data.read_tasks import Read, RemoteReader
 from wdsray.ray_data.regroup_rows import results_in
@@ -45,6 +46,8 @@ _FIRST_TRIP, _LATER_TRIPS = 1 << 17, 1 << 20
 # A task's stored bytes until some have been measured; then its decoded bytes and its time.
 _FIRST_TASK_BYTES, _BLOCK_BYTES, _TASK_SECONDS = 8 << 20, 64 << 20, 1.0
 _TASK_SAMPLES = 8192
+# The rows that a limit cuts off look like those that a filter drops. Ray's statistics tell which.
+_LIMIT = re.compile(r"^Operator \d+ limit=\d+", re.MULTILINE)
 
 
 class DatasetFeed:
@@ -142,6 +145,8 @@ class DatasetFeed:
             for block in blocks:
                 nbytes += block.nbytes
                 yield block
+            if _LIMIT.search(self._iterator.stats()):
+                raise cut_short()
 
         with self._one_trip:
             value_of(log.open.remote(name))
